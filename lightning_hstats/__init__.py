@@ -1,0 +1,66 @@
+"""Shows what happens inside a language model while it trains.
+
+Names load on first use: TensorBoard imports this package for its tab, and must not get torch with it.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_hstats.callback import HStats
+    from lightning_hstats.errors import HStatsWarning, SetupError
+    from lightning_hstats.model.tokens import Tokens
+    from lightning_hstats.monitors.base import Monitor
+    from lightning_hstats.monitors.decoding_trace import DecodingTrace
+    from lightning_hstats.monitors.jump_norms import JumpNorms
+    from lightning_hstats.monitors.layer_jsd import LayerJSD
+    from lightning_hstats.monitors.position_loss import PositionLoss
+    from lightning_hstats.monitors.spike_alerts import SpikeAlerts
+    from lightning_hstats.monitors.trajectories import Trajectories
+    from lightning_hstats.recorder import Recorder
+    from lightning_hstats.records.alerts import Alert
+    from lightning_hstats.records.reading import read_run
+
+__all__ = [
+    "Alert",
+    "DecodingTrace",
+    "HStats",
+    "HStatsWarning",
+    "JumpNorms",
+    "LayerJSD",
+    "Monitor",
+    "PositionLoss",
+    "Recorder",
+    "SetupError",
+    "SpikeAlerts",
+    "Tokens",
+    "Trajectories",
+    "read_run",
+]
+
+_HOMES = {
+    "Alert": "records.alerts",
+    "DecodingTrace": "monitors.decoding_trace",
+    "HStats": "callback",
+    "HStatsWarning": "errors",
+    "JumpNorms": "monitors.jump_norms",
+    "LayerJSD": "monitors.layer_jsd",
+    "Monitor": "monitors.base",
+    "PositionLoss": "monitors.position_loss",
+    "Recorder": "recorder",
+    "SetupError": "errors",
+    "SpikeAlerts": "monitors.spike_alerts",
+    "Tokens": "model.tokens",
+    "Trajectories": "monitors.trajectories",
+    "read_run": "records.reading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,92 @@
+"""The only collectives. What a rank sends never grows with the number of ranks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass
+class Share:
+    """One rank's part of a mergeable value. Ranks may differ in the length of the first dimension alone."""
+
+    value: Tensor  # int64 or float64; under "max", neither negative nor NaN
+    op: str  # "sum" or "max"
+    rows: int  # a length on which all ranks agreed before
+
+
+def with_rows(value: Tensor, rows: int) -> Tensor:
+    """``value``, cut or filled with zeros along its first dimension."""
+    if len(value) >= rows:
+        return value[:rows]
+    return torch.cat([value, value.new_zeros(rows - len(value), *value.shape[1:])])
+
+
+class Ranks:
+    """The processes of a run. With one process, nothing is sent."""
+
+    def __init__(self, device: torch.device, group: Any = None, *, alone: bool = False) -> None:
+        joined = not alone and dist.is_available() and dist.is_initialized()
+        self.group = group
+        self.rank: int = dist.get_rank(group) if joined else 0
+        self.size: int = dist.get_world_size(group) if joined else 1
+        self.device = device
+
+    def merge(self, shares: Sequence[Share], flags: Sequence[bool] = ()) -> list[bool]:
+        """Replace each share by its total, in one maximum and one sum; return which flags any rank set.
+
+        The maximum also carries the lengths. It is repeated only when one of its own values has grown.
+        """
+        if self.size == 1:
+            return list(flags)
+        peaks = [share for share in shares if share.op == "max"]
+        header = torch.tensor([*flags, *(len(share.value) for share in shares)], dtype=torch.int64)
+        while True:
+            # Non-negative floats are ordered as their bits are, so one integer maximum serves both types.
+            parts = [with_rows(share.value, share.rows).contiguous().view(torch.int64) for share in peaks]
+            agreed, *maxima = self._reduce([header, *parts], torch.int64, dist.ReduceOp.MAX)
+            sent = [share.rows for share in peaks]
+            for share, rows in zip(shares, agreed[len(flags) :].tolist(), strict=True):
+                share.rows = max(share.rows, rows)
+            if sent == [share.rows for share in peaks]:
+                break
+        for share, maximum in zip(peaks, maxima, strict=True):
+            share.value = maximum.view(share.value.dtype).to(share.value.device)
+        if sums := [share for share in shares if share.op == "sum"]:
+            totals = self._reduce([with_rows(s.value, s.rows) for s in sums], torch.float64, dist.ReduceOp.SUM)
+            for share, total in zip(sums, totals, strict=True):
+                share.value = total.to(share.value)  # float64 holds counts up to 2^53 exactly
+        return [bool(flag) for flag in agreed[: len(flags)].tolist()]
+
+    def elect(self, payload: T | None, score: float = 0.0) -> T | None:
+        """The payload of the rank with the highest score (not negative; the lowest rank on a tie), if any has one."""
+        if self.size == 1:
+            return payload
+        bits = int(torch.tensor(score, dtype=torch.float32).abs().view(torch.int32))  # NaN ranks above infinity
+        key = torch.tensor([-1 if payload is None else bits << 32 | (self.size - self.rank)])
+        best = int(self._reduce([key], torch.int64, dist.ReduceOp.MAX)[0])
+        if best < 0:
+            return None
+        box = [payload]
+        dist.broadcast_object_list(box, group=self.group, group_src=self.size - (best & 0xFFFFFFFF), device=self.device)
+        return box[0]
+
+    def _reduce(self, parts: list[Tensor], dtype: torch.dtype, op: Any) -> list[Tensor]:
+        packed = torch.cat([part.flatten().to(self.device, dtype) for part in parts])
+        dist.all_reduce(packed, op=op, group=self.group)
+        pieces = packed.split([part.numel() for part in parts])
+        return [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
+
+
+def gather_along(part: Tensor, dim: int, length: int, group: Any) -> Tensor:
+    """Join a tensor of which each rank of a tensor-parallel group holds one chunk of ``dim``."""
+    size = dist.get_world_size(group)
+    padded = with_rows(part.movedim(dim, 0), -(-length // size)).contiguous()
+    pieces = [torch.empty_like(padded) for _ in range(size)]
+    dist.all_gather(pieces, padded, group=group)
+    return torch.cat(pieces)[:length].movedim(0, dim)

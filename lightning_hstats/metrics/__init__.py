@@ -1,0 +1,1 @@
+"""Mergeable state, as `torchmetrics.Metric` classes that also work on their own."""

@@ -1,0 +1,1 @@
+"""Reading a user's model and batches: parts, tokens, hooks and the probe."""

@@ -1,0 +1,1 @@
+"""One file per diagnostic: what it observes, and the record that it makes."""

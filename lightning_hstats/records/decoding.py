@@ -1,0 +1,27 @@
+"""What a decoder predicted and committed, step by step."""
+
+from dataclasses import dataclass
+
+from lightning_hstats.records.base import Array, Record
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Decoding(Record):
+    """One snapshot of `DecodingTrace`. Decoding steps count from 1."""
+
+    KIND = "decoding"
+    predictions: Array  # [prompts, steps, length]: top-1 ids
+    changed: Array  # [prompts, steps, length], bool
+    committed: Array  # [prompts, steps, length], bool: committed at this very step
+    prompts: tuple[str, ...]
+    words: dict[str, str]  # str(id) -> text, for the ids in `predictions`
+    answer_spans: Array | None = None  # [prompts, 2]: start and stop in the generated part
+    right: Array | None = None  # [prompts, steps], bool: the whole span is right
+    settled: Array | None = None  # [prompts]: the step from which it stays right; 0 if it ends wrong
+    accuracy: float | None = None
+    settled_at: float | None = None  # mean s / steps over the prompts that end right
+    first_match: float | None = None  # likewise
+
+    def scalars(self) -> dict[str, float]:
+        values = {"accuracy": self.accuracy, "settled_at": self.settled_at, "first_match": self.first_match}
+        return {f"hstats_decoding/{name}": value for name, value in values.items() if value is not None}

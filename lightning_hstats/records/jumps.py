@@ -1,0 +1,80 @@
+"""Distributions of norms and jumps, over fixed log-spaced bins."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_hstats.records.base import Array, Record, shown_layers
+
+# Part of the stored format. A bin is 1.8% wide, so its geometric middle is within 0.91% of all that it holds.
+BINS_PER_DECADE = 128
+LOWEST_DECADE = -12
+BINS = 24 * BINS_PER_DECADE
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Distribution:
+    """A histogram per layer. All arrays but ``counts`` are ``[layers]``; statistics of an empty layer are NaN."""
+
+    first_bin: int
+    counts: Array  # [layers, bins from first_bin on], positive values only
+    zeros: Array
+    non_finite: Array
+    count: Array  # finite values, zeros included
+    mean: Array
+    p50: Array
+    p99: Array
+    max: Array
+
+    @property
+    def log10_edges(self) -> Array:
+        """``[bins + 1]``"""
+        return (self.first_bin + np.arange(self.counts.shape[1] + 1)) / BINS_PER_DECADE + LOWEST_DECADE
+
+    def cdf(self, layer: int) -> tuple[Array, Array]:
+        """The edges of a layer's occupied bins, and the share of values below each. Empty without positive values."""
+        used = np.flatnonzero(self.counts[layer])
+        if not used.size:
+            return np.empty(0), np.empty(0)
+        below = self.zeros[layer] + np.concatenate([[0], np.cumsum(self.counts[layer], dtype=np.int64)])
+        span = slice(used[0], used[-1] + 2)
+        return 10.0 ** self.log10_edges[span], below[span] / self.count[layer]
+
+    @property
+    def last_layer(self) -> int | None:
+        """The deepest layer that saw a value."""
+        seen = np.flatnonzero(self.count + self.non_finite)
+        return int(seen[-1]) if seen.size else None
+
+    def headline(self, prefix: str) -> dict[str, float]:
+        """The last layer's statistics under ``prefix``."""
+        layer = self.last_layer
+        if layer is None:
+            return {}
+        names = ["count", "mean", "p50", "p99", "max"] if self.count[layer] else ["count"]
+        if self.non_finite[layer]:
+            names.append("non_finite")
+        return {f"{prefix}/{name}": float(getattr(self, name)[layer]) for name in names}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Jumps(Record):
+    """One window of `JumpNorms`. The keys are the levels that had values: "token", "step", "segment"."""
+
+    KIND = "jumps"
+    distance: dict[str, Distribution]
+    norm_change: dict[str, Distribution]
+    norm: Distribution
+    rounding_floor: Array | None = None  # [layers]: the median step distance that 16-bit rounding alone gives
+
+    def scalars(self) -> dict[str, float]:
+        values = self.norm.headline("hstats_norm")
+        for group, levels in (("hstats_jump", self.distance), ("hstats_norm_change", self.norm_change)):
+            for level, distribution in levels.items():
+                values |= distribution.headline(f"{group}/{level}")
+        for layer in shown_layers(len(self.norm.count), 8):
+            if self.norm.count[layer]:
+                values[f"hstats_norm/layer_{layer:02d}"] = float(self.norm.p50[layer])
+        if self.rounding_floor is not None:
+            values["hstats_jump/step/rounding_floor"] = float(self.rounding_floor[-1])
+        return values

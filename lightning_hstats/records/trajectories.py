@@ -1,0 +1,30 @@
+"""The paths of probe tokens, projected on six principal components."""
+
+from dataclasses import dataclass
+from math import isfinite
+
+from lightning_hstats.records.base import Array, Record
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Paths(Record):
+    """One snapshot of `Trajectories`."""
+
+    KIND = "paths"
+    axis: str  # "recurrence", "depth" or "training"
+    points: Array  # [points]: the call, block or training step of each point
+    projected: Array  # [tokens, points, components <= 6], each token's mean subtracted
+    distance: Array  # [tokens, points], to the token's last state, from the full states
+    explained: Array  # [components], shares of the variance
+    token_ids: Array  # [tokens]
+    text: tuple[str, ...]  # per token
+    last_move: float
+    mean_cosine: float
+
+    def scalars(self) -> dict[str, float]:
+        values = {
+            "last_move": self.last_move,
+            "explained_variance": float(self.explained.sum()),
+            "mean_cosine": self.mean_cosine,
+        }
+        return {f"hstats_path/{name}": value for name, value in values.items() if isfinite(value)}
