@@ -1,0 +1,188 @@
+"""Finds the records in a directory's event files, and follows the files as they grow."""
+
+import os
+import posixpath
+import re
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import IO, Any
+
+from fsspec.core import url_to_fs
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto.event_pb2 import Event
+
+from lightning_hstats.records.base import Origin
+from lightning_hstats.records.codec import MAX_BYTES, TAG_PREFIX, Packed, RecordError, check_size
+
+# A frame is: size u64 | CRC of the size u32 | an Event | CRC of the Event u32. The last is slow to check in Python,
+# and a record has its own.
+_HEAD = struct.Struct("<QI")
+_TAIL = 4
+_OURS = TAG_PREFIX.encode()
+_LIKE_A_FRAME = re.compile(rb"(?=.{4}\0{4}.{4}\x09)", re.DOTALL)  # an Event begins with its time
+_SEARCH_BYTES = 1 << 20
+_MOST_MESSAGES = 100  # for one file
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Entry:
+    """A record on disk."""
+
+    origin: Origin
+    kind: str
+    series: str
+    step: int
+    file: "EventFile"
+    start: int  # of the blob in the file
+    stop: int
+    blob: bytes | None  # if it is kept in memory
+
+    def packed(self) -> Packed:
+        return Packed(self.blob or self.file.fs.cat_file(self.file.path, self.start, self.stop))
+
+    def skip(self, error: Exception) -> None:
+        """Note that this record turned out to be unreadable."""
+        self.file.skip(f"step {self.step}", error)
+
+
+@dataclass(eq=False)
+class EventFile:
+    """What has been read of one event file."""
+
+    fs: Any
+    path: str
+    name: str  # relative to the log directory
+    keep: bool
+    entries: list[Entry] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    offset: int = 0  # of the first frame that was not whole
+    size: int = 0
+
+    def skip(self, where: str, cause: object) -> None:
+        message = f"Skipped in {self.name}, {where}: {cause}."
+        if len(self.skipped) >= _MOST_MESSAGES:
+            message = f"Skipped in {self.name}: more than {_MOST_MESSAGES} records."
+        if message not in self.skipped:
+            self.skipped.append(message)
+
+    def read(self, size: int) -> None:
+        """Take in the whole frames up to ``size``."""
+        with self.fs.open(self.path, "rb") as stream:
+            for start, data in self._our_events(stream, size):
+                try:
+                    self._take(start, data)
+                except RecordError as error:
+                    self.skip(f"byte {start:,}", error)
+        self.size = size
+
+    def _take(self, start: int, data: bytes) -> None:
+        try:
+            values = Event.FromString(data).summary.value
+        except DecodeError as error:
+            raise RecordError("the record is damaged: its event cannot be parsed") from error
+        for value in values:
+            if str(value.tag).startswith(TAG_PREFIX):
+                blob = b"".join(value.tensor.string_val[:1])
+                packed = Packed(blob)
+                at = start + data.index(blob[:64])
+                kept = blob if self.keep else None
+                self.entries.append(
+                    Entry(packed.origin, packed.kind, packed.series, packed.step, self, at, at + len(blob), kept)
+                )
+
+    def _our_events(self, stream: IO[bytes], size: int) -> Iterator[tuple[int, bytes]]:
+        stream.seek(self.offset)
+        while self.offset + _HEAD.size <= size:
+            length = _length(stream.read(_HEAD.size))
+            if length is None:
+                self.skip(f"byte {self.offset:,}", "the file is damaged there")
+                self.offset = stream.seek(_next_frame(stream, self.offset + 1, size))
+                continue
+            start = self.offset + _HEAD.size
+            end = start + length + _TAIL
+            if end > size:
+                return  # cut off, or still being written
+            if length > MAX_BYTES + 4096:
+                try:
+                    if _OURS in stream.read(4096):
+                        check_size(length)
+                except RecordError as error:
+                    self.skip(f"byte {start:,}", error)
+                stream.seek(end)
+            elif _OURS in (data := stream.read(length + _TAIL)):
+                yield start, data[:length]
+            self.offset = end
+
+
+class LogDirectory:
+    """The event files at or below a path or fsspec URL. ``keep`` holds the blobs in memory, not only their places."""
+
+    def __init__(self, logdir: str | os.PathLike[str], *, keep: bool = False) -> None:
+        self.fs, self.root = url_to_fs(os.fspath(logdir))
+        self._keep = keep
+        self._files: dict[str, EventFile] = {}
+
+    @property
+    def files(self) -> Sequence[EventFile]:
+        return list(self._files.values())
+
+    def refresh(self) -> None:
+        """Read what is new."""
+        self.fs.invalidate_cache()
+        files = {}
+        for path in sorted(self._event_files(self.root, ())):
+            fresh = EventFile(self.fs, path, posixpath.relpath(path, self.root), self._keep)
+            files[path] = self._files.get(path, fresh)
+            try:
+                size = self.fs.size(path)
+                if size < files[path].size:  # replaced
+                    files[path] = fresh
+                if size != files[path].size:
+                    files[path].read(size)
+            except OSError as error:
+                files[path].skip("the whole file", f"it cannot be read ({error.strerror or error})")
+        self._files = files
+
+    def _event_files(self, directory: str, above: tuple[str, ...]) -> Iterator[str]:
+        # fsspec's `find` does not follow links, and linking runs into one directory is a usual way to compare them.
+        real = os.path.realpath(directory)
+        if real in above:
+            return
+        try:
+            listing = self.fs.ls(directory, detail=True)
+        except (FileNotFoundError, PermissionError):
+            return
+        for item in listing:
+            path = item["name"].rstrip("/")
+            if item["type"] == "directory" or (item.get("islink") and self.fs.isdir(path)):
+                yield from self._event_files(path, (*above, real))
+            elif "tfevents" in posixpath.basename(path):
+                yield path
+
+
+@lru_cache(maxsize=4096)
+def _length(head: bytes) -> int | None:
+    """The size that a frame's head states, if its masked CRC-32C holds."""
+    if len(head) < _HEAD.size:
+        return None
+    length, stated = _HEAD.unpack(head)
+    crc = 0xFFFFFFFF
+    for byte in head[:8]:
+        crc ^= byte
+        for _ in range(8):
+            crc = (crc >> 1) ^ (0x82F63B78 if crc & 1 else 0)
+    crc ^= 0xFFFFFFFF
+    return int(length) if (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF == stated else None
+
+
+def _next_frame(stream: IO[bytes], start: int, size: int) -> int:
+    """Where the first frame after some damage begins, or ``size``."""
+    for base in range(start, size, _SEARCH_BYTES):
+        stream.seek(base)
+        data = stream.read(_SEARCH_BYTES + _HEAD.size)
+        for match in _LIKE_A_FRAME.finditer(data):
+            if _length(data[match.start() : match.start() + _HEAD.size]) is not None:
+                return base + match.start()
+    return size
