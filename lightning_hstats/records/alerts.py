@@ -39,6 +39,7 @@ class Signals(Record):
     per_layer: dict[str, Array]  # "norm", "norm_max", "jump", "jump_max", "first_norm": [steps, layers]
     per_step: dict[str, Array]  # "loss", "grad_norm", "learning_rate", ...: [steps]
     alerts: int = 0  # raised so far in this run
+    largest_ids: Array | None = None  # [steps, 3, layers]: the tokens behind "norm_max", "jump_max" and "first_norm"
 
     def scalars(self) -> dict[str, float]:
         return {"hstats_alerts/count": self.alerts}
@@ -51,3 +52,51 @@ class Incident(Record):
     KIND = "incident"
     alert: Alert
     signals: Signals
+
+
+def plain(text: str) -> str:
+    r"""Text from outside, on one line and with every control or invisible character spelled out.
+
+    >>> print(plain("a\x1b[31m\n\u202eb é"))
+    a\x1b[31m\n\u202eb é
+    """
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def headline(alert: Alert) -> str:
+    """What happened and when, in a few words.
+
+    >>> headline(Alert(step=120, kind="spike", signal="norm", layer=2))
+    'spike at step 120: norm of block 2'
+    """
+    where = "" if alert.layer is None else f" of block {alert.layer}"
+    return plain(f"{alert.kind} at step {alert.step}: {alert.signal}{where}")
+
+
+def describe(alert: Alert, *, text: bool = True) -> str:
+    """An alert as a few lines of plain text. ``text=False`` leaves out the training text and the token.
+
+    It holds no control character but the line ends. It is not escaped for Markdown or HTML: show it verbatim.
+    """
+    first = headline(alert)
+    if alert.value is not None and alert.kind != "non_finite":
+        first += f" is {alert.value:.4g}" + ("" if alert.baseline is None else f", against {alert.baseline:.4g} before")
+    places = {
+        "rank": alert.rank,
+        "host": alert.host,
+        "epoch": alert.epoch,
+        "batch": alert.batch_idx,
+        "row": alert.sample,
+        "position": alert.position,
+        "token id": alert.token_id if text else None,
+        "learning rate": None if alert.learning_rate is None else f"{alert.learning_rate:.3g}",
+    }
+    lines = [
+        first,
+        alert.summary,
+        ", ".join(f"{name} {value}" for name, value in places.items() if value is not None),
+        "text: {}⟦{}⟧{}".format(*alert.text) if text and alert.text else "",
+        f"batch saved in {alert.batch_file}" if alert.batch_file else "",
+        f"last checkpoint before it: {alert.checkpoint}" if alert.checkpoint else "no checkpoint from before it exists",
+    ]
+    return "\n".join(plain(line) for line in lines if line)
