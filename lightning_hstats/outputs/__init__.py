@@ -1,0 +1,5 @@
+"""Where records go: the event file, TensorBoard's stock tabs, other loggers and still figures."""
+
+from lightning_hstats.outputs.dispatch import Outputs
+
+__all__ = ["Outputs"]

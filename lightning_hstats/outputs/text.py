@@ -1,0 +1,57 @@
+"""Users' text, made safe to show, and an alert in TensorBoard's Markdown."""
+
+import re
+from collections.abc import Container
+
+from lightning_hstats.records.alerts import Alert
+
+
+def visible(text: str, drawable: Container[int] | None = None) -> str:
+    r"""One line in which control characters, and code points outside ``drawable``, are spelled out.
+
+    >>> print(visible("a\n\x1b[0m"))
+    a\n\x1b[0m
+    """
+    return "".join(
+        c if c.isprintable() and (drawable is None or ord(c) in drawable) else c.encode("unicode_escape").decode()
+        for c in text
+    )
+
+
+def alert_title(alert: Alert) -> str:
+    """What happened, where and when, in a few words."""
+    where = "" if alert.layer is None else f" of block {alert.layer}"
+    return f"{alert.kind.replace('_', '-').capitalize()} in {alert.signal}{where} at step {alert.step}"
+
+
+def alert_markdown(alert: Alert) -> str:
+    """The alert as Markdown. Its details are an indented code block, inside which nothing is markup."""
+    details = {
+        "kind": alert.kind,
+        "onset step": alert.step,
+        "raised at step": alert.raised_at,
+        "value": alert.value,
+        "baseline": alert.baseline,
+        "block": alert.layer,
+        "rank": alert.rank,
+        "host": alert.host,
+        "epoch": alert.epoch,
+        "batch": alert.batch_idx,
+        "row": alert.sample,
+        "position": alert.position,
+        "token id": alert.token_id,
+        "text": None if alert.text is None else "{}⟦{}⟧{}".format(*alert.text),
+        "learning rate": alert.learning_rate,
+        "checkpoint": alert.checkpoint or "none from before the onset",
+        "saved batch": alert.batch_file,
+    }
+    lines = [
+        f"    {name:<16}{visible(f'{value:.4g}' if isinstance(value, float) else str(value))}"
+        for name, value in details.items()
+        if value is not None
+    ]
+    return "\n".join([f"### {_plain(alert_title(alert))}", "", _plain(alert.summary), "", *lines])
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[\\`*\[\]<>&|#]|\b_|_\b", lambda found: f"&#{ord(found[0])};", visible(text.strip()))
