@@ -10,7 +10,7 @@ class Decoding(Record):
     """One snapshot of `DecodingTrace`. Decoding steps count from 1."""
 
     KIND = "decoding"
-    predictions: Array  # [prompts, steps, length]: top-1 ids
+    predictions: Array  # [prompts, steps, length]: top-1 ids; -1 where there is none, which reads as "" in `words`
     changed: Array  # [prompts, steps, length], bool
     committed: Array  # [prompts, steps, length], bool: committed at this very step
     prompts: tuple[str, ...]
@@ -20,8 +20,9 @@ class Decoding(Record):
     settled: Array | None = None  # [prompts]: the step from which it stays right; 0 if it ends wrong
     accuracy: float | None = None
     settled_at: float | None = None  # mean s / steps over the prompts that end right
-    first_match: float | None = None  # likewise
+    first_match: float | None = None  # likewise, of the first step at which the span is right
+    committed_at: float | None = None  # likewise, of the step that commits the span's last token
 
     def scalars(self) -> dict[str, float]:
-        values = {"accuracy": self.accuracy, "settled_at": self.settled_at, "first_match": self.first_match}
+        values = {name: getattr(self, name) for name in ("accuracy", "settled_at", "first_match", "committed_at")}
         return {f"hstats_decoding/{name}": value for name, value in values.items() if value is not None}

@@ -1,14 +1,14 @@
 """The paths of probe tokens, projected on six principal components."""
 
 from dataclasses import dataclass
-from math import isfinite
+from math import isfinite, nan
 
 from lightning_hstats.records.base import Array, Record
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Paths(Record):
-    """One snapshot of `Trajectories`."""
+    """One snapshot of `Trajectories`. States that were not finite are NaN, and there may be no component at all."""
 
     KIND = "paths"
     axis: str  # "recurrence", "depth" or "training"
@@ -19,12 +19,13 @@ class Paths(Record):
     token_ids: Array  # [tokens]
     text: tuple[str, ...]  # per token
     last_move: float
-    mean_cosine: float
+    mean_cosine: float  # between the last states of different tokens
+    block: int | None = None  # the block that is followed, where the axis or the user singles one out
 
     def scalars(self) -> dict[str, float]:
         values = {
             "last_move": self.last_move,
-            "explained_variance": float(self.explained.sum()),
+            "explained_variance": float(self.explained.sum()) if self.explained.size else nan,
             "mean_cosine": self.mean_cosine,
         }
         return {f"hstats_path/{name}": value for name, value in values.items() if isfinite(value)}
