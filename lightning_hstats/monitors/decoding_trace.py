@@ -229,8 +229,8 @@ class DecodingTrace(Monitor):
         start = self.answer_starts[index]
         if not 0 < len(answer) <= self.length - start:
             raise SetupError(
-                f"Answer {index} has {len(answer)} tokens from `answer_start` {start}, but needs at least one, all within "
-                f"the generated `length` of {self.length}. Count `answer_start` from the prompt's end."
+                f"Answer {index} has {len(answer)} tokens from `answer_start` {start}, but needs at least one, all "
+                f"within the generated `length` of {self.length}. Count `answer_start` from the prompt's end."
             )
         return start, start + len(answer)
 

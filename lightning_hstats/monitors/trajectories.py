@@ -15,7 +15,7 @@ from lightning_hstats.records.trajectories import Paths
 Axis = Literal["recurrence", "depth", "training"]
 
 MOST_TOKENS = 256
-MOST_VALUES = 2**23  # tokens × points × width in one PCA
+MOST_VALUES = 2**22  # tokens × points × width in one PCA
 MOST_SNAPSHOTS = 32  # along "training"
 MOST_SAVED_VALUES = 2**20  # in that history: 4 MiB of a checkpoint
 STATE_VERSION = 1
