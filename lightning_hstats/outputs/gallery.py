@@ -17,8 +17,8 @@ from lightning_hstats.records.trajectories import Paths
 R = TypeVar("R", bound=Record)
 
 SNAPSHOTS = 96  # kept per figure
-#: Where each group of positions starts: single ones at first, then four groups to a doubling.
-GROUP_STARTS: Array = np.unique(np.round(2 ** (np.arange(129) / 4))).astype(np.int64)
+# Where each group of positions starts: single ones at first, then four groups to a doubling.
+_GROUP_STARTS: Array = np.unique(np.round(2 ** (np.arange(129) / 4))).astype(np.int64)
 
 
 class Subject(NamedTuple):
@@ -60,6 +60,11 @@ class Gallery:
         return [Subject(tag, record.step, *figure) for tag, figure in figures.items()]
 
 
+def position_group(positions: Array) -> Array:
+    """The group of neighbours that each position belongs to."""
+    return np.searchsorted(_GROUP_STARTS, positions, side="right")
+
+
 def _extended(history: tuple[R, ...], record: R, scale: Callable[[int], float]) -> tuple[R, ...]:
     """Past the limit, drop the snapshot that leaves the smallest gap on the figure's own step axis."""
     kept = [*(old for old in history if old.step < record.step), record]
@@ -71,7 +76,7 @@ def _extended(history: tuple[R, ...], record: R, scale: Callable[[int], float]) 
 
 def _grouped(curve: LossCurve) -> LossCurve:
     """Count-weighted means over neighbouring positions: a log axis has no room for more, and they are less noisy."""
-    group = np.searchsorted(GROUP_STARTS, curve.positions, side="right")
+    group = position_group(curve.positions)
     counts = np.bincount(group, curve.counts)
     used = counts > 0
     positions = np.bincount(group, curve.counts * curve.positions.astype(float))[used] / counts[used]

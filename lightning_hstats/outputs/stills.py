@@ -23,7 +23,7 @@ _ALERTS_IN_ALL = 200
 def draw(subject: Subject) -> bytes | None:
     """One figure as a PNG file."""
     figures = import_module("lightning_hstats.outputs.figures")  # matplotlib loads slowly, and may never be needed
-    return bytes(figures.as_png(getattr(figures, subject.figure)(subject.data)))
+    return bytes(getattr(figures, subject.figure)(subject.data).png())
 
 
 def pause(cpu_seconds: float, age: float) -> float:
