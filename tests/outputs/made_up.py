@@ -126,7 +126,7 @@ def decoding(step=49, prompts=4, length=16, words=WORDS, answers=True):
     commit = np.array([random.permutation(length) for _ in range(prompts)]).reshape(prompts, 1, length)
     known = {
         "answer_spans": np.tile([length // 2, length // 2 + 3], (prompts, 1)),
-        "right": np.tile(steps.T >= length // 3, (prompts, 1)),
+        "right": np.tile(length // 3 <= steps.T, (prompts, 1)),
         "settled": np.full(prompts, length // 3 + 1),
         "accuracy": 0.75,
         "settled_at": 0.4,

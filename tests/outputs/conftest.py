@@ -1,0 +1,22 @@
+import io
+
+import pytest
+from PIL import Image
+
+from lightning_hstats.outputs import stills
+
+_DRAW = stills.draw
+
+
+@pytest.fixture
+def real_figures(monkeypatch):
+    monkeypatch.setattr(stills, "draw", _DRAW)
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The subjects that were drawn, each as a blank picture."""
+    subjects, blank = [], io.BytesIO()
+    Image.new("RGB", (4, 3)).save(blank, "png")
+    monkeypatch.setattr(stills, "draw", lambda subject: subjects.append(subject) or blank.getvalue())
+    return subjects

@@ -1,0 +1,43 @@
+"""A message lands on a line of its own, and the bar comes back under it."""
+
+import io
+import logging
+import sys
+
+import pytest
+from rich.console import Console
+from rich.progress import Progress
+from tqdm import tqdm
+
+from lightning_hstats.errors import log
+from lightning_hstats.outputs.console import say
+
+
+@pytest.fixture
+def screen():
+    stream = io.StringIO()
+    handler = logging.StreamHandler(stream)
+    log.addHandler(handler)
+    yield stream
+    assert handler.stream is stream
+    log.removeHandler(handler)
+
+
+def test_a_tqdm_bar_is_cleared_and_drawn_again(screen, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", screen)
+    with tqdm(total=2, desc="Epoch", file=screen):
+        say("100% sure")
+        before, after = screen.getvalue().split("100% sure\n")
+    assert before.endswith(" \r")
+    assert "Epoch" in after
+
+
+def test_a_rich_bar_is_cleared_and_drawn_again(screen, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setenv("TERM", "xterm")
+    with Progress(console=Console(file=screen, force_terminal=True), auto_refresh=False) as progress:
+        progress.add_task("Epoch")
+        say("[bold]text[/bold]")
+        before, after = screen.getvalue().split("[bold]text[/bold]\n")
+    assert before.endswith("\x1b[2K")
+    assert "Epoch" in after

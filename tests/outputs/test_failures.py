@@ -1,0 +1,167 @@
+"""Nothing that goes wrong in the outputs reaches training."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+from torch.utils.tensorboard import FileWriter
+
+from lightning_hstats.errors import HStatsWarning
+from lightning_hstats.outputs import Outputs, dispatch, event_files, stills, writer
+from lightning_hstats.records.base import Record, Scalars
+from lightning_hstats.records.reading import read_run
+from tests.outputs import made_up
+from tests.outputs.events import eventually, our_threads, values
+from tests.outputs.made_up import ORIGIN, START
+from tests.outputs.test_loggers import Keeper
+
+pytestmark = pytest.mark.usefixtures("drawn")
+
+
+def full(*_):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def tick(step):
+    return Scalars(step=step, values={"tick": step})
+
+
+def told(recwarn):
+    return [str(warning.message) for warning in recwarn if warning.category is HStatsWarning]
+
+
+@pytest.mark.parametrize("place", ["below a file", "read-only", "unknown protocol"])
+def test_an_unusable_directory_costs_one_warning(tmp_path, recwarn, place):
+    if place == "read-only" and os.geteuid() == 0:
+        pytest.skip("root may write anywhere")
+    (tmp_path / "file").touch()
+    (tmp_path / "locked").mkdir(0o555)
+    directory = {"below a file": tmp_path / "file/logs", "read-only": tmp_path / "locked"}.get(place, "nothing://logs")
+    keeper = Keeper()
+    outputs = Outputs(str(directory), ORIGIN, loggers=[keeper])
+    for step in range(300):
+        outputs.emit([tick(step)])
+    outputs.emit([made_up.jumps(300)])
+    outputs.close()
+
+    [message] = told(recwarn)
+    assert f"Cannot write to {directory}" in message
+    assert (len(keeper.metrics), len(keeper.images)) == (301, 1)
+    assert not our_threads()
+
+
+def test_writing_resumes_with_the_alerts_once_there_is_room(tmp_path, monkeypatch, recwarn):
+    monkeypatch.setattr(writer, "_FIRST_RETRY", 0.01)
+    outputs = Outputs(str(tmp_path), ORIGIN)
+    with monkeypatch.context() as disk:
+        disk.setattr(event_files.LocalFile, "write", full)
+        outputs.emit([START, made_up.incident(150)])
+        eventually(lambda: told(recwarn))
+    eventually(lambda: values(tmp_path, "tensor"))
+    outputs.emit([made_up.jumps(199)])
+    outputs.close()
+
+    run = read_run(tmp_path)
+    assert (len(run.starts), [alert.step for alert in run.alerts], len(run.jumps)) == (1, [150], 1)
+    [message] = told(recwarn)
+    assert "No space left" in message
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("death", ["closed", "its thread failed"])
+def test_a_dead_file_writer_hangs_nothing_and_loses_no_alert(tmp_path, recwarn, death):
+    file_writer = FileWriter(tmp_path)
+    if death == "closed":
+        file_writer.close()
+    else:
+        file_writer.event_writer._async_writer._writer.write = full
+    outputs = Outputs(str(tmp_path), ORIGIN, file_writer=file_writer)
+    outputs.emit([START, *map(tick, range(50)), made_up.incident(150)])
+    eventually(lambda: told(recwarn))
+    outputs.close()
+    file_writer.close()
+
+    assert len(told(recwarn)) == 1
+    assert [alert.step for alert in read_run(tmp_path).alerts] == [150]
+    assert not our_threads()
+
+
+def test_a_stuck_disk_bounds_the_queue_and_drops_no_alert(tmp_path, monkeypatch, recwarn):
+    free, write = threading.Event(), event_files.LocalFile.write
+    monkeypatch.setattr(event_files.LocalFile, "write", lambda *arguments: free.wait() and write(*arguments))
+    monkeypatch.setattr(writer, "_LONGEST_WAIT", 0.05)
+    outputs = Outputs(str(tmp_path), ORIGIN)
+    outputs.emit([START, *map(tick, range(2000)), made_up.incident(2000)])
+    free.set()
+    outputs.close()
+
+    assert len(values(tmp_path, "simple_value")["tick"]) <= 2 * writer._ROOM
+    assert [alert.step for alert in read_run(tmp_path).alerts] == [2000]
+    [message] = told(recwarn)
+    assert "too slow" in message
+
+
+def test_closing_gives_up_on_a_disk_that_stays_stuck(tmp_path, monkeypatch):
+    free = threading.Event()
+    monkeypatch.setattr(event_files.LocalFile, "write", lambda *_: free.wait())
+    monkeypatch.setattr(dispatch, "_CLOSING_PATIENCE", 0.5)
+    outputs = Outputs(str(tmp_path), ORIGIN)
+    outputs.emit([START])
+    with pytest.warns(HStatsWarning, match="the last records are lost"):
+        outputs.close()
+    free.set()
+    eventually(lambda: not our_threads())
+
+
+def test_a_failing_figure_costs_only_itself(tmp_path, monkeypatch, recwarn):
+    draw = stills.draw
+    monkeypatch.setattr(stills, "draw", lambda subject: full() if subject.figure == "jsd_by_token" else draw(subject))
+    outputs = Outputs(str(tmp_path), ORIGIN)
+    outputs.emit([START, made_up.jsd()])
+    outputs.close()
+
+    assert set(values(tmp_path, "image")) == {"hstats_jsd/by_block", "hstats_jsd/by_step"}
+    [message] = told(recwarn)
+    assert "jsd_by_token" in message
+
+
+def test_a_record_that_cannot_be_stored_keeps_its_scalars(tmp_path, recwarn):
+    class Foreign(Record):
+        def scalars(self):
+            return {"mine": 2.0}
+
+    outputs = Outputs(str(tmp_path), ORIGIN)
+    outputs.emit([START, Foreign(step=1), Foreign(step=2), tick(3)])
+    outputs.close()
+    outputs.emit([tick(4)])
+    outputs.close()
+
+    assert values(tmp_path, "simple_value") == {"mine": [(1, 2.0), (2, 2.0)], "tick": [(3, 3.0)]}
+    assert len(told(recwarn)) == 1
+
+
+ENDLESS_RUN = """
+import itertools, sys
+from lightning_hstats.outputs import Outputs
+from tests.outputs import made_up
+
+outputs = Outputs(sys.argv[1], made_up.ORIGIN)
+outputs.emit([made_up.START])
+for step in itertools.count():
+    outputs.emit([made_up.jumps(step, count=50)])
+"""
+
+
+def test_a_killed_run_leaves_whole_records(tmp_path, pytestconfig):
+    with subprocess.Popen([sys.executable, "-c", ENDLESS_RUN, tmp_path], cwd=pytestconfig.rootpath) as process:
+        try:
+            eventually(lambda: len(values(tmp_path, "simple_value").get("hstats_norm/p50", ())) >= 5)
+        finally:
+            process.send_signal(signal.SIGKILL)
+    steps = [record.step for record in read_run(tmp_path).jumps]
+    assert len(steps) >= 5
+    assert steps == list(range(len(steps)))
