@@ -1,5 +1,7 @@
 """The signals around an alert's onset."""
 
+from typing import Any
+
 import numpy as np
 
 from lightning_hstats.outputs.figures.scale import linear, logarithmic, whole
@@ -31,7 +33,9 @@ def alert_signals(record: Incident) -> Sheet:
     names = [name for name in dict.fromkeys([alert.signal, *_USUAL]) if name in series]
     names = [name for name in names if not np.isnan(series[name]).all()][:6]
     layers = max((series[name].shape[1] for name in names if name in signals.per_layer), default=0)
-    styles = {layer: {"color": RAMP(layer / max(layers - 1, 1)), "linewidth": 1.0} for layer in shown_layers(layers, 5)}
+    styles: dict[int, dict[str, Any]] = {
+        layer: {"color": RAMP(layer / max(layers - 1, 1)), "linewidth": 1.0} for layer in shown_layers(layers, 5)
+    }
     if alert.layer is not None and alert.layer < layers:
         styles[alert.layer] = {"color": RED, "linewidth": 1.6, "zorder": 2.5}
     keys = [Key(f"block {layer}", style) for layer, style in sorted(styles.items())] + [Key("onset", _ONSET)]

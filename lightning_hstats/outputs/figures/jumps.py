@@ -1,5 +1,7 @@
 """The empirical CDFs of the jumps."""
 
+from typing import Any
+
 import numpy as np
 
 from lightning_hstats.outputs.figures.scale import Scale, linear, logarithmic, number
@@ -12,7 +14,8 @@ _COLOURS = {"token": BLUE, "step": ORANGE, "segment": GREEN}
 
 def jump_cdf(record: Jumps) -> Sheet:
     """All levels of the last block on one log axis: distances solid, norm changes dashed."""
-    keys, curves, spans, notes, layers = [], [], [], [], set()
+    curves: list[tuple[Array, Array, dict[str, Any]]] = []
+    keys, spans, notes, layers = [], [], [], set()
     for kind, levels, dashes in (
         ("distance", record.distance, "-"),
         ("norm change", record.norm_change, (0, (3, 1.5))),
@@ -22,7 +25,7 @@ def jump_cdf(record: Jumps) -> Sheet:
                 continue
             layers.add(layer)
             x, share = values.cdf(layer)
-            style = {"color": _COLOURS.get(level, GREY), "linestyle": dashes}
+            style: dict[str, Any] = {"color": _COLOURS.get(level, GREY), "linestyle": dashes}
             curves.append((x, share, style))
             spans.append(_without_left_tail(x, share))
             median = f"median {number(values.p50[layer])}" if values.count[layer] else "none finite"
@@ -32,7 +35,7 @@ def jump_cdf(record: Jumps) -> Sheet:
                 also = ", ".join(f"{int(count):,} {name}" for name, count in apart.items() if count)
                 notes.append(f"{int(values.count[layer]):,} {level}" + (f" ({also})" if also else ""))
     floor = 0.0 if record.rounding_floor is None else float(record.rounding_floor[-1])
-    floor_style = {"color": GREY, "linestyle": ":"}
+    floor_style: dict[str, Any] = {"color": GREY, "linestyle": ":"}
     if floor > 0:
         keys.insert(len(notes), Key(f"16-bit rounding floor (step): {number(floor)}", floor_style))
 

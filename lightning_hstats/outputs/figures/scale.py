@@ -75,8 +75,8 @@ def number(value: float, digits: int = 3) -> str:
 
 
 def _finite(values: Iterable[ArrayLike]) -> Array:
-    joined = np.concatenate([np.empty(0), *(np.asarray(part, dtype=float).ravel() for part in values)])
-    return joined[np.abs(joined) < 1e300]
+    joined: Array = np.concatenate([np.empty(0), *(np.asarray(part, dtype=float).ravel() for part in values)])
+    return np.extract(np.abs(joined) < 1e300, joined)
 
 
 def _span(values: Array) -> tuple[float, float]:

@@ -58,7 +58,8 @@ class Sheet:
 
     def __init__(self, height: float, title: str, note: str = "") -> None:
         self.height = height
-        self.figure = Figure((WIDTH, height), _DPI, facecolor="white", frameon=True, linewidth=0, layout="none")
+        self.figure = Figure((WIDTH, height), _DPI, facecolor="white", frameon=True, linewidth=0)
+        self.figure.set_layout_engine("none")
         self._canvas = FigureCanvasAgg(self.figure)
         self.inches = Affine2D().scale(_DPI, -_DPI).translate(0, height * _DPI)
         self.text(0.12, 0.18, shortened(title, WIDTH - 0.2, 11), size=11)
