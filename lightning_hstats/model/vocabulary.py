@@ -12,6 +12,12 @@ from lightning_hstats.errors import SetupError
 _ENDS_SEGMENT = re.compile(r"""[.!?…。！？]["'”’)\]]*\s*$|\n""")
 
 
+def tokenizer_of(given: Any, *owners: Any) -> Any:
+    """The given tokenizer, or else the first that one of ``owners`` has."""
+    found = (getattr(owner, "tokenizer", None) for owner in owners)
+    return given if given is not None else next((each for each in found if hasattr(each, "decode")), None)
+
+
 class Vocabulary:
     """Wraps anything with ``decode(ids) -> str``. Without a tokenizer, a token reads as its id: ``<13>``."""
 

@@ -29,6 +29,7 @@ class Context:
     say: Callable[[str], None]  # prints a line from this rank, without breaking a progress bar
     checkpoints: list[tuple[int, str]] = field(default_factory=list)  # (last step in it, path), oldest first
     causal: bool = True  # each position sees only those before it; known once `check` is called
+    no_losses: str | None = None  # why `Pass.losses` is missing in training; known once `check` is called
     stop: bool = False  # set it in `report`, on all ranks alike, to end training
 
 
@@ -47,6 +48,10 @@ class Monitor:
 
     def __init__(self, *, every_n_steps: int = 50) -> None:
         self.every_n_steps = whole_number("every_n_steps", every_n_steps)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy belongs to no run."""
+        return {name: value for name, value in vars(self).items() if name != "context"}
 
     def start(self, context: Context) -> None:
         """Make fresh state for one fit, validation or test run. Raise `SetupError` if this cannot work."""

@@ -29,7 +29,8 @@ class Distribution:
     @property
     def log10_edges(self) -> Array:
         """``[bins + 1]``"""
-        return (self.first_bin + np.arange(self.counts.shape[1] + 1)) / BINS_PER_DECADE + LOWEST_DECADE
+        edges: Array = (self.first_bin + np.arange(self.counts.shape[1] + 1)) / BINS_PER_DECADE + LOWEST_DECADE
+        return edges
 
     def cdf(self, layer: int) -> tuple[Array, Array]:
         """The edges of a layer's occupied bins, and the share of values below each. Empty without positive values."""

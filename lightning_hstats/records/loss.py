@@ -18,7 +18,8 @@ class PowerLaw:
     r2: float
 
     def __call__(self, positions: Array) -> Array:
-        return self.floor + self.scale * positions.astype(float) ** -self.alpha
+        loss: Array = self.floor + self.scale * positions.astype(float) ** -self.alpha
+        return loss
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+
+.PHONY: demo test test-slow test-pretrained test-gpu lint bench gpu
+
+demo: $(VENV)/.runtime
+	$(BIN)/lightning-hstats demo
+
+test: $(VENV)/.dev
+	$(PYTEST)
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m "slow and not pretrained"
+
+test-pretrained: $(VENV)/.dev
+	$(PYTEST) -m pretrained
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.peers
+	$(BIN)/python -m benchmarks.cost
+
+gpu: $(VENV)/.dev
+	$(BIN)/pytest -q -m gpu
+	$(BIN)/python -m benchmarks.cost gpu
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.runtime: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@
+
+# Without their dependencies, which would replace torch.
+$(VENV)/.peers: benchmarks/requirements-cost.txt $(VENV)/.dev
+	$(BIN)/pip install -q --no-deps -r benchmarks/requirements-cost.txt
+	touch $@

@@ -1,0 +1,84 @@
+"""Standing between a Trainer and its checkpoints: pending steps are judged first, and a stop costs no good one."""
+
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+import lightning.pytorch as pl
+
+from lightning_hstats.callback.trainer_facts import is_ending
+from lightning_hstats.recorder.engine import Engine
+
+_REMEMBERED = 100  # checkpoint paths
+_REPLACING = ("_save_topk_checkpoint", "_save_last_checkpoint")  # all that ModelCheckpoint overwrites or removes by
+
+
+class CheckpointGuard:
+    """Wraps the saving methods of one Trainer's objects until `remove`."""
+
+    def __init__(self, trainer: pl.Trainer, engine: Engine) -> None:
+        self._trainer, self._engine = trainer, engine
+        self._undo: list[tuple[Any, str, _Wrapper]] = []
+        self._wrap(trainer, "save_checkpoint", self._save)
+        for callback in trainer.checkpoint_callbacks:
+            for method in _REPLACING:
+                if hasattr(callback, method):
+                    self._wrap(callback, method, self._replace)
+
+    def remove(self) -> None:
+        for owner, method, wrapper in reversed(self._undo):
+            wrapper.active = False
+            # Another HStats may have wrapped it again, or may have put this wrapper back.
+            while getattr(current := vars(owner).get(method), "active", True) is False:
+                vars(owner).pop(method)
+                if current.replaced is not None:
+                    setattr(owner, method, current.replaced)
+        self._undo = []
+
+    def _wrap(self, owner: Any, method: str, around: Callable[..., None]) -> None:
+        wrapper = _Wrapper(getattr(owner, method), vars(owner).get(method), around)
+        self._undo.append((owner, method, wrapper))
+        setattr(owner, method, wrapper)
+
+    def _settle(self) -> None:
+        # After an exception or in a signal handler, the other ranks may be anywhere.
+        if self._trainer.interrupted or _in_signal_handler():
+            return
+        if is_ending(self._trainer):
+            self._engine.finish()  # or the checkpoint would hold a window that the end of training logs too
+        self._engine.settle()
+        self._trainer.should_stop |= self._engine.context.stop
+
+    def _save(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
+        self._settle()
+        known, path = self._engine.context.checkpoints, os.fspath(filepath)
+        known[:] = [*(entry for entry in known if entry[1] != path), (self._engine.step - 1, path)][-_REMEMBERED:]
+        save(filepath, *args, **kwargs)
+
+    def _replace(self, replace: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._settle()
+        if not self._engine.context.stop:
+            replace(*args, **kwargs)
+
+
+class _Wrapper:
+    def __init__(self, original: Callable[..., None], replaced: Any, around: Callable[..., None]) -> None:
+        self.original, self.replaced, self.around, self.active = original, replaced, around, True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        return self.around(self.original, *args, **kwargs) if self.active else self.original(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return self.original.__reduce__()
+
+
+def _in_signal_handler() -> bool:
+    """A handler is the one function that is passed the frame which it interrupted."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_back is not None:
+        arguments = inspect.getargvalues(frame)
+        if any(arguments.locals.get(name) is frame.f_back for name in arguments.args):
+            return True
+        frame = frame.f_back
+    return False

@@ -1,0 +1,223 @@
+"""`HStats`, the one callback."""
+
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import lightning.pytorch as pl
+import pytorch_lightning
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_hstats.callback import trainer_facts as facts
+from lightning_hstats.callback.checkpoints import CheckpointGuard
+from lightning_hstats.model.gradients import loss_scale
+from lightning_hstats.model.options import Options
+from lightning_hstats.model.tokens import Tokens
+from lightning_hstats.model.vocabulary import tokenizer_of
+from lightning_hstats.monitors.base import Monitor
+from lightning_hstats.recorder.engine import Engine, Host
+from lightning_hstats.recorder.roster import checked_name, listed_monitors
+from lightning_hstats.recorder.state import readable
+
+
+class HStats(pl.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """Shows a language model's hidden states in TensorBoard while it trains, and alerts on spikes.
+
+    Args:
+        monitors: by default `JumpNorms`, `PositionLoss`, `LayerJSD` and `SpikeAlerts`.
+        probe: one batch, shaped like a training batch, for step jumps and snapshots. By default about 256 tokens of
+            the first validation batch if one comes before training, else of the first training batch.
+        tokenizer: anything with ``decode(ids)``. By default the module's or the datamodule's ``tokenizer``.
+        name: keeps the tags and the state of two instances apart.
+        log_dir: a path or an fsspec URL. By default the logger's directory.
+        model: the dotted path of the model to watch, where the module holds several.
+        blocks: the path of the list of blocks, or a list of their paths.
+        final_norm: the path of the norm after the last block.
+        head: the path of the language head.
+        batch_fn: turns a batch into `Tokens`.
+        forward_fn: gives the logits for `Tokens`, for the probe.
+        pad_id: without a mask, a row's leading and trailing runs of it are padding. By default the tokenizer's.
+        document_end_id: a new document starts after it.
+    """
+
+    def __init__(
+        self,
+        monitors: Sequence[Monitor] | None = None,
+        *,
+        probe: Any = None,
+        tokenizer: Any = None,
+        name: str | None = None,
+        log_dir: str | os.PathLike[str] | None = None,
+        model: str | None = None,
+        blocks: str | Sequence[str] | None = None,
+        final_norm: str | None = None,
+        head: str | None = None,
+        batch_fn: Callable[[Any], Tokens] | None = None,
+        forward_fn: Callable[[nn.Module, Tokens], Tensor] | None = None,
+        pad_id: int | None = None,
+        document_end_id: int | None = None,
+    ) -> None:
+        self._monitors, self._name = listed_monitors(monitors), checked_name(name)
+        self._log_dir = None if log_dir is None else os.fspath(log_dir)
+        self._options = Options(
+            probe=probe,
+            tokenizer=tokenizer,
+            model=model,
+            blocks=blocks,
+            final_norm=final_norm,
+            head=head,
+            batch_fn=batch_fn,
+            forward_fn=forward_fn,
+            pad_id=pad_id,
+            document_end_id=document_end_id,
+        )
+        self._state: dict[str, Any] = {}
+        self._loaded = False
+        self._engine: Engine | None = None
+        self._guard: CheckpointGuard | None = None
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._backward_loss: Tensor | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy made during a run, as with a model that is saved whole, takes no part in that run."""
+        idle = {"_engine": None, "_guard": None, "_scratch": None, "_backward_loss": None}
+        return vars(self) | idle
+
+    @property
+    def state_key(self) -> str:
+        return f"HStats[{self._name}]" if self._name else "HStats"
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._engine.saved() if self._engine is not None else self._state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._state, self._loaded = readable(state_dict), True
+
+    def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
+        self._open(trainer)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._open(trainer)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        engine = self._open(trainer)
+        engine.step = facts.logger_step(trainer)
+        engine.start_batch(batch, trainer.current_epoch, batch_idx)
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
+        if not pl_module.automatic_optimization and self._backward_loss is None:  # such a step need not return it
+            scaler = facts.scaler(trainer)
+            self._backward_loss = (
+                loss.detach() / loss_scale(scaler) if scaler and scaler.is_enabled() else loss.detach()
+            )
+
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        if self._engine is not None and not pl_module.automatic_optimization:  # such a step clips before its update
+            for optimizer in trainer.optimizers:
+                self._engine.note_gradients(optimizer, facts.scaler(trainer))
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
+        if self._engine is not None and trainer.training:
+            self._engine.before_update(optimizer, facts.scaler(trainer))
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        engine = self._open(trainer)
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if not isinstance(loss, Tensor):
+            loss = self._backward_loss
+        elif pl_module.automatic_optimization and trainer.accumulate_grad_batches > 1:
+            loss = loss * trainer.accumulate_grad_batches  # Lightning has divided it
+        self._backward_loss = None
+        engine.end_batch(loss, accumulating=facts.is_accumulating(trainer))
+        trainer.should_stop |= engine.context.stop
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._close(trainer)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._open(trainer).start_evaluation("test" if trainer.testing else "val", facts.loader_count(trainer))
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._open(trainer).start_batch(batch, trainer.current_epoch, batch_idx, dataloader_idx)
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._open(trainer).end_batch()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._open(trainer).end_evaluation(None if trainer.sanity_checking else facts.logger_step(trainer))
+        if trainer.state.fn != "fit":
+            self._close(trainer)
+
+    on_test_start = on_validation_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_end = on_validation_end
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._close(trainer, crashed=True)
+        self._release()
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._close(trainer)  # a fit with nothing left to train ends without `on_train_end`
+        self._release()
+
+    def _open(self, trainer: pl.Trainer) -> Engine:
+        """Not before the first use: only then is the model built and wrapped, and the Tuner done."""
+        if self._engine is not None:
+            return self._engine
+        step, stage = facts.logger_step(trainer), getattr(trainer.state.fn, "value", "fit")
+        if stage == "fit" and not self._loaded and self._state.get("step", 0) != step:
+            self._state = {}  # left by another run
+        log_dir = self._log_dir
+        if trainer.fast_dev_run and log_dir is None:  # type: ignore[attr-defined]
+            self._scratch = tempfile.TemporaryDirectory(prefix="hstats-rehearsal-")
+            log_dir = self._scratch.name
+        target = facts.destination(trainer, log_dir)
+        host = Host(
+            stage=stage,
+            step=step,
+            device=trainer.strategy.root_device,
+            optimised={id(p) for optimizer in trainer.optimizers for g in optimizer.param_groups for p in g["params"]},
+            file_writer=target.file_writer,
+            rehearsal=bool(trainer.fast_dev_run),  # type: ignore[attr-defined]
+        )
+        tokenizer = tokenizer_of(
+            self._options.tokenizer, trainer.lightning_module, getattr(trainer, "datamodule", None)
+        )
+        self._engine = Engine(
+            facts.watched_module(trainer),
+            self._monitors,
+            replace(self._options, tokenizer=tokenizer),
+            host,
+            log_dir=target.directory,
+            name=self._name,
+            loggers=target.loggers,
+            earlier=self._state,
+        )
+        self._loaded = False
+        if stage == "fit":
+            self._guard = CheckpointGuard(trainer, self._engine)
+        return self._engine
+
+    def _close(self, trainer: pl.Trainer, *, crashed: bool = False) -> None:
+        engine, self._engine = self._engine, None
+        if engine is not None:
+            engine.close(crashed=crashed)
+            state = engine.saved()
+            if trainer.state.fn != "fit":  # an evaluation leaves the state of training as it was
+                state = {key: state[key] for key in ("version", "run_id")} | self._state | {"probe": state["probe"]}
+            self._state = state
+
+    def _release(self) -> None:
+        if self._guard is not None:
+            self._guard.remove()
+        if self._scratch is not None:
+            self._scratch.cleanup()
+        self._guard = self._scratch = None

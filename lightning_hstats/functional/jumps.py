@@ -1,0 +1,43 @@
+"""Norms of hidden states, and distances between them."""
+
+import torch
+from torch import Tensor
+
+
+def widened(values: Tensor) -> Tensor:
+    """At least float32: 16-bit squares overflow, and 16-bit differences round."""
+    return values if values.dtype in (torch.float32, torch.float64) else values.float()
+
+
+def norms(states: Tensor) -> Tensor:
+    """``[..., width]`` to ``[...]``"""
+    lengths: Tensor = torch.linalg.vector_norm(widened(states), dim=-1)
+    return lengths
+
+
+def distances(before: Tensor, after: Tensor) -> Tensor:
+    """``[..., width]`` twice, to ``[...]``"""
+    return norms(widened(after) - before)
+
+
+def token_distances(states: Tensor) -> Tensor:
+    """``[..., time, width]`` to ``[..., time - 1]``: from each place to the next.
+
+    >>> token_distances(torch.tensor([[0.0, 0.0], [3.0, 4.0], [3.0, 5.0]]))
+    tensor([5., 1.])
+    """
+    states = widened(states)
+    return distances(states[..., :-1, :], states[..., 1:, :])
+
+
+def segment_pairs(boundary: Tensor, position: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+    """For each place of ``[batch, time]``, flattened: the index of the boundary before it, and whether both pair up.
+
+    They do if the place is a boundary too, and both are real tokens of one document.
+    """
+    boundary = (boundary & real).flatten()
+    index = torch.arange(len(boundary), device=boundary.device)
+    latest = torch.where(boundary, index, -1).cummax(0).values
+    previous = torch.cat([latest.new_full((1,), -1), latest[:-1]])
+    document_start = torch.where((real & (position == 0)).flatten(), index, 0).cummax(0).values
+    return previous.clamp_min(0), boundary & (previous >= document_start)

@@ -1,0 +1,83 @@
+"""The mean loss at each context length."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_hstats.functional.loss import token_losses
+from lightning_hstats.functional.power_law import NoFit, fit_power_law, in_context_score
+from lightning_hstats.metrics.mergeable import Mergeable
+from lightning_hstats.records.loss import LossCurve
+
+
+class LossByPosition(Mergeable):
+    """``L(T)``, the mean cross-entropy of the predictions made from ``T`` tokens.
+
+    >>> metric = LossByPosition()
+    >>> metric.update(torch.zeros(1, 3, 2), torch.tensor([[1, -100, 0]]))
+    >>> metric.compute()["counts"]
+    tensor([1, 0, 1])
+    """
+
+    table: Tensor  # [positions, 4]: count, loss, log Z, non-finite count
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.declare("table", (0, 4), "sum")
+
+    def update(self, logits: Tensor, targets: Tensor, position: Tensor | None = None) -> None:
+        """Add ``[batch, time, vocabulary]`` logits.
+
+        ``targets[b, t]`` is what the output at ``t`` should predict, or negative. ``position[b, t]`` is the number
+        of tokens of its document before ``t``, and ``t`` itself by default.
+        """
+        if position is None:
+            position = torch.arange(targets.shape[1], device=targets.device).expand_as(targets)
+        self.add(*token_losses(logits.detach(), targets.long()), targets >= 0, position)
+
+    def add(self, losses: Tensor, log_z: Tensor, counted: Tensor, position: Tensor) -> None:
+        """Add losses that are already computed. All tensors are ``[batch, time]``."""
+        self.grow(losses.shape[1])
+        finite = (losses + log_z).abs() < torch.inf
+        good = counted & finite
+        rows = torch.stack([good, torch.where(good, losses, 0.0), torch.where(good, log_z, 0.0), counted ^ good])
+        index = position.flatten().clamp(0, len(self.table) - 1)
+        self.table.T.scatter_add_(1, index.expand(4, -1), rows.flatten(1).double())
+
+    def compute(self) -> dict[str, Tensor]:
+        """``loss`` and ``counts``, where item 0 is ``T = 1``; ``mean`` and ``log_z``; the fit, if there is one."""
+        counts, losses, log_z, _ = self.table.unbind(1)
+        values = {"counts": counts.long(), "loss": losses / counts}
+        values |= {"mean": losses.sum() / counts.sum(), "log_z": log_z.sum() / counts.sum()}
+        fit = self.curve(0, "").fit
+        return values | {name: counts.new_tensor(value) for name, value in (vars(fit) if fit else {}).items()}
+
+    def curve(self, step: int, split: str, *, causal: bool = True) -> LossCurve:
+        """This process's state as a record."""
+        table = self.table.cpu().numpy()
+        used = table[:, 0].nonzero()[0]
+        positions, counts = used + 1, table[used, 0].astype("int64")
+        loss, total = table[used, 1] / counts, counts.sum() or float("nan")
+        fit, no_fit, score = None, None, None
+        try:
+            if not causal:
+                raise NoFit("the model is not causal, so a position is no context length")
+            score = in_context_score(positions, loss, counts)
+            fit = fit_power_law(positions, loss, counts)
+        except NoFit as reason:
+            no_fit = str(reason)
+        return LossCurve(
+            step=step,
+            split=split,
+            positions=positions,
+            loss=loss,
+            counts=counts,
+            mean=float(table[:, 1].sum() / total),
+            log_z=float(table[:, 2].sum() / total),
+            non_finite=int(table[:, 3].sum()),
+            fit=fit,
+            no_fit=no_fit,
+            in_context=score[0] if score else None,
+            in_context_positions=score[1] if score else None,
+        )

@@ -1,0 +1,53 @@
+"""This rank's part of the gradient norm."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_hstats.model.sharding import Sharding, is_distributed
+
+
+def grad_square(optimizer: Optimizer, scaler: Any, sharding: Sharding, ranks: int) -> Tensor | None:
+    """A scalar that, summed over all ranks, is the squared norm of the optimizer's unscaled gradients."""
+    flat_shards = 1
+    if sharding.wrappers and sharding.wrappers[0].sharding_strategy.name != "NO_SHARD":
+        flat_shards = sharding.wrappers[0].world_size
+    by_shards: dict[int, list[Tensor]] = {}
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if (grad := parameter.grad) is None:
+                continue
+            shards = flat_shards
+            if is_distributed(grad):
+                if any(placement.is_partial() for placement in grad.placements):
+                    continue  # its norm would take a collective
+                sizes = zip(grad.device_mesh.shape, grad.placements, strict=True)
+                shards, grad = math.prod(size for size, p in sizes if not p.is_replicate()), grad.to_local()
+            by_shards.setdefault(shards, []).append(grad.coalesce().values() if grad.is_sparse else grad)
+    if not by_shards:
+        return None
+    total = torch.stack([_square(grads) * (shards / ranks) for shards, grads in by_shards.items()]).sum()
+    return total / loss_scale(scaler).to(total) ** 2 if _still_scaled(optimizer, scaler) else total
+
+
+def _square(grads: list[Tensor]) -> Tensor:
+    wide = torch.float64 if any(grad.dtype == torch.float64 for grad in grads) else torch.float32
+    norms = torch._foreach_norm(grads, 2, dtype=wide)
+    return torch.stack([norm.to(norms[0].device) for norm in norms]).square().sum()
+
+
+def loss_scale(scaler: Any) -> Tensor:
+    """A `GradScaler`'s scale; its public getter would wait for the device."""
+    scale: Tensor = scaler._scale
+    return scale.reshape(())
+
+
+def _still_scaled(optimizer: Optimizer, scaler: Any) -> bool:
+    """A fused optimizer unscales in its own step, and a hand-written loop may not have unscaled yet."""
+    if scaler is None or not scaler.is_enabled():
+        return False
+    state = scaler._per_optimizer_states.get(id(getattr(optimizer, "optimizer", optimizer)))
+    return state is None or state["stage"].name == "READY"

@@ -1,0 +1,90 @@
+"""One forward pass while it runs: each tensor is measured when it appears, and only the measures are kept."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lightning_hstats.functional import jumps
+from lightning_hstats.functional.loss import token_losses
+from lightning_hstats.model.calls import Call
+from lightning_hstats.model.seen import Layout, Pass
+
+
+@dataclass
+class OpenPass:
+    layout: Layout
+    call: Call | None  # None where the step runs the model's parts itself
+    site: int | None  # of that call
+    time_first: bool  # the states are [time, batch, width]
+    ids_time_first: bool
+    needs_grad: bool = False
+    running: bool = True  # more blocks may follow
+    partial_logits: bool = False
+    last_states: Tensor | None = None  # only while the loss may have to come from the readout
+    order: list[int] = field(default_factory=list)
+    _norms: list[Tensor] = field(default_factory=list)
+    _distances: list[Tensor] = field(default_factory=list)
+    _segments: list[Tensor] = field(default_factory=list)
+    _pairs: tuple[Tensor, Any, Tensor] | None = None  # flat indices of both ends, and which pairs are real
+    _losses: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # chunks along time
+
+    def pair_up(self, is_boundary: Tensor) -> None:
+        """Find the segments. ``is_boundary`` is a table by id, whose last entry serves all later ids."""
+        layout = self.layout
+        boundary = is_boundary[layout.ids.clamp(0, len(is_boundary) - 1)]
+        previous, paired = jumps.segment_pairs(boundary, layout.position, layout.real)
+        self._pairs = (previous, slice(None), paired)
+        if picks_rows(paired):
+            chosen = torch.from_numpy(paired.numpy().nonzero()[0])
+            self._pairs = (previous[chosen], chosen, paired[chosen])
+
+    def measure(self, states: Tensor) -> None:
+        """``[batch, time, width]``"""
+        states = jumps.widened(states)
+        self._norms.append(jumps.norms(states))
+        self._distances.append(jumps.token_distances(states))
+        if self._pairs is not None:
+            flat, (before, after, _) = states.flatten(0, 1), self._pairs
+            self._segments.append(jumps.norms(flat.index_select(0, before).sub_(flat[after])))
+
+    @property
+    def scored(self) -> int:
+        """How many places of each row have a loss."""
+        return sum(losses.shape[1] for losses, _ in self._losses)
+
+    @property
+    def has_losses(self) -> bool:
+        return self.scored == self.layout.ids.shape[1]
+
+    def score(self, logits: Tensor) -> None:
+        """Add ``[batch, some time, vocabulary]`` logits, which go on where the last ones ended."""
+        assert self.layout.targets is not None
+        start = self.scored
+        self._losses.append(token_losses(logits, self.layout.targets[:, start : start + logits.shape[1]]))
+
+    def forget_losses(self) -> None:
+        self._losses.clear()
+
+    def discount(self, when: Tensor) -> None:
+        """Ignore all targets if the scalar ``when`` is true."""
+        if self.layout.targets is not None:
+            self.layout = replace(self.layout, targets=torch.where(when, -1, self.layout.targets))
+
+    def finished(self, split: str, epoch: int | None, batch_idx: int | None) -> Pass:
+        norms = distances = segments = losses = log_z = None
+        if self._norms:
+            norms, distances = torch.stack(self._norms), pad(torch.stack(self._distances), (1, 0))
+            if self._pairs is not None:
+                flat, (before, after, paired) = norms.flatten(1), self._pairs
+                segments = (torch.stack(self._segments), (flat[:, after] - flat[:, before]).abs_(), paired)
+        if self.has_losses:
+            losses, log_z = (torch.cat(part, dim=1) for part in zip(*self._losses, strict=True))
+        return Pass(self.layout, split, epoch, batch_idx, tuple(self.order), norms, distances, segments, losses, log_z)
+
+
+def picks_rows(tensor: Tensor) -> bool:
+    """Only a CPU can pick out the few segments without a sync. Other devices measure all places."""
+    return tensor.is_cpu

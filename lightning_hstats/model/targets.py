@@ -1,0 +1,102 @@
+"""Working out from the data what each output should predict."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lightning_hstats.model.nested import last_name
+from lightning_hstats.model.tokens import IGNORED, could_be_ids
+
+UNKNOWN = IGNORED - 1  # counts as little as an ignored target, but says nothing about padding
+_NOT_LABELS = re.compile(r"mask|position|pos_ids|input_pos|type_ids|segment_ids|doc(ument)?_ids|seq_idx")
+# Scores. Labels that fit score their share of agreement, which is above both.
+_OWN_IDS, _NOTHING_TO_COMPARE, _LEAST_AGREEMENT = 0.25, 0.5, 0.5
+
+Reading = tuple[str, str]  # a candidate's name, and "shifted" or "unshifted"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The reading of the labels that fits the ids best."""
+
+    targets: Tensor  # [batch, time]; all UNKNOWN if no reading fits
+    readings: list[Reading]
+    scores: Tensor  # [readings]; 0 where one does not fit
+    marks_ignored: Tensor  # scalar bool: the labels say themselves what not to count
+
+    def winner(self) -> tuple[str, str, bool] | None:
+        """The best reading, and whether it is just the ids themselves. Waits for the device."""
+        best = int(self.scores.argmax())
+        return (*self.readings[best], bool(self.scores[best] == _OWN_IDS)) if self.scores[best] > 0 else None
+
+
+def label_candidates(tensors: dict[str, Tensor], ids: Tensor, time_first: bool) -> dict[str, Tensor]:
+    """The tensors that could hold labels for ``ids``, batch first."""
+    rows, time = ids.shape
+    found: dict[str, Tensor] = {}
+    seen = set()
+    for name, tensor in tensors.items():
+        if could_be_ids(tensor) and id(tensor) not in seen and not _NOT_LABELS.search(last_name(name)):
+            seen.add(id(tensor))
+            for key, view in ((name, tensor), (f"{name}.T", tensor.T))[: 1 + time_first]:
+                if len(view) == rows and abs(view.shape[1] - time) <= 1:
+                    found[key] = view
+    return found
+
+
+def next_token_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: set[Reading]) -> Choice | None:
+    """Try each candidate, shifted and not, against the next ids. The choice is made on the device, for each pass."""
+    time = ids.shape[1]
+    readings, lined_up = [], []  # [batch, time + 1] each, so that place t should equal ids[t]
+    for name, labels in sorted(candidates.items(), key=lambda item: -item[1].shape[1]):  # the longest wins a tie
+        spare = time - labels.shape[1]
+        for shift, margins in (("unshifted", (0, spare + 1)), ("shifted", (1, spare))):
+            fits = spare <= 0 if shift == "unshifted" else spare >= 0
+            if fits and (name, shift) not in ruled_out:
+                readings.append((name, shift))
+                lined_up.append(pad(labels.to(ids), margins, value=IGNORED))
+    if not readings:
+        return None
+    options = torch.stack(lined_up)
+    equal = options[:, :, :time] == ids
+    # Where a token repeats, shifted and unshifted labels look the same.
+    telling = (options[:, :, 1:time] >= 0) & (ids[:, 1:] != ids[:, :-1])
+    share = (telling & equal[:, :, 1:]).sum((1, 2)) / telling.sum((1, 2))
+    scores = torch.where(share <= _LEAST_AGREEMENT, 0.0, share).nan_to_num_(_NOTHING_TO_COMPARE)
+    scores = torch.where(equal.flatten(1).all(1), _OWN_IDS, scores)
+    score, best = scores.max(0, keepdim=True)
+    chosen = options.index_select(0, best)[0]
+    targets = torch.where(score > 0, chosen[:, 1:], UNKNOWN)
+    return Choice(targets, readings, scores, (chosen[:, 1 : time - 1] < 0).any())
+
+
+def masked_labels(ids: Tensor, candidates: dict[str, Tensor]) -> str | None:
+    """The candidate that restores tokens hidden behind one mask id, if there is one. Waits for the device."""
+    for name, labels in candidates.items():
+        if labels.shape == ids.shape:
+            labels = labels.to(ids)
+            hidden = (labels >= 0) & (labels != ids)
+            if hidden.sum() > 1:
+                mask_id = ids[hidden].mode().values
+                shifted = (labels[:, :-1] == ids[:, 1:])[hidden[:, :-1]].float().mean() > _LEAST_AGREEMENT
+                # BERT hides 80% of its targets behind the mask, and 10% behind random tokens.
+                if (ids[hidden] == mask_id).float().mean() > 0.6 and not (labels == mask_id).any() and not shifted:
+                    return name
+    return None
+
+
+def hidden_targets(ids: Tensor, candidates: dict[str, Tensor]) -> Tensor | None:
+    """For a masked model: labels that mark what they ignore, as they are; else the hidden tokens of a clean text."""
+    same_shape = [labels.to(ids) for labels in candidates.values() if labels.shape == ids.shape]
+    if not same_shape:
+        return None
+    options = torch.stack(same_shape)
+    marks, differs = (options < 0).flatten(1).any(1), options != ids
+    # All that a true original differs by stands behind one id.
+    one_id = (~differs | (ids == torch.where(differs, ids, -1).amax((1, 2), keepdim=True))).flatten(1).all(1)
+    best = (2 * marks + (one_id & differs.flatten(1).any(1))).max(0, keepdim=True)
+    chosen = options.index_select(0, best.indices)[0]
+    return torch.where((best.values > 1) | ((best.values > 0) & (chosen != ids)), chosen, IGNORED)

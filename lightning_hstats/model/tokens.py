@@ -1,0 +1,116 @@
+"""Which places of a batch are real tokens, and where their documents start. Nothing here waits for the device."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lightning_hstats.model.nested import last_name
+
+IGNORED = -100
+MASK_NAME = re.compile(r"(attention|attn|pad|padding|input|src)_mask$|^mask$")
+POSITION_NAME = re.compile(r"(position|pos)_ids$|^positions$|^input_pos$")
+_LOSS_NAME = re.compile(r"loss|label|target|completion|assistant")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A batch as `batch_fn` returns it and `forward_fn` gets it. All tensors are ``[batch, time]``."""
+
+    ids: Tensor
+    mask: Tensor | None = None  # true at real tokens
+    positions: Tensor | None = None  # a document starts where they restart
+    targets: Tensor | None = None  # what the output at each place should predict; -100 where nothing counts
+
+
+def could_be_ids(tensor: Tensor) -> bool:
+    return tensor.ndim == 2 and not tensor.is_floating_point() and tensor.dtype != torch.bool
+
+
+def find_ids(tensors: dict[str, Tensor]) -> str | None:
+    """The name of the token ids among a call's or a batch's tensors."""
+    names = [
+        name
+        for name, tensor in tensors.items()
+        if could_be_ids(tensor) and not MASK_NAME.search(last_name(name)) and not POSITION_NAME.search(last_name(name))
+    ]
+    return min(names, key=lambda n: (last_name(n) != "input_ids", bool(_LOSS_NAME.search(n))), default=None)
+
+
+def find_mask(tensors: dict[str, Tensor], ids: Tensor, *, any_name: bool) -> tuple[str, Tensor] | None:
+    """The one padding mask among ``tensors``: its name, and where the real tokens are."""
+    found = {}
+    for name, tensor in tensors.items():
+        unnamed = any_name and tensor.dtype == torch.bool and not _LOSS_NAME.search(name)
+        if (MASK_NAME.search(last_name(name)) or unnamed) and (mask := _per_token(tensor, ids)) is not None:
+            found[name] = mask
+    sure = [name for name in found if name.endswith(("attention_mask", "key_padding_mask"))]
+    names = sure or list(found)
+    if not names or (len(names) > 1 and not any_name):
+        return None
+    name, mask = names[0], found[names[0]]
+    if mask.is_floating_point():  # either 0 and 1, or added to the attention scores
+        keeps = torch.where((mask > 0).any(), mask > 0, mask == 0)
+        return name, keeps
+    mask = mask != 0
+    if name.endswith("key_padding_mask"):
+        return name, ~mask
+    if sure:
+        return name, mask
+    # Under other names, true may mean either. Padding is the side that holds a single id.
+    real = mask ^ (_one_id(ids, mask) & ~_one_id(ids, ~mask))
+    if mask.shape[0] == mask.shape[1]:  # a causal mask has this shape too
+        causal = torch.ones_like(mask).tril()
+        real = real | (mask == causal).all() | (mask != causal).all()
+    return name, real
+
+
+def _per_token(mask: Tensor, ids: Tensor) -> Tensor | None:
+    rows, time = ids.shape
+    if mask.ndim in (3, 4) and mask.shape[0] == rows and mask.shape[-1] == time:
+        mask = mask[:, 0] if mask.ndim == 4 else mask
+        mask = mask.diagonal(dim1=1, dim2=2) if mask.shape[1] == time else mask[:, -1]
+    if mask.shape in ((rows, time), (rows, time + 1)):
+        return mask[:, :time]
+    return mask.T if mask.shape == (time, rows) else None
+
+
+def _one_id(ids: Tensor, where: Tensor) -> Tensor:
+    return ((ids == torch.where(where, ids, -1).max()) | ~where).all()
+
+
+def find_positions(tensors: dict[str, Tensor], ids: Tensor) -> tuple[str, Tensor] | None:
+    rows, time = ids.shape
+    for name, tensor in tensors.items():
+        if POSITION_NAME.search(last_name(name)) and tensor.shape in ((rows, time), (rows, time + 1), (1, time)):
+            return name, tensor[:, :time].expand(rows, time)
+    return None
+
+
+def between_pads(ids: Tensor, pad_id: int) -> Tensor:
+    """True but at a row's leading and trailing runs of ``pad_id``."""
+    other = ids != pad_id
+    return (other.cumsum(1) > 0) & up_to_last(other)
+
+
+def up_to_last(marks: Tensor) -> Tensor:
+    """True in each row up to its last mark."""
+    seen = marks.cumsum(1)
+    return (seen < seen[:, -1:]) | marks
+
+
+def documents(ids: Tensor, real: Tensor, positions: Tensor | None, end_id: int | None) -> tuple[Tensor, Tensor]:
+    """`Layout.follows` and `Layout.position`."""
+    count = real.cumsum(1)
+    follows = real & pad(real[:, :-1], (1, 0))
+    if positions is None and end_id is None:
+        return follows, count - 1
+    restarts = torch.zeros_like(real)
+    if positions is not None:
+        restarts[:, 1:] = positions[:, 1:] <= positions[:, :-1]
+    if end_id is not None:
+        restarts[:, 1:] |= (ids[:, :-1] == end_id) & real[:, :-1]
+    starts = real & (restarts | (count == 1))
+    return follows & ~starts, count - torch.where(starts, count, 0).cummax(1).values

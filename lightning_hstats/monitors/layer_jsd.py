@@ -1,0 +1,70 @@
+"""`LayerJSD`: at which depth the model has made up its mind."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from lightning_hstats.functional.jsd import deep_from, layer_jsd, settling_depth
+from lightning_hstats.metrics import DeepThinking
+from lightning_hstats.monitors.base import Monitor
+from lightning_hstats.records.base import Record
+from lightning_hstats.records.jsd import JSDSnapshot
+
+
+class LayerJSD(Monitor):
+    """Snapshots, on the probe, of the divergence between each layer's prediction and the model's own.
+
+    Args:
+        every_n_steps: steps between snapshots.
+        threshold: a token has settled once its divergence is at most this many bits.
+        depth_fraction: a token that settles at or after this share of the layers is deep-thinking.
+    """
+
+    wants = frozenset({"probe"})
+
+    def __init__(self, *, every_n_steps: int = 500, threshold: float = 0.5, depth_fraction: float = 0.85) -> None:
+        super().__init__(every_n_steps=every_n_steps)
+        self._metric = DeepThinking(threshold=threshold, depth_fraction=depth_fraction, sync_on_compute=False)
+        self.threshold, self.depth_fraction = self._metric.threshold, self._metric.depth_fraction
+
+    def check(self) -> None:
+        # Two layers take as much memory as all of them, which are read one at a time.
+        self._divergence(self.context.probe.states().values[-2:])
+
+    def report(self, step: int) -> Iterable[Record]:
+        divergence = self._divergence(self.context.probe.states().values)
+        tokens = self.context.probe.tokens
+        ids = tokens.ids[tokens.real].cpu()
+        summary = self._summary(divergence, None)
+        supervised: dict[str, Tensor] = {}
+        if tokens.targets is not None:
+            counted = tokens.targets >= 0
+            # A document's last token has no target either, and is no prompt.
+            if (tokens.follows[:, 1:] & ~counted[:, :-1]).any() and counted.any():
+                supervised = self._summary(divergence, counted[tokens.real].cpu())
+        snapshot = JSDSnapshot(
+            step=step,
+            jsd=divergence.float().numpy(),
+            mean=summary["jsd"].numpy(),
+            depth=settling_depth(divergence, self.threshold).numpy(),
+            token_ids=ids.numpy(),
+            rows=tokens.real.nonzero()[:, 0].cpu().numpy(),
+            text=self.context.vocabulary.each(ids.tolist()),
+            threshold=self.threshold,
+            depth_fraction=self.depth_fraction,
+            deep_from=deep_from(len(divergence), self.depth_fraction),
+            deep_thinking_ratio=float(summary["deep_thinking_ratio"]),
+            settling_depth=float(summary["settling_depth"]),
+            supervised_deep_thinking_ratio=float(supervised["deep_thinking_ratio"]) if supervised else None,
+            supervised_settling_depth=float(supervised["settling_depth"]) if supervised else None,
+        )
+        return [snapshot]
+
+    def _divergence(self, states: Tensor) -> Tensor:
+        probe = self.context.probe
+        return probe.read(lambda readout: layer_jsd(states, readout, probe.readout.words)).cpu()
+
+    def _summary(self, divergence: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
+        self._metric.reset()
+        self._metric.update(divergence, mask)
+        return self._metric.compute()

@@ -1,0 +1,73 @@
+"""`PositionLoss`: the loss against the length of the context."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from lightning_hstats.errors import SetupError
+from lightning_hstats.metrics import LossByPosition
+from lightning_hstats.metrics.mergeable import Mergeable
+from lightning_hstats.model.seen import Pass
+from lightning_hstats.monitors.base import Context, Monitor
+from lightning_hstats.records.base import Record
+
+
+class PositionLoss(Monitor):
+    """Per-token loss against position, with its power-law fit, the in-context score and log Z.
+
+    Args:
+        every_n_steps: the window of the training curve. Validation and test curves follow each run of theirs.
+    """
+
+    wants = frozenset({"losses"})
+
+    def __init__(self, *, every_n_steps: int = 50) -> None:
+        super().__init__(every_n_steps=every_n_steps)
+
+    def start(self, context: Context) -> None:
+        super().start(context)
+        self._training = LossByPosition().to(context.device)
+        self._evaluation: dict[str, LossByPosition] = {}
+        self._told_empty: set[str] = set()
+
+    def check(self) -> None:
+        if self.context.no_losses:
+            raise SetupError(self.context.no_losses)
+
+    def observe(self, seen: Pass) -> None:
+        _add(self._training, seen)
+
+    def windows(self) -> Mapping[str, Mergeable]:
+        return {"train": self._training}
+
+    def report(self, step: int) -> Iterable[Record]:
+        return self._curves(step, {"train": self._training})
+
+    def evaluation_windows(self, splits: Sequence[str]) -> Sequence[Mergeable]:
+        self._evaluation = {split: LossByPosition().to(self.context.device) for split in splits}
+        return list(self._evaluation.values())
+
+    def observe_evaluation(self, seen: Pass) -> None:
+        _add(self._evaluation[seen.split], seen)
+
+    def report_evaluation(self, step: int) -> Iterable[Record]:
+        return self._curves(step, self._evaluation)
+
+    def _curves(self, step: int, windows: Mapping[str, LossByPosition]) -> list[Record]:
+        if self.context.ranks.rank:
+            return []
+        curves: list[Record] = []
+        for split, window in windows.items():
+            curve = window.curve(step, split, causal=self.context.causal)
+            if curve.counts.size or curve.non_finite:
+                curves.append(curve)
+            elif split not in self._told_empty:
+                self._told_empty.add(split)
+                self.context.say(
+                    f"HStats: no loss curve for {split} at step {step}: none of its passes had both logits and known "
+                    "targets. If it has targets, pass `batch_fn`."
+                )
+        return curves
+
+
+def _add(window: LossByPosition, seen: Pass) -> None:
+    if seen.losses is not None and seen.log_z is not None and seen.tokens.targets is not None:
+        window.add(seen.losses, seen.log_z, seen.tokens.targets >= 0, seen.tokens.position)

@@ -1,0 +1,31 @@
+"""The share of wall time that monitoring takes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
+
+import torch
+
+
+class Meter:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._spent = 0.0
+        self._mark = (perf_counter(), 0.0)
+
+    @contextmanager
+    def running(self, *, waits: bool = False) -> Iterator[None]:
+        """Count a stretch of our work. One that ``waits`` for the device is not charged what is queued there."""
+        if waits and self._device.type != "cpu":
+            torch.accelerator.synchronize(self._device)
+        began = perf_counter()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self._spent += perf_counter() - began
+
+    def share(self, elsewhere: float) -> float:
+        """Since the last call. ``elsewhere`` is the running total of seconds spent in hooks and other threads."""
+        (then, spent), self._mark = self._mark, (perf_counter(), self._spent + elsewhere)
+        return min(1.0, (self._mark[1] - spent) / (self._mark[0] - then))

@@ -1,0 +1,106 @@
+"""`Recorder`: the way in for Fabric and plain PyTorch loops."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_hstats.model.options import Options
+from lightning_hstats.monitors.base import Monitor
+from lightning_hstats.recorder.engine import Engine, Host
+from lightning_hstats.recorder.roster import checked_name, listed_monitors
+from lightning_hstats.recorder.state import readable
+
+
+class Recorder:
+    """Watches ``module`` from now until `close`. Every rank makes the same calls.
+
+        with Recorder(model, log_dir="logs") as recorder:
+            for batch in loader:
+                recorder.start_batch(batch)
+                loss = ...
+                loss.backward()
+                recorder.before_update(optimizer)
+                optimizer.step()
+                recorder.end_batch(loss)
+
+    Args:
+        module: the model, wrapped or not.
+        monitors: as for `HStats`.
+        log_dir: where event files and alerts go; a path or an fsspec URL.
+        name: as for `HStats`.
+        loggers: Lightning or Fabric loggers that get the scalars too.
+        state: an earlier `state_dict`, to resume from.
+        options: `probe`, `tokenizer` and the overrides, as for `HStats`.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        monitors: Sequence[Monitor] | None = None,
+        *,
+        log_dir: str | os.PathLike[str],
+        name: str | None = None,
+        loggers: Sequence[Any] = (),
+        state: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self._engine = Engine(
+            module,
+            listed_monitors(monitors),
+            Options(**options),
+            Host(),
+            log_dir=log_dir,
+            name=checked_name(name),
+            loggers=loggers,
+            earlier=readable(state),
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._engine.close(crashed=kind is not None)
+
+    @property
+    def step(self) -> int:
+        """The step in progress, from 0."""
+        return self._engine.step
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether an alert named in `stop_on` was raised. It turns true on all ranks at the same step."""
+        return self._engine.context.stop
+
+    def start_batch(
+        self, batch: Any, *, epoch: int | None = None, batch_idx: int | None = None, loader: int = 0
+    ) -> None:
+        """Before the forward passes on a batch. Inside `evaluation`, ``loader`` is the index of its dataloader."""
+        self._engine.start_batch(batch, epoch, batch_idx, loader)
+
+    def before_update(self, optimizer: Optimizer, scaler: Any = None) -> None:
+        """After a step's last backward pass and before clipping: for each optimizer, with its `GradScaler` if any."""
+        self._engine.before_update(optimizer, scaler)
+
+    def end_batch(self, loss: Tensor | float | None = None, *, accumulating: bool = False) -> None:
+        """After the batch, and its update unless ``accumulating``. ``loss`` is neither scaled nor divided."""
+        self._engine.end_batch(loss, accumulating=accumulating)
+
+    @contextmanager
+    def evaluation(self, split: str = "val", loaders: int = 1) -> Iterator[None]:
+        """Around a validation or test run, which is logged at the last step that ended."""
+        self._engine.start_evaluation(split, loaders)
+        yield
+        self._engine.end_evaluation(max(0, self.step - 1))
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resume needs. All ranks must call it, between batches."""
+        self._engine.settle()
+        return self._engine.saved()
+
+    def close(self) -> None:
+        """Log what is left of each window, and let go of the model."""
+        self._engine.close()

@@ -1,0 +1,47 @@
+import logging
+
+import pytest
+import torch
+
+from tests.support.ranks import RankPool
+
+
+def pytest_configure(config):
+    torch.set_num_threads(1)  # the models are tiny, and tests run side by side
+    for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.seed"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    config.addinivalue_line("markers", "figures: the test needs the stills to be drawn")
+    config.addinivalue_line("filterwarnings", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+    config.addinivalue_line("filterwarnings", r"ignore:.*LeafSpec:FutureWarning")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _skip_drawing(request, monkeypatch):
+    """Drawing takes longer than most tests, so only those that look at figures do it."""
+    if request.path.parent.name not in ("outputs", "demo", "examples") and not request.node.get_closest_marker(
+        "figures"
+    ):
+        monkeypatch.setattr("lightning_hstats.outputs.stills.draw", lambda subject: None)
+
+
+@pytest.fixture(scope="session")
+def _pools():
+    pools = {}
+    yield pools
+    for pool in pools.values():
+        pool.close()
+
+
+@pytest.fixture
+def on_ranks(_pools):
+    """`on_ranks(function, *args, size=2)` runs a module-level function on CPU ranks, and gives each rank's result."""
+
+    def run(function, *args, size=2, **kwargs):
+        return _pools.setdefault(size, RankPool(size)).run(function, *args, **kwargs)
+
+    return run
