@@ -1,0 +1,1 @@
+"""Measuring each step's signals, judging them, finding the culprit, and telling people."""

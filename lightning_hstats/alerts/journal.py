@@ -1,0 +1,50 @@
+"""The files that outlive a run: one line per alert, and the batches that were blamed."""
+
+import json
+import math
+import os
+from dataclasses import asdict
+from typing import Any
+
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+from lightning_hstats.records.alerts import Alert
+from lightning_hstats.records.base import Origin
+
+VERSION = 1
+MOST_BATCHES = 20
+
+
+class Journal:
+    """Writes ``alerts.jsonl`` and ``alert_batches/`` in a directory, or in its subdirectory for a named callback."""
+
+    def __init__(self, directory: str, origin: Origin) -> None:
+        self._directory = "/".join(filter(None, [directory.rstrip("/"), origin.name]))
+        self._origin = origin
+
+    def add(self, alert: Alert) -> None:
+        """Append an alert. It is on the disk when this returns."""
+        fields = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in asdict(alert).items()}
+        line = json.dumps({"version": VERSION, **asdict(self._origin), **fields}).encode() + b"\n"
+        files, path = url_to_fs(f"{self._directory}/alerts.jsonl")
+        if not isinstance(files, LocalFileSystem):  # some object stores overwrite when they are asked to append
+            files.pipe_file(path, (files.cat_file(path) if files.exists(path) else b"") + line)
+            return
+        files.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "ab") as file:
+            file.write(line)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def save_batches(self, step: int, rank: int, batches: list[dict[str, Any]]) -> str | None:
+        """Save a step's micro-batches and return the path, unless `MOST_BATCHES` files are there already."""
+        folder = f"{self._directory}/alert_batches"
+        files, path = url_to_fs(folder)
+        files.makedirs(path, exist_ok=True)
+        if len(files.find(path)) >= MOST_BATCHES:
+            return None
+        name = f"step-{step}-rank-{rank}-{self._origin.branch}.json"
+        content = {"version": VERSION, "step": step, "rank": rank, "batches": batches}
+        files.pipe_file(f"{path}/{name}", json.dumps(content, separators=(",", ":")).encode())
+        return f"{folder}/{name}"

@@ -1,0 +1,84 @@
+"""The ``lightning-hstats`` command. Each subcommand imports what it needs, so that only ``demo`` loads torch."""
+
+import argparse
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+from lightning_hstats.errors import SetupError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    arguments = _parser().parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except (SetupError, OSError) as error:
+        print(f"lightning-hstats: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lightning-hstats", description="Shows what happens inside a language model while it trains."
+    )
+    commands = parser.add_subparsers(required=True, metavar="{demo,report}")
+
+    about = "train a small GPT on Python's own documentation, with one planted fault"
+    demo = commands.add_parser("demo", help=about, description=about)
+    demo.add_argument("--steps", type=_steps, default=1000, metavar="N", help="default: %(default)s")
+    demo.add_argument("--logdir", default="hstats_demo", metavar="DIR", help="default: %(default)s")
+    demo.add_argument("--serve", action="store_true", help="start TensorBoard afterwards")
+    demo.set_defaults(run=_demo)
+
+    about = "write a run as one HTML file that needs no server"
+    report = commands.add_parser("report", help=about, description=about)
+    report.add_argument("logdir", metavar="LOGDIR", help="a run's directory, or one above it")
+    report.add_argument("-o", "--output", metavar="FILE", help="where to write it")
+    report.add_argument("--json", action="store_true", help="give a summary as JSON instead")
+    report.set_defaults(run=_report)
+    return parser
+
+
+def _steps(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, but is {text!r}")
+    return int(text)
+
+
+def _demo(arguments: argparse.Namespace) -> int:
+    logdir = str(Path(arguments.logdir).expanduser())
+    try:
+        Path(logdir).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SetupError(f"Cannot make the directory {logdir} ({error.strerror}): pass another --logdir.") from error
+
+    from lightning_hstats.demo.training import train
+
+    train(arguments.steps, logdir)
+    print(f"\nTo see the run:\n  {shlex.join([_tensorboard(), '--logdir', logdir])}", flush=True)
+    if arguments.serve:
+        return subprocess.call([sys.executable, "-m", "tensorboard.main", "--logdir", logdir])
+    return 0
+
+
+def _tensorboard() -> str:
+    """This environment's own, which has our tab, even if the environment is not activated."""
+    own = shutil.which("tensorboard", path=sysconfig.get_path("scripts"))
+    return "tensorboard" if own in (None, shutil.which("tensorboard")) else str(own)
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    from lightning_hstats.dashboard.report import write_report
+
+    return write_report(arguments.logdir, arguments.output, arguments.json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

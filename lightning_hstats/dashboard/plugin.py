@@ -1,0 +1,73 @@
+"""The "HStats" tab. TensorBoard imports this at each start, so the rest is imported when the tab is first opened."""
+
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any
+
+from tensorboard.backend.http_util import Respond
+from tensorboard.plugins.base_plugin import FrontendMetadata, TBPlugin
+from werkzeug.wrappers import Request
+
+if TYPE_CHECKING:
+    from lightning_hstats.dashboard.runs import Logs
+
+# Route: package, path in it, type.
+ASSETS = {
+    "index.js": ("lightning_hstats.dashboard", "static/index.js", "text/javascript"),
+    "style.css": ("lightning_hstats.dashboard", "static/style.css", "text/css"),
+    "plotly.min.js": ("plotly", "package_data/plotly.min.js", "text/javascript"),
+}
+
+
+def asset(name: str) -> str:
+    """The text of a file that the tab serves and the report embeds."""
+    package, path, _ = ASSETS[name]
+    return files(package).joinpath(path).read_text(encoding="utf-8")
+
+
+class HStatsPlugin(TBPlugin):  # type: ignore[misc]
+    """Reads the event files itself: TensorBoard's loaders sample records, and drop those that a rollback abandons."""
+
+    plugin_name = "hstats"
+
+    def __init__(self, context: Any) -> None:
+        self._logdir, self._logdir_spec = context.flags.logdir, context.flags.logdir_spec
+        self._logs: Logs | None = None
+        self._lock = threading.Lock()
+
+    def is_active(self) -> bool:
+        return True  # without data, the tab says how to get some
+
+    def frontend_metadata(self) -> Any:
+        return FrontendMetadata(es_module_path="/index.js", tab_name="HStats", disable_reload=True)
+
+    def get_plugin_apps(self) -> dict[str, Any]:
+        routes: dict[str, Callable[[Request], Any]] = {name: partial(self._serve_asset, name) for name in ASSETS}
+        routes |= {name: partial(self._serve_data, name) for name in ("runs", "page")}
+        return {f"/{name}": Request.application(serve) for name, serve in routes.items()}
+
+    def _serve_asset(self, name: str, request: Request) -> Any:
+        return Respond(request, asset(name), ASSETS[name][2], expires=3600 if name == "plotly.min.js" else 0)
+
+    def _serve_data(self, name: str, request: Request) -> Any:
+        try:
+            return Respond(request, self._answer(name, request), "application/json")
+        except Exception as error:  # the page shows it, and asks again
+            logging.getLogger("tensorboard").exception("The HStats tab could not answer %s", request.path)
+            return Respond(request, {"error": f"{type(error).__name__}: {error}"}, "application/json")
+
+    def _answer(self, name: str, request: Request) -> str:
+        from lightning_hstats.dashboard import pages, plots, runs
+
+        with self._lock:
+            if self._logs is None:
+                self._logs = runs.Logs({self._logdir: ""} if self._logdir else runs.parse_spec(self._logdir_spec))
+        if name == "runs" or not self._logs.revision:
+            self._logs.refresh()
+        if name == "runs":
+            return plots.to_json(pages.index(self._logs))
+        chosen = [run for run in self._logs.runs if run.key in request.args.getlist("run")]
+        return plots.to_json(pages.page(request.args.get("view", "overview"), chosen, request.args))

@@ -1,0 +1,112 @@
+"""`lightning-hstats report`: a verdict per run, and the tab's pages in one HTML file."""
+
+import json
+import math
+import sys
+from typing import Any
+
+import fsspec
+
+from lightning_hstats.dashboard import pages, plots, summary
+from lightning_hstats.dashboard.plugin import asset
+from lightning_hstats.dashboard.runs import Logs
+from lightning_hstats.dashboard.views import incident
+from lightning_hstats.records.alerts import Alert, headline, plain
+
+DEFAULT_OUTPUT = "hstats_report.html"
+SUMMARY_VERSION = 1
+
+_PRINTED_ALERTS = 5
+_DRAWN_ALERTS = 100  # of each run; the later ones keep their text and their facts
+
+_PAGE = """<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>HStats report</title>
+<link rel="icon" href="data:,">
+<style>{style}</style>
+<script>{plotly}</script>
+</head>
+<body>
+<script type="application/json" id="pages">{data}</script>
+<script type="module">{app}
+renderReport(JSON.parse(document.getElementById("pages").textContent));
+</script>
+</body>
+</html>
+"""
+
+
+def write_report(logdir: str, output: str | None, as_json: bool) -> int:
+    """Print a verdict per run and write the HTML file; with ``as_json``, only if ``output`` names one.
+
+    Returns the exit code: 0, or 1 if there is no run or the file cannot be written.
+    """
+    try:
+        logs = Logs({logdir: ""})
+        logs.refresh()
+    except (OSError, ImportError, ValueError) as error:  # the last two: a URL that fsspec has no driver for
+        return _fail(f"{logdir} cannot be read: {error}")
+    if not logs.runs:
+        return _fail(logs.why_empty)
+    summaries = [summary.summarise(run) for run in logs.runs if run.run]
+    if as_json:
+        print(json.dumps(_finite({"version": SUMMARY_VERSION, "runs": summaries, "skipped": logs.skipped}), indent=2))
+    else:
+        _print("\n\n".join([*map(_verdict, summaries), *logs.skipped]))
+        output = output or DEFAULT_OUTPUT
+    if output:
+        document = html(logs)
+        try:
+            with fsspec.open(output, "w", encoding="utf-8") as file:
+                file.write(document)
+        except (OSError, ImportError, ValueError) as error:
+            return _fail(f"{output} cannot be written: {error}")
+        if not as_json:
+            _print(f"\nWrote {plain(output)}")
+    return 0
+
+
+def html(logs: Logs) -> str:
+    """Every view of every run at its latest snapshot, with nothing left to fetch."""
+    runs = [run for run in logs.runs if run.run]
+    views = {name: pages.page(name, runs, {}) | {"controls": []} for name in pages.TABS}
+    incidents = {}
+    for run in runs:
+        for count, (entry, alert, abandoned) in enumerate(summary.alerts_of(run)):
+            card = incident.card(run, entry, alert, abandoned, brief=count >= _DRAWN_ALERTS)
+            incidents[incident.alert_key(entry)] = {"guide": incident.GUIDE, "cards": [pages.drawn(card)]}
+    index = pages.index(logs)
+    index["runs"] = [run for run in index["runs"] if not run["abandoned"]]
+    index["views"] = [view for view in index["views"] if views[view[0]]["cards"]]
+    data = plots.to_json({"index": index, "views": views, "incidents": incidents}).replace("<", "\\u003c")
+    return _PAGE.format(style=asset("style.css"), plotly=asset("plotly.min.js"), app=asset("index.js"), data=data)
+
+
+def _verdict(facts: dict[str, Any]) -> str:
+    alerts = facts["alerts"]
+    lines = [f"{facts['run']}: {summary.verdict(facts)}"]
+    lines += [f"  then {headline(Alert(**alert))}" for alert in alerts[1:_PRINTED_ALERTS]]
+    lines += [f"  and {len(alerts) - _PRINTED_ALERTS:,} more"] if len(alerts) > _PRINTED_ALERTS else []
+    return "\n".join([*lines, *(f"  {label}: {value}" for label, value in summary.facts(facts))])
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"  # a batch job's may be ASCII
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _fail(message: str) -> int:
+    print(plain(message), file=sys.stderr)
+    return 1

@@ -1,0 +1,84 @@
+"""A run in a few facts, for the overview and the report."""
+
+from dataclasses import asdict
+from typing import Any
+
+from lightning_hstats.dashboard.plots import number
+from lightning_hstats.dashboard.runs import Shown, fields
+from lightning_hstats.records.alerts import Alert, Incident, Signals, headline, plain
+from lightning_hstats.records.base import Start
+from lightning_hstats.records.events import Entry
+from lightning_hstats.records.jsd import JSDSnapshot
+from lightning_hstats.records.loss import LossCurve, PowerLaw
+
+
+def alerts_of(run: Shown) -> list[tuple[Entry, Alert, bool]]:
+    """Every alert by onset, with its record and whether a rollback abandoned it."""
+    histories = [run.history, *(run.run.abandoned.values() if run.run else ())]
+    found = [
+        (entry, alert, history is not run.run)
+        for history in histories
+        for entry, alert in fields(history.of(Incident), "alert")
+    ]
+    return sorted(found, key=lambda item: item[1].step)
+
+
+def summarise(run: Shown) -> dict[str, Any]:
+    """What ``report --json`` prints for a run."""
+    alerts = alerts_of(run)
+    kept = [alert for _, alert, abandoned in alerts if not abandoned or run.run is None]
+    latest = {entry.series: entry for entry in run.of(LossCurve)}
+    jsd = fields(run.of(JSDSnapshot)[-1:], "deep_thinking_ratio", "settling_depth")
+    starts = [start for start in run.run.starts if start.stage == "fit"] if run.run else []
+    return {
+        "run": run.label,
+        "run_id": run.history.entries[0].origin.run_id,
+        "name": run.history.entries[0].origin.name,
+        "status": "alerts" if kept else "healthy" if run.of(Signals) else "unwatched",
+        "last_step": max((entry.step for entry in run.history.entries if entry.kind != Start.KIND), default=None),
+        "restarts": max(len(starts) - 1, 0),
+        "blocks": len(starts[-1].blocks) if starts else None,
+        "parameters": starts[-1].parameters if starts else None,
+        "alerts": [asdict(alert) for alert in kept],
+        "abandoned_alerts": [asdict(alert) for _, alert, abandoned in alerts if abandoned and run.run],
+        "loss": {
+            entry.series: {"step": entry.step, "mean": mean, "fit": fit and asdict(fit), "no_fit": no_fit}
+            for entry, mean, fit, no_fit in fields(latest.values(), "mean", "fit", "no_fit")
+        },
+        "deep_thinking_ratio": jsd[0][1] if jsd else None,
+        "settling_depth": jsd[0][2] if jsd else None,
+        "skipped": run.run.skipped if run.run else [],
+    }
+
+
+def verdict(summary: dict[str, Any]) -> str:
+    """Is the run healthy, in a sentence."""
+    alerts, abandoned = summary["alerts"], summary["abandoned_alerts"]
+    if alerts:
+        first = headline(Alert(**alerts[0]))
+        said = f"1 alert: {first}." if len(alerts) == 1 else f"{len(alerts):,} alerts. The first: {first}."
+    else:
+        said = "No alerts." if summary["status"] == "healthy" else "Not judged: SpikeAlerts has logged nothing."
+    return said + (f" {len(abandoned):,} abandoned by a rollback." if abandoned else "")
+
+
+def facts(summary: dict[str, Any]) -> list[tuple[str, str]]:
+    """The rest of a summary, as labels and values."""
+    rows = []
+    if summary["last_step"] is not None:
+        rows.append(("last step", f"{summary['last_step']:,}"))
+    if summary["restarts"]:
+        rows.append(("restarts", str(summary["restarts"])))
+    if summary["blocks"]:
+        rows.append(("model", f"{summary['blocks']} blocks, {summary['parameters']:,} parameters"))
+    for split, curve in summary["loss"].items():
+        fit = formula(PowerLaw(**curve["fit"])) if curve["fit"] else "no fit"
+        rows.append((plain(f"{split} loss"), f"{number(curve['mean'])} nats; {fit}"))
+    if summary["deep_thinking_ratio"] is not None:
+        depth = number(summary["settling_depth"])
+        rows.append(("deep-thinking ratio", f"{number(summary['deep_thinking_ratio'])}; settling depth {depth}"))
+    return rows
+
+
+def formula(fit: PowerLaw) -> str:
+    return f"L(T) = {fit.floor:.2f} + {fit.scale:.2f}·T^−{fit.alpha:.2f} (α ± {fit.alpha_error:.2f})"

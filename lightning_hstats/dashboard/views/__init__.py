@@ -1,0 +1,1 @@
+"""A file per view. Each has `TITLE`, `GUIDE` and `cards(runs, choices)`."""

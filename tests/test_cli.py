@@ -1,0 +1,50 @@
+"""The command line."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from lightning_hstats import cli
+from lightning_hstats.outputs import Outputs
+from tests.outputs import made_up
+
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from lightning_hstats.cli import main; sys.exit(main())"
+
+
+def without_torch(*arguments):
+    return subprocess.check_output([sys.executable, "-c", WITHOUT_TORCH, *arguments], text=True)
+
+
+def test_help_and_report_need_no_torch(tmp_path):
+    outputs = Outputs(str(tmp_path / "logs"), made_up.ORIGIN)
+    outputs.emit([made_up.START, made_up.jumps()])
+    outputs.close()
+
+    assert "--serve" in without_torch("demo", "--help")
+    summary = without_torch("report", tmp_path / "logs", "--json", "-o", tmp_path / "run.html")
+    assert len(json.loads(summary)["runs"]) == 1
+    assert "<html" in (tmp_path / "run.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("steps", ["0", "-3", "1.5", "many"])
+def test_a_bad_number_of_steps_is_refused(steps, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["demo", "--steps", steps])
+    assert f"at least 1, but is '{steps}'" in capsys.readouterr().err
+
+
+def test_a_logdir_that_cannot_be_made_is_refused(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    assert cli.main(["demo", "--logdir", str(tmp_path / "file")]) == 2
+    assert "pass another --logdir" in capsys.readouterr().err
+
+
+def test_serve_starts_tensorboard_on_the_run(tmp_path, monkeypatch, capsys):
+    calls, logdir = [], str(tmp_path / "my logs")
+    monkeypatch.setattr("lightning_hstats.demo.training.train", lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(subprocess, "call", lambda command: calls.append(command[1:]) or 0)
+    assert cli.main(["demo", "--steps", "7", "--logdir", logdir, "--serve"]) == 0
+    assert calls == [(7, logdir), ["-m", "tensorboard.main", "--logdir", logdir]]
+    assert capsys.readouterr().out.endswith(f"tensorboard --logdir '{logdir}'\n")
