@@ -36,14 +36,18 @@ def token_ids(text: str, model: str) -> torch.Tensor:
         return torch.tensor(AutoTokenizer.from_pretrained(PRETRAINED).encode(texts()[text], verbose=False))
     counts = Counter(piece for piece in _PIECE.findall(texts()["prose"].encode()) if len(piece) > 1)
     words = {word: [256 + index] for index, (word, _) in enumerate(counts.most_common(VOCABULARY - 256))}
-    return torch.tensor([token for piece in _PIECE.findall(texts()[text].encode()) for token in words.get(piece, piece)])
+    return torch.tensor(
+        [token for piece in _PIECE.findall(texts()[text].encode()) for token in words.get(piece, piece)]
+    )
 
 
 class Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.norm, self.qkv, self.out = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.mlp = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+        )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)

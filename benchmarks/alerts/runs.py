@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from models import DEPTH, VOCABULARY, build, token_ids
+
+from benchmarks.alerts.models import DEPTH, VOCABULARY, build, token_ids
 
 HEALTHY = (
     "short_warmup",
@@ -71,7 +72,9 @@ class Run:
 
     def rate(self, step: int) -> float:
         """The learning rate: a linear warm-up, then a cosine over 1,000 steps, but for what the scenario changes."""
-        peak = {"high_rate": 1.5e-2, "fine_tune": 5e-5, "small_batches": 1e-3, "divergence": 0.3}.get(self.scenario, RATE)
+        peak = {"high_rate": 1.5e-2, "fine_tune": 5e-5, "small_batches": 1e-3, "divergence": 0.3}.get(
+            self.scenario, RATE
+        )
         warmup = {"short_warmup": 10, "long_warmup": 600, "divergence": 700}.get(self.scenario, 50)
         if step < warmup:
             return peak * (step + 1) / warmup
@@ -119,7 +122,9 @@ class Training:
         self.run, self.rank = run, rank
         self.model, self.embedding, self.blocks = build(run.model)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
-        if run.scenario == "loud_tokens":  # a common token and a rare one (in about one batch of 20), 100 times as large
+        if (
+            run.scenario == "loud_tokens"
+        ):  # a common token and a rare one (in about one batch of 20), 100 times as large
             counts = token_ids("prose", run.model).bincount()
             rare = (counts - counts.sum() / (20 * 8 * 48)).abs().argmin()
             self.embedding.weight.data[[ord("."), int(rare)]] *= 100 * 10

@@ -27,6 +27,9 @@ class Notifier:
         self._sending: list[Thread] = []
         self._warned: set[str] = set()
 
+    def __reduce__(self) -> tuple[type, tuple[tuple[str, ...]]]:
+        return Notifier, (self._urls,)
+
     def __bool__(self) -> bool:
         return bool(self._urls)
 

@@ -39,7 +39,7 @@ class PassReading:
         tokens = seen.tokens
         self.epoch, self.batch_idx, self.order = seen.epoch, seen.batch_idx, seen.order
         self.same_layers = same_layers  # how many leading layers ran as in the pass before, if not all
-        self.size = tokens.ids.numel()
+        self.size, self.time = tokens.ids.numel(), tokens.ids.shape[1]
         self.ids: Tensor | None = tokens.ids.clone()  # a loader may reuse its buffer
         self.real: Tensor | None = tokens.real
         self.losses = None if seen.losses is None or tokens.targets is None else (seen.losses, tokens.targets)

@@ -83,7 +83,8 @@ def heatmap(x: Any, y: Any, z: Array, unit: str, hover: str, **more: Any) -> dic
         "y": np.asarray(y, dtype=float),
         "z": z.astype(np.float32),
         "colorscale": "Viridis",
-        "colorbar": {"title": {"text": unit, "side": "right"}, "thickness": 12, "outlinewidth": 0} | more.pop("bar", {}),
+        "colorbar": {"title": {"text": unit, "side": "right"}, "thickness": 12, "outlinewidth": 0}
+        | more.pop("bar", {}),
         "hovertemplate": hover + "<extra></extra>",
         "hoverongaps": False,
     } | more

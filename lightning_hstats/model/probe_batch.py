@@ -16,7 +16,14 @@ from lightning_hstats.model.seen import Layout
 from lightning_hstats.model.tokens import find_ids
 
 TOKENS, LENGTH = 256, 128  # of the default probe
-_VIEWS: tuple[Callable[[Tensor], Tensor], ...] = (lambda t: t, lambda t: t[:, :-1], lambda t: t[:, 1:], lambda t: t.T, lambda t: t[:-1].T, lambda t: t[1:].T)
+_VIEWS: tuple[Callable[[Tensor], Tensor], ...] = (
+    lambda t: t,
+    lambda t: t[:, :-1],
+    lambda t: t[:, 1:],
+    lambda t: t.T,
+    lambda t: t[:-1].T,
+    lambda t: t[1:].T,
+)
 
 
 @dataclass(frozen=True)

@@ -283,12 +283,13 @@ class Engine:
         self.step += 1
         self._report(due)
 
-    def _report(self, monitors: Sequence[Monitor], *, last: bool = False) -> None:
+    def _report(self, monitors: Sequence[Monitor]) -> None:
         """Merge, report and reset, at the last step that ended."""
         if not monitors:
             return
         step = max(0, self.step - 1)
         with self._meter.running(waits=True):
+            self._roster.each(lambda monitor: monitor.before_report(), monitors)
             windows = [window for monitor in monitors for window in self._roster.windows[monitor].values()]
             self._roster.merge(windows)
             self._emit(self._roster.records(lambda monitor: monitor.report(step), monitors))
@@ -298,13 +299,17 @@ class Engine:
                 self._merged_windows.pop(name_of(monitor), None)
             self._unreported.difference_update(monitors)
             self.context.probe.forget()
-        if self._outputs is not None and (last or self.step - self._cost_step >= _COST_EVERY):
+        self._report_cost(_COST_EVERY)
+
+    def _report_cost(self, least_steps: int) -> None:
+        if self._outputs is not None and self.step - self._cost_step >= least_steps:
             self._cost_step = self.step
             share = self._meter.share(self._capture.seconds + self._outputs.busy_seconds)
-            self._emit([Scalars(step=step, values={"hstats_cost/share": share})])
+            self._emit([Scalars(step=self.step - 1, values={"hstats_cost/share": share})])
 
     def finish(self) -> None:
-        self._report([monitor for monitor in self._roster.active if monitor in self._unreported], last=True)
+        self._report([monitor for monitor in self._roster.active if monitor in self._unreported])
+        self._report_cost(1)
 
     def settle(self) -> None:
         """Before a checkpoint: judge what is pending, and gather the unfinished windows on rank 0."""

@@ -31,7 +31,15 @@ def test_zeros_count_and_non_finite_values_are_counted_apart():
     values = torch.tensor([[0, 0, 0, 8, torch.nan, torch.inf, 1e9, torch.nan]])
     metric.update(values, torch.arange(8) < 6)
     found = {name: float(value) for name, value in metric.compute().items()}
-    assert found == {"count": 4, "mean": 2, "p50": 0, "p99": pytest.approx(7.76, 0.01), "max": 8, "zeros": 3, "non_finite": 2}
+    assert found == {
+        "count": 4,
+        "mean": 2,
+        "p50": 0,
+        "p99": pytest.approx(7.76, 0.01),
+        "max": 8,
+        "zeros": 3,
+        "non_finite": 2,
+    }
 
 
 def test_an_empty_histogram_has_no_statistics():

@@ -62,7 +62,9 @@ def _trace(record: Decoding, prompt: int) -> Content:
         traces[0]["text"] = [[words[token] for token in row] for row in predictions.tolist()]
         traces[0]["hovertemplate"] = "step %{x}, position %{y}<br>predicts “%{text}”<extra></extra>"
     for name, colour in list(_COLOURS.items())[0 if shapes else 1 :]:
-        traces.append(plots.line([np.nan], [np.nan], name, colour, mode="markers", marker={"symbol": "square", "size": 12}))
+        traces.append(
+            plots.line([np.nan], [np.nan], name, colour, mode="markers", marker={"symbol": "square", "size": 12})
+        )
     final = predictions[:, -1].tolist()
     rows = list(range(0, length, -(-length // 32)))
     labels = {"tickvals": rows, "ticktext": [f"{words[final[row]]} {row}" for row in rows]}

@@ -57,7 +57,10 @@ def _cdfs(records: Mapping[Shown, Jumps], measure: str, chosen: int) -> Content:
             floor, name = [record.rounding_floor[block]] * 2, legend(run, records, "16-bit rounding floor of step")
             traces.append(plots.line(floor, [0, 1], name, plots.GREY, dash="dashdot", mode="lines"))
     share = plots.axis("share of values", range=[-0.02, 1.02], tickformat=".0%")
-    return {"figure": plots.figure(traces, plots.axis(measure.replace("_", " "), log=True), share), "note": " ".join(notes)}
+    return {
+        "figure": plots.figure(traces, plots.axis(measure.replace("_", " "), log=True), share),
+        "note": " ".join(notes),
+    }
 
 
 def _by_block(records: Mapping[Shown, Jumps]) -> Content:
@@ -87,4 +90,7 @@ def _over_training(found: Mapping[Shown, Sequence[Entry]], chosen: int) -> Conte
             if points:
                 steps, medians = zip(*points, strict=True)
                 traces.append(plots.line(steps, medians, legend(run, found, level), run.colour, dash=dash))
-    return {"figure": plots.figure(traces, plots.axis("step"), plots.axis("distance", log=True)), "note": thinning(found)}
+    return {
+        "figure": plots.figure(traces, plots.axis("step"), plots.axis("distance", log=True)),
+        "note": thinning(found),
+    }

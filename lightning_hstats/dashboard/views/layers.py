@@ -28,7 +28,9 @@ def cards(runs: Sequence[Shown], choices: Choices) -> Iterator[Card]:
     step = choices.step(found.values())
     records: dict[Shown, JSDSnapshot] = {run: record_at(entries, step) for run, entries in found.items()}
     most = max((_passages(record) for record in records.values()), key=len)
-    passage = int(choices.pick("passage", "Probe text", {str(i): name for i, (name, _) in enumerate(most)} or {"0": ""}))
+    passage = int(
+        choices.pick("passage", "Probe text", {str(i): name for i, (name, _) in enumerate(most)} or {"0": ""})
+    )
     yield Card("Mean JSD by block", partial(_by_block, records), moves=True)
     shares = {"deep_thinking_ratio": "deep-thinking ratio", "settling_depth": "mean settling depth c / n"}
     shares["supervised_deep_thinking_ratio"] = "ratio over supervised tokens"
@@ -50,7 +52,10 @@ def _by_block(records: Mapping[Shown, JSDSnapshot]) -> Content:
                 name,
                 run.colour,
                 mode="lines+markers",
-                marker={"size": 10 if len(passed) < 40 else 6, "symbol": ["circle" if p else "x-thin-open" for p in passed]},
+                marker={
+                    "size": 10 if len(passed) < 40 else 6,
+                    "symbol": ["circle" if p else "x-thin-open" for p in passed],
+                },
                 hovertext=["passes" if p else "fails" for p in passed],
                 hovertemplate=name + "<br>block %{x}: %{y:.3f} bits, %{hovertext}<extra></extra>",
             )
@@ -82,7 +87,9 @@ def _passages(record: JSDSnapshot) -> list[tuple[str, slice]]:
     for start, stop in pairwise([*np.flatnonzero(np.diff(record.rows, prepend=-1)), len(record.rows)]):
         for first in range(start, stop, _TOKENS):
             last = min(first + _TOKENS, stop)
-            passages.append((f"row {record.rows[start]}, tokens {first - start}–{last - start - 1}", slice(first, last)))
+            passages.append(
+                (f"row {record.rows[start]}, tokens {first - start}–{last - start - 1}", slice(first, last))
+            )
     return passages
 
 
@@ -111,7 +118,9 @@ def _by_token(record: JSDSnapshot, passage: int) -> Content:
                 hovertemplate="%{hovertext}<extra></extra>",
             )
         )
-    x = plots.axis("", tickvals=columns, ticktext=labels, tickangle=-60, showgrid=False, range=[-0.5, len(labels) - 0.5])
+    x = plots.axis(
+        "", tickvals=columns, ticktext=labels, tickangle=-60, showgrid=False, range=[-0.5, len(labels) - 0.5]
+    )
     note = f"Step {record.step:,}, probe {name}. A column is the prediction made at its token."
     return {"figure": plots.figure(traces, x, plots.block_axis(blocks), height=400), "note": note}
 
@@ -120,6 +129,8 @@ def _by_step(run: Shown, entries: Sequence[Entry]) -> Content:
     rows = fields(thinned(entries), "mean")
     means = np.stack([mean for _, mean in rows], axis=1)
     hover = "step %{x:,}, block %{y}<br>%{z:.3f} bits"
-    trace = plots.heatmap([entry.step for entry, _ in rows], range(len(means)), means, "JSD, bits", hover, zmin=0, zmax=1)
+    trace = plots.heatmap(
+        [entry.step for entry, _ in rows], range(len(means)), means, "JSD, bits", hover, zmin=0, zmax=1
+    )
     figure = plots.figure([trace], plots.axis("step", showgrid=False, tickformat=",d"), plots.block_axis(len(means)))
     return {"figure": figure, "note": thinning({run: entries})}

@@ -46,7 +46,10 @@ def _paths(record: Paths, first: int) -> Content:
         return {"note": "This run's probe has no such tokens."}
     # A path with few points has fewer than six components; the others are zero.
     missing = 6 - record.projected.shape[2]
-    projected, explained = np.pad(record.projected, [(0, 0), (0, 0), (0, missing)]), np.pad(record.explained, (0, missing))
+    projected, explained = (
+        np.pad(record.projected, [(0, 0), (0, 0), (0, missing)]),
+        np.pad(record.explained, (0, missing)),
+    )
     point = _POINT.get(record.axis, "point")
     colours = [plots.ramp(index, len(record.points)) for index in range(len(record.points))]
     traces: list[dict[str, Any]] = []
@@ -74,7 +77,9 @@ def _paths(record: Paths, first: int) -> Content:
             across, down = [column / 3 + 0.03 * bool(column), (column + 1) / 3 - 0.02], 1 - row / len(tokens)
             axes[f"xaxis{panel}"] = plots.axis(title, domain=across, anchor=f"y{panel}", nticks=5)
             domain = [down - 0.84 / len(tokens), down]
-            axes[f"yaxis{panel}"] = plots.axis("" if column else f"“{word}”", domain=domain, anchor=f"x{panel}", nticks=4)
+            axes[f"yaxis{panel}"] = plots.axis(
+                "" if column else f"“{word}”", domain=domain, anchor=f"x{panel}", nticks=4
+            )
     note = f"Step {record.step:,}. Last move {plots.number(record.last_move)}."
     return {"figure": plots.figure(traces, {}, {}, height=110 + 165 * len(tokens), **axes), "note": note}
 
