@@ -90,3 +90,10 @@ def gather_along(part: Tensor, dim: int, length: int, group: Any) -> Tensor:
     pieces = [torch.empty_like(padded) for _ in range(size)]
     dist.all_gather(pieces, padded, group=group)
     return torch.cat(pieces)[:length].movedim(0, dim)
+
+
+def summed_over(part: Tensor, groups: Sequence[Any]) -> Tensor:
+    """Add up, in place, a tensor of which each rank of some tensor-parallel groups holds one term."""
+    for group in groups:
+        dist.all_reduce(part, group=group)
+    return part

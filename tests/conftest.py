@@ -13,6 +13,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "figures: the test needs the stills to be drawn")
     config.addinivalue_line("filterwarnings", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
     config.addinivalue_line("filterwarnings", r"ignore:.*LeafSpec:FutureWarning")
+    config.addinivalue_line("filterwarnings", "ignore:Checkpoint directory|Be aware that when using")
 
 
 def pytest_runtest_setup(item):

@@ -55,6 +55,10 @@ class Mergeable(Metric):
             value = getattr(self, name)
             value.view(-1)[state["index"].to(value.device).long()] = state["values"].to(value)
 
+    def _apply(self, fn: Any, exclude_state: Any = "") -> Any:
+        # A module that is cast to 16 bits must only move its metrics.
+        return super()._apply(lambda state: state.to(fn(state.new_zeros(0)).device), exclude_state)
+
     def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
         # The inherited way costs three collectives per state, and needs the same lengths on all ranks.
         merge([self], Ranks(self.device, process_group or self.process_group))

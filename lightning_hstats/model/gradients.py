@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_hstats.distributed import summed_over
 from lightning_hstats.model.sharding import Sharding, is_distributed
 
 
@@ -16,21 +17,29 @@ def grad_square(optimizer: Optimizer, scaler: Any, sharding: Sharding, ranks: in
     if sharding.wrappers and sharding.wrappers[0].sharding_strategy.name != "NO_SHARD":
         flat_shards = sharding.wrappers[0].world_size
     by_shards: dict[int, list[Tensor]] = {}
+    unsummed: dict[tuple[Any, Any], list[Tensor]] = {}
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if (grad := parameter.grad) is None:
                 continue
-            shards = flat_shards
-            if is_distributed(grad):
-                if any(placement.is_partial() for placement in grad.placements):
-                    continue  # its norm would take a collective
-                sizes = zip(grad.device_mesh.shape, grad.placements, strict=True)
-                shards, grad = math.prod(size for size, p in sizes if not p.is_replicate()), grad.to_local()
-            by_shards.setdefault(shards, []).append(grad.coalesce().values() if grad.is_sparse else grad)
+            if not is_distributed(grad):
+                by_shards.setdefault(flat_shards, []).append(grad.coalesce().values() if grad.is_sparse else grad)
+            elif any(placement.is_partial() for placement in grad.placements):
+                unsummed.setdefault((grad.device_mesh, grad.placements), []).append(grad.to_local().flatten())
+            else:
+                by_shards.setdefault(_shards(grad.device_mesh, grad.placements), []).append(grad.to_local())
+    for (mesh, placements), grads in unsummed.items():  # of the norms, under sequence parallelism
+        groups = [mesh.get_group(dim) for dim, placement in enumerate(placements) if placement.is_partial()]
+        by_shards.setdefault(_shards(mesh, placements), []).append(summed_over(torch.cat(grads), groups))
     if not by_shards:
         return None
     total = torch.stack([_square(grads) * (shards / ranks) for shards, grads in by_shards.items()]).sum()
     return total / loss_scale(scaler).to(total) ** 2 if _still_scaled(optimizer, scaler) else total
+
+
+def _shards(mesh: Any, placements: Any) -> int:
+    sizes = zip(mesh.shape, placements, strict=True)
+    return math.prod(int(size) for size, p in sizes if not p.is_replicate() and not p.is_partial())
 
 
 def _square(grads: list[Tensor]) -> Tensor:

@@ -52,18 +52,14 @@ def find_mask(tensors: dict[str, Tensor], ids: Tensor, *, any_name: bool) -> tup
         return None
     name, mask = names[0], found[names[0]]
     if mask.is_floating_point():  # either 0 and 1, or added to the attention scores
-        keeps = torch.where((mask > 0).any(), mask > 0, mask == 0)
-        return name, keeps
-    mask = mask != 0
-    if name.endswith("key_padding_mask"):
-        return name, ~mask
-    if sure:
-        return name, mask
-    # Under other names, true may mean either. Padding is the side that holds a single id.
-    real = mask ^ (_one_id(ids, mask) & ~_one_id(ids, ~mask))
-    if mask.shape[0] == mask.shape[1]:  # a causal mask has this shape too
-        causal = torch.ones_like(mask).tril()
-        real = real | (mask == causal).all() | (mask != causal).all()
+        real = torch.where((mask > 0).any(), mask > 0, mask == 0)
+    elif sure:
+        real = mask == 0 if name.endswith("key_padding_mask") else mask != 0
+    else:  # under other names, true may mean either. Padding is the side that holds a single id
+        real = (mask != 0) ^ (_one_id(ids, mask != 0) & ~_one_id(ids, mask == 0))
+    if not sure and real.shape[0] == real.shape[1]:  # a causal mask has this shape too
+        causal = torch.ones_like(real).tril()
+        real = real | (real == causal).all() | (real != causal).all()
     return name, real
 
 

@@ -119,4 +119,5 @@ def test_stock_tensorboard_shows_the_headline_tags_and_figures(tmp_path):
     assert logged["hstats_loss/train/mean"][1] == pytest.approx(float(torch.stack(module.losses).mean()), rel=1e-5)
     assert logged["hstats_jsd/layer_02"] == logged["hstats_alerts/count"] == {1: 0}
     assert 0 < logged["hstats_cost/share"][1] <= 1
-    assert len(events(tmp_path).Tags()["images"]) >= 6
+    figures = {"jump/cdf", "loss/train/by_position", "jsd/by_block", "jsd/by_token", "jsd/by_step"}
+    assert set(events(tmp_path).Tags()["images"]) == {f"hstats_{figure}" for figure in figures}

@@ -1,0 +1,152 @@
+"""However documents are laid out in a batch, they give the statistics of the documents alone."""
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from lightning_hstats import HStats, HStatsWarning, SetupError, Tokens, read_run
+from tests.support import families, reference
+from tests.support.checks import BOUNDARIES, of_documents, train_both
+from tests.support.families import family
+from tests.support.models import GPT, Lit, cross_entropy, token_batches
+from tests.support.runs import fit, monitors
+
+END = 49
+DOCUMENTS = [
+    torch.cat([ids[0, :length], torch.tensor([END])])
+    for ids, length in zip(token_batches(4, words=END), (12, 5, 9, 8), strict=True)
+]
+
+
+def padded(rows, value, side="right"):
+    return pad_sequence(list(rows), batch_first=True, padding_value=value, padding_side=side)
+
+
+def with_mask(pad, side):
+    mask = padded(map(torch.ones_like, DOCUMENTS), 0, side)
+    return {
+        "input_ids": padded(DOCUMENTS, pad, side),
+        "attention_mask": mask,
+        "labels": padded(DOCUMENTS, -100, side),
+        "position_ids": (mask.cumsum(1) - 1).clamp_min(0),
+    }
+
+
+def packed():
+    rows = [DOCUMENTS[:2], DOCUMENTS[2:]]
+    ids = torch.stack([torch.cat(row) for row in rows])
+    positions = torch.stack([torch.cat([torch.arange(len(ids)) for ids in row]) for row in rows])
+    return {"input_ids": ids, "position_ids": positions, "labels": ids.clone(), "use_cache": False}
+
+
+def check(directory, expected):
+    run = read_run(directory)
+    expected.check_jumps(run.jumps[0], rtol=1e-4)
+    expected.check_loss(run.losses[0], rtol=1e-4)
+    return run
+
+
+LAYOUTS = {
+    "right": with_mask(0, "right"),
+    "left": with_mask(0, "left"),
+    "right, with the end-of-text id": with_mask(END, "right"),
+    "left, with the end-of-text id": with_mask(END, "left"),
+    "labels on the padding": with_mask(0, "right") | {"labels": padded(DOCUMENTS, 0)},
+    "no mask": {"input_ids": padded(DOCUMENTS, END), "labels": padded(DOCUMENTS, -100)},
+    "packed": packed(),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_padded_and_packed_documents_count_as_the_documents_alone(tmp_path, layout):
+    train_both(tmp_path, lambda: Lit(family()), [LAYOUTS[layout]] * 2)
+    run = check(tmp_path, of_documents(*families.parts(family()), [(ids, ids[1:]) for ids in DOCUMENTS]))
+    assert run.jsd[0].token_ids.tolist() == torch.cat(DOCUMENTS).tolist()
+
+
+def test_pad_id_marks_padding_where_nothing_else_does(tmp_path):
+    train_both(tmp_path, Lit, [padded(DOCUMENTS, 0)] * 2, HStats(monitors(1), pad_id=0))
+    model = GPT()
+    check(tmp_path, of_documents(model.blocks, model, [(ids[:12], ids[1:]) for ids in DOCUMENTS]))
+
+
+@pytest.mark.parametrize("splits", [True, False])
+def test_an_end_of_text_token_splits_documents_only_as_document_end_id(tmp_path, splits):
+    batch, model = packed()["input_ids"], GPT()
+    train_both(tmp_path, Lit, [batch] * 2, HStats(monitors(1), document_end_id=END if splits else None))
+    logits, states = reference.block_outputs(model.blocks, lambda: model(batch[:, :-1]))
+    expected = reference.Reference(BOUNDARIES)
+    for row, first in enumerate(DOCUMENTS[::2]):
+        for start, stop in ((0, len(first)), (len(first), None)) if splits else ((0, None),):
+            span = slice(start, stop)
+            expected.add(batch[row, :-1][span], states[:, row, span], logits[row, span], batch[row, span][1:])
+    check(tmp_path, expected)
+
+
+def test_an_ignored_prompt_is_context_but_has_no_loss(tmp_path):
+    labels = [torch.cat([torch.full((3,), -100), ids[3:]]) for ids in DOCUMENTS]
+    batch = with_mask(0, "right") | {"labels": padded(labels, -100)}
+    module = train_both(tmp_path, lambda: Lit(family()), [batch] * 2)
+    documents = [(ids, targets[1:]) for ids, targets in zip(DOCUMENTS, labels, strict=True)]
+    run = check(tmp_path, of_documents(*families.parts(family()), documents))
+    assert run.losses[0].positions[0] == 3
+    assert run.losses[0].mean == pytest.approx(float(module.losses[0]), rel=1e-5)
+    snapshot = run.jsd[0]
+    supervised = torch.cat([(targets.roll(-1) >= 0) for targets in labels]).numpy()
+    assert snapshot.supervised_settling_depth == pytest.approx(snapshot.depth[supervised].mean() / 3)
+
+
+def test_lengths_may_change_from_step_to_step(tmp_path):
+    batches = [token_batches(1, rows=rows, length=length)[0] for rows, length in ((2, 5), (1, 40), (3, 2), (4, 17))]
+    train_both(tmp_path, lambda: Lit(lr=0), batches, HStats(monitors(4)))
+    check(tmp_path, reference.of_gpt(GPT(), batches))
+
+
+def test_unusual_keys_are_read_from_the_models_own_call(tmp_path):
+    def loss(model, batch):
+        text = batch["sample"]
+        return model(text["tok"], attention_mask=text["keep"], labels=batch["gold"]).loss
+
+    usual = with_mask(0, "right")
+    batch = {"id": torch.arange(4), "sample": {"keep": usual["attention_mask"], "tok": usual["input_ids"]}}
+    train_both(tmp_path, lambda: Lit(family(), loss), [batch | {"gold": usual["labels"], "note": ["a"] * 4}] * 2)
+    check(tmp_path, of_documents(*families.parts(family()), [(ids, ids[1:]) for ids in DOCUMENTS]))
+
+
+def unrelated_targets():
+    batches = list(zip(token_batches(2), token_batches(2, seed=1), strict=True))
+    return batches, GPT()
+
+
+def test_without_known_targets_there_is_no_loss_curve_and_a_line_says_so(tmp_path):
+    batches, _ = unrelated_targets()
+    with pytest.warns(HStatsWarning, match="PositionLoss is off: .*no loss curve.*batch_fn"):
+        fit(tmp_path, Lit(), batches, HStats())
+    run = read_run(tmp_path)
+    assert not run.losses
+    assert run.jumps[0].norm.count.tolist() == [2 * 4 * 13] * 3
+    with pytest.raises(SetupError, match="PositionLoss cannot run.*batch_fn"):
+        fit(tmp_path / "listed", Lit(), batches, HStats(monitors()))
+
+
+def test_batch_fn_names_the_targets(tmp_path):
+    batches, model = unrelated_targets()
+    callback = HStats(monitors(1), batch_fn=lambda batch: Tokens(batch[0], targets=batch[1]))
+    train_both(tmp_path, Lit, batches, callback)
+    check(tmp_path, of_documents(model.blocks, model, zip(*batches[0], strict=True)))
+
+
+def test_a_step_that_slices_the_logits_instead_of_the_ids(tmp_path):
+    def make():
+        return Lit(GPT(), lambda model, batch: cross_entropy(model(batch)[:, :-1], batch[:, 1:]))
+
+    batches, model = token_batches(2), GPT()
+    module = train_both(tmp_path, make, batches)
+    run = check(tmp_path, of_documents(model.blocks, model, [(row, row[1:]) for row in batches[0]]))
+    assert run.losses[0].mean == pytest.approx(float(module.losses[0]), rel=1e-5)
+
+
+def test_a_loss_mask_that_cannot_be_seen_is_pointed_out(tmp_path, caplog):
+    module = Lit(GPT(), lambda model, batch: cross_entropy(model(batch[:, :-1])[:, -1:], batch[:, -1:]))
+    fit(tmp_path, module, token_batches(1), HStats())
+    assert "if the step uses other targets, pass `batch_fn`" in caplog.text
