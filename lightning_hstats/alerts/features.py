@@ -8,7 +8,9 @@ from lightning_hstats.records.alerts import Signals
 from lightning_hstats.records.base import Array
 
 PER_STEP = ("loss", "grad_norm")
-PER_LAYER = ("norm", "jump", "norm_max", "jump_max", "first_norm")
+SIGNALS = (*PER_STEP, "norm", "jump", "norm_max", "jump_max", "first_norm")
+# A block's gain is its typical norm over that of the block before it. What a batch does to all blocks cancels in it.
+PER_LAYER = (*SIGNALS[len(PER_STEP) :], "gain")
 _LOSS_UNIT = 0.5  # below it the loss's scale is linear, since a loss may be near zero or negative
 
 
@@ -28,10 +30,16 @@ def rows(signals: Signals, layers: int) -> Array:
     for column, name in enumerate(PER_STEP):
         table[:, column] = scaled(name, signals.per_step[name].astype(float))
     table[signals.per_step["grad_norm"] == 0, 1] = np.nan  # a batch with nothing to learn
-    for offset, name in enumerate(PER_LAYER):
-        values = signals.per_layer[name].astype(float)
-        table[:, first_of(0) + offset : first_of(values.shape[1]) : len(PER_LAYER)] = scaled(name, values)
+    blocks = by_layer(table)[:, : signals.per_layer["norm"].shape[1]]
+    for offset, name in enumerate(PER_LAYER[:-1]):
+        blocks[..., offset] = scaled(name, signals.per_layer[name].astype(float))
+    blocks[:, 1:, -1] = np.diff(np.where(np.isfinite(blocks[..., 0]), blocks[..., 0], np.nan))
     return table
+
+
+def by_layer(values: Array) -> Array:
+    """A ``[..., layers, PER_LAYER]`` view of ``[..., features]``."""
+    return values[..., len(PER_STEP) :].reshape(*values.shape[:-1], -1, len(PER_LAYER))
 
 
 def first_of(layer: int) -> int:
@@ -42,7 +50,7 @@ def first_of(layer: int) -> int:
 def named(column: int) -> tuple[str, int | None]:
     """The signal and the layer of a column.
 
-    >>> named(0), named(8)
+    >>> named(0), named(9)
     (('loss', None), ('jump', 1))
     """
     if column < len(PER_STEP):

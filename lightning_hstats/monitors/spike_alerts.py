@@ -59,7 +59,7 @@ class SpikeAlerts(Monitor):
         if isinstance(sensitivity, bool) or not isinstance(sensitivity, Real) or not 0 < float(sensitivity) < math.inf:
             raise SetupError(f"`sensitivity` must be a number above 0, but is {sensitivity!r:.60}.")
         self.on_alert, self.sensitivity = on_alert, float(sensitivity)
-        self.ignore = _choices("ignore", ignore, KINDS + features.PER_STEP + features.PER_LAYER)
+        self.ignore = _choices("ignore", ignore, KINDS + features.SIGNALS)
         self.stop_on = _choices("stop_on", stop_on, KINDS)
         self.notify_on = _choices("notify_on", notify_on, (*KINDS, PERSISTENT))
         if both := set(self.stop_on) & set(self.ignore):

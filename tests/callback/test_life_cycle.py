@@ -32,7 +32,8 @@ def values_of(run, since=0):
     chosen = {tag: pair for tag, pair in run.scalars.items() if not tag.startswith(("hstats_cost", "hstats_alerts"))}
     return {
         tag: (steps[steps >= since].tolist(), values[steps >= since].tolist())
-        for tag, (steps, values) in chosen.items() if steps[-1] >= since
+        for tag, (steps, values) in chosen.items()
+        if steps[-1] >= since
     }
 
 

@@ -1,0 +1,36 @@
+"""Tokens whose states are far larger than the others' each time that they occur. That is healthy."""
+
+import math
+
+import numpy as np
+
+from lightning_hstats.alerts import features
+from lightning_hstats.records.base import Array
+
+_LOUD = math.log(2.5)  # above the level of the largest norm
+_MOST = 256
+
+
+class LoudTokens:
+    def __init__(self) -> None:
+        self.heights: dict[int, float] = {}  # by id, the most recently heard last
+
+    def excuse(self, row: Array, level: Array, ids: Array, *, learn: bool) -> None:
+        """Blank the largest values of ``row`` that are a known token's, and no larger than it has been.
+
+        ``ids`` is ``[3, layers]``, as in `Signals.largest_ids`.
+        """
+        values, levels = features.by_layer(row), features.by_layer(level)
+        heard: dict[int, float] = {}
+        # The largest jump leads to the loud token or away from it.
+        for kind, columns in ((0, [2, 3]), (2, [4])):
+            heights = values[:, columns[0]] - levels[:, columns[0]]
+            for layer in np.flatnonzero(heights > _LOUD):
+                token, height = int(ids[kind, layer]), float(heights[layer])
+                if height < self.heights.get(token, -math.inf) + _LOUD:
+                    values[layer, columns] = np.nan
+                heard[token] = max(height, heard.get(token, 0.0))
+        for token, height in heard.items() if learn else ():
+            self.heights[token] = max(height, self.heights.pop(token, 0.0))
+        while len(self.heights) > _MOST:
+            del self.heights[next(iter(self.heights))]
