@@ -50,6 +50,7 @@ class _Course:
     overflows: int = 0
     kinds: tuple[str, ...] = ()  # raised in the open incident
     unusual: int = 0  # its steps that were
+    drifting: bool = False
     calm: int = 0  # steps since the last of them
 
 
@@ -114,7 +115,7 @@ class Judge:
         row[broken] = np.nan
         course.overflows = course.overflows + 1 if broken[1] else 0
         broken[1] &= not scaled or course.overflows > _MOST_OVERFLOWS
-        if (broken := broken & self._heeded).any() and "non_finite" not in self._ignore:
+        if (broken := broken & self._heeded).any():
             return Finding(step, step, "non_finite", *features.named(_earliest(broken)), math.inf, None)
 
         limits = baseline.limits()
@@ -128,22 +129,20 @@ class Judge:
             self._loud.excuse(row, np.where(baseline.count > 0, baseline.level, np.inf), ids, learn=as_usual)
         scores = np.where(np.isnan(row) | (course.age < ARMED_AT), 0.0, scores)
         finding = self._sudden(step, row, scores) if scores.max() > 1 else None
-        follow = finding is None or course.unusual >= PERSISTS_AFTER
-        baseline.learn(row, limits, follow=follow)
-        if follow:
+        shifted = course.unusual >= PERSISTS_AFTER and not course.drifting
+        baseline.note_excursions(row, limits)
+        if finding is None or course.unusual >= PERSISTS_AFTER:
+            baseline.follow(row, limits[0], at_once=shifted)
             trend.add(step, row, course.age, warming_up=course.rate < math.inf)
-        if course.age < ARMED_AT or (course.kinds and course.kinds[0] != "drift"):
+        if course.age < ARMED_AT or shifted:
             trend.forget(step)
         if finding is None:
             return self._drift(step, 1.0)
         # A small jolt in the course of a drift belongs to it.
         return (scores.max() < 2 and self._drift(step, 0.5)) or finding
 
-    def _sudden(self, step: int, row: Array, scores: Array) -> Finding | None:
-        scores = scores * [[kind not in self._ignore] for kind in KINDS[:2]]
+    def _sudden(self, step: int, row: Array, scores: Array) -> Finding:
         best = scores.max(0)
-        if not (best > 1).any():
-            return None
         column = _earliest(best > 1)
         if column >= features.first_of(0):
             earlier = _earliest(best > _MOVED)
@@ -174,14 +173,16 @@ class Judge:
         if finding is None:
             course.calm += 1
             if course.calm >= _OVER_AFTER[course.unusual >= PERSISTS_AFTER]:
-                course.kinds, course.unusual = (), 0
+                course.kinds, course.unusual, course.drifting = (), 0, False
             return
         before = course.unusual
+        course.drifting |= finding.kind == "drift"
         course.calm, course.unusual = 0, before + (PERSISTS_AFTER if finding.kind == "drift" else 1)
-        if not course.kinds or (finding.kind in self._always and finding.kind not in course.kinds):
+        new = not course.kinds or (finding.kind in self._always and finding.kind not in course.kinds)
+        if raised := new and finding.kind not in self._ignore:
             course.kinds = (*course.kinds, finding.kind)
             yield finding
-        if before < PERSISTS_AFTER <= course.unusual:
+        if course.kinds and course.unusual >= PERSISTS_AFTER and (raised or before < PERSISTS_AFTER):
             yield Persists()
 
 

@@ -12,10 +12,11 @@ MARGIN = 1.5  # over the highest one-step excursion so far
 ARMED_AFTER = 64  # values of a feature
 
 # The least change that counts, however steady a signal is. What has no entry is not judged in that direction.
-_EITHER_WAY = {"norm": 1.2, "jump": 1.3, "gain": 1.08}
+_EITHER_WAY = {"norm": 1.3, "jump": 1.5, "gain": 1.08}
 _RISE = _EITHER_WAY | {"loss": 1.25, "grad_norm": 20, "norm_max": 2.5, "jump_max": 2.5, "first_norm": 2.5}
 _FALL = _EITHER_WAY | {"loss": 3}
 _LEVEL_STEPS, _NOISE_STEPS, _EXCURSION_STEPS = 4, 128, 2000  # how long each is remembered
+_LARGEST, _FIRST = map(features.PER_LAYER.index, ("norm_max", "first_norm"))
 _SETTLING = 16  # the first values of a run teach no excursion
 
 
@@ -35,23 +36,30 @@ class Baseline:
     def limits(self) -> Array:
         """``[2, features]``: how far above and below its level a value may lie."""
         usual = np.maximum(SIGMAS * np.sqrt(self.variance), MARGIN * self.excursion)
-        return np.where(self.count >= ARMED_AFTER, np.maximum(usual, self._least), np.inf)
+        limits = np.where(self.count >= ARMED_AFTER, np.maximum(usual, self._least), np.inf)
+        # A first token may be as large as the others' largest, since any of them can come first.
+        levels, first = features.by_layer(self.level), features.by_layer(limits[0])[:, _FIRST]
+        np.maximum(first, levels[:, _LARGEST] - levels[:, _FIRST] + math.log(_RISE["norm_max"]), out=first)
+        return limits
 
-    def learn(self, row: Array, limits: Array, *, follow: bool) -> None:
-        """Take in a row, in which NaN is not measured. Its level and noise count only if ``follow``."""
+    def note_excursions(self, row: Array, limits: Array) -> None:
+        """Take in every row, in which NaN is not measured."""
         before, middle = self.previous
         # A trend has no excursion. One that alerted counts as just at the limit, so only one that recurs is learnt.
         into, out_of = middle - before, middle - row
         height = np.minimum([np.minimum(into, out_of), -np.maximum(into, out_of)], limits)
         self.excursion = np.fmax(self.excursion * (1 - 1 / _EXCURSION_STEPS), height * (self.count > _SETTLING))
         self.previous = np.stack([middle, row])
-        if follow:
-            measured = ~np.isnan(row)
-            change = np.where(measured, row - self.level, 0.0)
-            self.count += measured
-            share = measured / np.maximum(self.count, 1)
-            self.level += np.maximum(share, 1 / _LEVEL_STEPS) * change
-            # The first steps of training move fast, and are soon forgotten.
-            weight = np.minimum(np.maximum(4 * share, measured / _NOISE_STEPS), 1)
-            square = np.where(self.count > 1, np.minimum(np.abs(change), limits[0]) ** 2, 0.0)
-            self.variance += weight * (square - self.variance)
+
+    def follow(self, row: Array, limits: Array, *, at_once: bool) -> None:
+        """Move level and noise towards a row. One odd row moves them little, unless ``at_once``."""
+        measured = ~np.isnan(row)
+        change = np.where(measured, row - self.level, 0.0)
+        bounded = np.minimum(np.maximum(change, -limits), limits)
+        self.count += measured
+        share = measured / np.maximum(self.count, 1)
+        step = change if at_once else np.minimum(np.maximum(change, -limits / 2), limits / 2)
+        self.level += np.maximum(share, 1 / _LEVEL_STEPS) * step
+        # The first steps of training move fast, and are soon forgotten.
+        weight = np.minimum(np.maximum(4 * share, measured / _NOISE_STEPS), 1)
+        self.variance += weight * (np.where(self.count > 1, bounded**2, 0.0) - self.variance)

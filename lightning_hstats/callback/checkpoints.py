@@ -7,7 +7,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 
-from lightning_hstats.callback.trainer_facts import is_ending
+from lightning_hstats.callback.trainer_facts import is_ending, stop
 from lightning_hstats.recorder.engine import Engine
 
 _REMEMBERED = 100  # checkpoint paths
@@ -48,7 +48,8 @@ class CheckpointGuard:
         if is_ending(self._trainer):
             self._engine.finish()  # or the checkpoint would hold a window that the end of training logs too
         self._engine.settle()
-        self._trainer.should_stop |= self._engine.context.stop
+        if self._engine.context.stop:
+            stop(self._trainer)
 
     def _save(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
         self._settle()

@@ -132,7 +132,8 @@ class HStats(pl.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
             loss = loss * trainer.accumulate_grad_batches  # Lightning has divided it
         self._backward_loss = None
         engine.end_batch(loss, accumulating=facts.is_accumulating(trainer))
-        trainer.should_stop |= engine.context.stop
+        if engine.context.stop:
+            facts.stop(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._close(trainer)

@@ -31,6 +31,11 @@ def is_ending(trainer: pl.Trainer) -> bool:
     )
 
 
+def stop(trainer: pl.Trainer) -> None:
+    """End training after this batch. `should_stop` alone would wait for `min_epochs` and `min_steps`."""
+    trainer.should_stop, trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = True, 0, None
+
+
 def scaler(trainer: pl.Trainer) -> Any:
     return getattr(trainer.precision_plugin, "scaler", None)
 

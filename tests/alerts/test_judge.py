@@ -1,0 +1,164 @@
+"""The rules, on made-up signals."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from lightning_hstats.alerts.judge import Finding, Judge, Persists
+from lightning_hstats.records.alerts import Signals
+
+LAYERED = ("norm", "jump", "norm_max", "jump_max", "first_norm")
+
+
+def healthy(steps=600, seed=0):
+    """Four blocks whose norms grow as the root of the step, with a warm-up and a falling loss."""
+    random, at = np.random.default_rng(seed), np.arange(steps)
+    size = np.sqrt(at + 1.0)[:, None] * [1, 2, 3, 4] * random.lognormal(0, 0.02, (steps, 1))
+    per_layer = {
+        name: size * (1 + i) * random.lognormal(0, 0.005 + 0.02 * i, size.shape) for i, name in enumerate(LAYERED)
+    }
+    per_step = {
+        "loss": (2 + 20 / (at + 5) ** 0.5) * random.lognormal(0, 0.03, steps),
+        "grad_norm": random.lognormal(0, 0.2, steps),
+        "learning_rate": np.minimum(at + 1, 50) * 1e-5,
+        "tokens": np.full(steps, 1024.0),
+        "loss_scaled": np.zeros(steps),
+        "same_layers": np.full(steps, np.nan),
+    }
+    ids = random.integers(1000, size=(steps, 3, 4))
+    return Signals(step=steps - 1, steps=at, per_layer=per_layer, per_step=per_step, largest_ids=ids)
+
+
+def scale(signals, when, factor, first_layer=0, names=LAYERED):
+    for name in names:
+        signals.per_layer[name][when, first_layer:] *= factor
+    return signals
+
+
+def cut(signals, span):
+    parts = {part: {k: v[span] for k, v in getattr(signals, part).items()} for part in ("per_layer", "per_step")}
+    return replace(signals, steps=signals.steps[span], largest_ids=signals.largest_ids[span], **parts)
+
+
+def alerts(signals, **settings):
+    return [(f.step, f.kind, f.signal, f.layer) for f in Judge(**settings).judge(signals) if isinstance(f, Finding)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_growth_and_noise_raise_nothing(seed):
+    assert alerts(healthy(3000, seed)) == []
+
+
+@pytest.mark.parametrize(("factor", "kind"), [(3, "spike"), (1.15, "spike"), (0.3, "drop"), (0, "drop")])
+def test_one_alert_names_the_onset_and_the_first_block(factor, kind):
+    assert alerts(scale(healthy(), slice(200, 203), factor, 2)) == [(200, kind, "norm", 2)]
+
+
+def test_rules_are_armed_at_step_100():
+    assert alerts(scale(healthy(), 99, 3)) == [(99, "spike", "norm", 0)]
+    assert alerts(scale(healthy(), 60, 3)) == []
+
+
+def test_a_loss_alone_can_spike():
+    signals = healthy()
+    signals.per_step["loss"][300] *= 2
+    assert alerts(signals) == [(300, "spike", "loss", None)]
+
+
+def test_an_incident_does_not_spoil_the_baseline():
+    signals = scale(scale(healthy(), slice(200, 204), 1e4), 230, 2, 1)
+    assert alerts(signals) == [(200, "spike", "norm", 0), (230, "spike", "norm", 1)]
+
+
+def test_after_a_lasting_shift_the_baseline_settles_again():
+    signals = scale(scale(healthy(), slice(200, None), 10, 1), 450, 2, 3)
+    found = Judge().judge(signals)
+    assert [type(each) for each in found] == [Finding, Persists, Finding]
+    assert [(each.step, each.layer, each.lasts) for each in found[::2]] == [(200, 1, True), (450, 3, False)]
+
+
+@pytest.mark.parametrize("rate", [0.01, -0.01])
+def test_exponential_change_is_one_drift_that_is_dated_back(rate):
+    signals = scale(healthy(), slice(400, None), np.exp(rate * np.arange(200))[:, None])
+    finding, _persists = Judge().judge(signals)
+    assert finding.kind == "drift"
+    assert 385 <= finding.step <= 425 < finding.raised_at <= 500
+
+
+def test_a_loss_that_creeps_up_is_drift():
+    signals = healthy(900)
+    signals.per_step["loss"][500:] *= np.linspace(1, 2, 400)
+    assert [found[1:] for found in alerts(signals)][:1] == [("drift", "loss", None)]
+
+
+def test_a_long_warm_up_is_not_drift():
+    signals = healthy(1000)
+    signals.per_step["learning_rate"][:] = np.arange(1, 1001) * 1e-6
+    assert alerts(scale(signals, slice(None), 1 + (np.arange(1000)[:, None] / 150) ** 2)) == []
+
+
+def test_non_finite_values_alert_from_the_first_step_and_the_baseline_survives():
+    signals = scale(scale(scale(healthy(), 0, np.inf, 3), slice(150, 155), np.inf, 1), 300, 2, 2)
+    assert alerts(signals) == [(0, "non_finite", "norm", 3), (150, "non_finite", "norm", 1), (300, "spike", "norm", 2)]
+
+
+def test_a_spike_that_ends_in_nan_raises_both():
+    signals = scale(scale(healthy(), slice(200, 203), 50), slice(203, None), np.inf)
+    assert [found[:2] for found in alerts(signals)] == [(200, "spike"), (203, "non_finite")]
+
+
+@pytest.mark.parametrize(("scaled", "length", "count"), [(True, 12, 0), (False, 1, 1), (True, 60, 1)])
+def test_a_loss_scalers_overflow_is_routine_unless_it_never_ends(scaled, length, count):
+    signals = healthy()
+    signals.per_step["loss_scaled"][:] = scaled
+    signals.per_step["grad_norm"][200 : 200 + length] = np.inf
+    assert [found[1:3] for found in alerts(signals)] == [("non_finite", "grad_norm")] * count
+
+
+def loud(signals, when, token):
+    signals.largest_ids[when, 0] = token
+    return scale(signals, when, 100, names=("norm_max", "jump_max"))
+
+
+def test_a_loud_token_alerts_only_if_it_is_new():
+    signals = loud(healthy(), [250, 300, 340, 500], token=9)
+    assert alerts(signals) == [(250, "spike", "norm_max", 0)]
+    assert alerts(loud(signals, 20, token=9)) == []
+
+
+def test_loud_tokens_that_recur_under_any_id_raise_nothing():
+    when = np.arange(30, 600, 45)
+    assert alerts(loud(healthy(), when, token=when[:, None])) == []
+
+
+def test_a_short_last_batch_may_be_noisier():
+    signals = healthy()
+    signals.per_step["loss"][300] *= 1.5
+    assert alerts(signals) == [(300, "spike", "loss", None)]
+    signals.per_step["tokens"][300] /= 16
+    assert alerts(signals) == []
+
+
+def test_sensitivity_and_ignore():
+    signals = scale(healthy(), 200, 1.5, 2)
+    signals.per_step["loss"][200] *= 2
+    assert alerts(signals, sensitivity=0.1) == alerts(signals, ignore=["spike"]) == []
+    assert alerts(signals, ignore=LAYERED) == [(200, "spike", "loss", None)]
+    assert alerts(scale(healthy(), 200, 1.06, 2), sensitivity=2)[0] == (200, "spike", "norm", 2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_findings_do_not_depend_on_windows_or_restarts(seed):
+    signals = scale(
+        scale(loud(healthy(), [20, 130], 7), 150, 3), slice(400, None), np.exp(np.arange(200) / 80)[:, None]
+    )
+    edges = [0, *sorted(np.random.default_rng(seed).choice(np.arange(1, 600), 40, replace=False)), 600]
+    judge, found = Judge(), []
+    for start, stop in zip(edges, edges[1:], strict=False):  # noqa: RUF007
+        state, judge = judge.state_dict(), Judge()
+        judge.load_state_dict(state)
+        found += judge.judge(cut(signals, slice(start, stop)))
+    whole = Judge().judge(signals)
+    assert len(whole) == 3
+    assert [replace(f, lasts=None) for f in found[:2]] == [replace(f, lasts=None) for f in whole[:2]]
