@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test test-slow test-pretrained test-gpu lint bench gpu
+.PHONY: demo test test-slow test-pretrained lint bench bench-alerts bench-tab gpu
 
 demo: $(VENV)/.runtime
 	$(BIN)/lightning-hstats demo
@@ -26,6 +26,12 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.cost
 
+bench-alerts: $(VENV)/.peers
+	$(BIN)/python -m benchmarks.alerts
+
+bench-tab: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.tab
+
 gpu: $(VENV)/.dev
 	$(BIN)/pytest -q -m gpu
 	$(BIN)/python -m benchmarks.cost gpu
@@ -42,7 +48,7 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install -q -c constraints.txt --no-deps litgpt  # its own pins exclude current transformers
 	touch $@
 
-# Without their dependencies, which would replace torch.
-$(VENV)/.peers: benchmarks/requirements-cost.txt $(VENV)/.dev
-	$(BIN)/pip install -q --no-deps -r benchmarks/requirements-cost.txt
+$(VENV)/.peers: benchmarks/peers.txt benchmarks/peers-imports.txt $(VENV)/.dev
+	$(BIN)/pip install -q -c constraints.txt -r benchmarks/peers-imports.txt
+	$(BIN)/pip install -q --no-deps -r benchmarks/peers.txt
 	touch $@

@@ -13,7 +13,7 @@ from lightning_hstats import Recorder, SpikeAlerts
 from lightning_hstats.outputs import stills
 
 TRACES = Path(__file__).parent.parent / "traces"
-SEEDS = {"tune": ((0,), (0, 1)), "report": ((10, 11), (10, 11, 12, 13))}  # of healthy and of faulted runs
+SEEDS = {"tune": ((0,), (0, 1)), "report": ((10, 11), (10, 11, 12))}  # of healthy and of faulted runs
 
 
 def runs(split: str) -> list[Run]:

@@ -10,7 +10,7 @@ from lightning_hstats.records.base import Array
 POWER = 1.5  # norms may grow or shrink as this power of the step, and twice it during warm-up
 SIGMAS = 8.0
 
-_LEAST = {"loss": 1.1, "norm": 1.5}
+_LEAST = {"loss": 1.25, "norm": 1.35}
 _SMOOTHING = {"loss": 32, "norm": 8}  # steps
 _LEAK = 1e-4  # of the change, per step: what takes much longer than a few thousand steps is not drift
 

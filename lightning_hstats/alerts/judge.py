@@ -19,6 +19,7 @@ ARMED_AT = 100  # steps judged
 PERSISTS_AFTER = 8  # unusual steps in one incident
 _OVER_AFTER = (10, 100)  # usual steps in a row that end a passing and a persistent incident
 _MOST_OVERFLOWS = 32  # in a row; a loss scaler halves its scale on each
+_STIRRING, _LONGEST_RUN_UP = 0.4, 4  # of its limit; steps
 _MOVED = 0.6  # of its limit: enough for an earlier block to count as the first that moved
 
 
@@ -129,6 +130,7 @@ class Judge:
             self._loud.excuse(row, np.where(baseline.count > 0, baseline.level, np.inf), ids, learn=as_usual)
         scores = np.where(np.isnan(row) | (course.age < ARMED_AT), 0.0, scores)
         finding = self._sudden(step, row, scores) if scores.max() > 1 else None
+        baseline.stirring = (baseline.stirring + 1) * (scores.max(0) > _STIRRING)
         shifted = course.unusual >= PERSISTS_AFTER and not course.drifting
         baseline.note_excursions(row, limits)
         if finding is None or course.unusual >= PERSISTS_AFTER:
@@ -152,7 +154,9 @@ class Judge:
         if signal == "gain" and layer is not None:  # told as the norm, against what the block before it led to expect
             signal, value = "norm", row[features.first_of(layer)]
         value, level = features.unscaled(signal, value), features.unscaled(signal, value - change)
-        return Finding(step, step, "spike" if change > 0 else "drop", signal, layer, value, level)
+        # What only just passes its limit may have been on its way for a few steps.
+        onset = step - (min(int(self._baseline.stirring[column]), _LONGEST_RUN_UP) if best.max() < 3 else 0)
+        return Finding(onset, step, "spike" if change > 0 else "drop", signal, layer, value, level)
 
     def _drift(self, step: int, share: float) -> Finding | None:
         trend, baseline = self._trend, self._baseline

@@ -14,7 +14,6 @@ from lightning_hstats.records.base import Array
 TYPICAL = ("norm", "jump")  # geometric means, which a few huge tokens hardly move
 LARGEST = ("norm_max", "jump_max", "first_norm")
 KEPT_TOKENS = 2**22  # of recent batches, to name and save the culprit: at most 52 MB
-KEPT_STEPS = 64  # of judged steps, since an onset can lie before the step that decides an alert
 _UNIT = 1e-6  # log1p(x / unit) is a logarithm that is zero where a token is masked out
 
 
@@ -65,12 +64,12 @@ class StepReading:
 
 
 class Readings:
-    """This rank's steps that wait to be judged, and a bounded number of those before them."""
+    """This rank's steps that wait to be judged."""
 
     def __init__(self) -> None:
         self._open: list[PassReading] = []
         self._waiting: list[StepReading] = []
-        self._collected: deque[StepReading] = deque()
+        self._collected: list[StepReading] = []
         self._with_tokens: deque[PassReading] = deque()
         self._tokens = 0
         self._order: tuple[int, ...] | None = None
@@ -121,16 +120,17 @@ class Readings:
         for step in steps:
             step.scalars.update({name: next(arrays).item() for name in step.on_device})
             step.on_device = {}
-        while len(self._collected) > KEPT_STEPS:
-            old = self._collected.popleft().passes
-            while self._with_tokens and self._with_tokens[0] in old:
-                self._release()
-        self._collected.extend(steps)
+        self._collected = steps
+        self._with_tokens, self._tokens = deque(self._open), sum(reading.size for reading in self._open)
         return steps
 
     def at(self, step: int) -> StepReading | None:
-        """A collected step, if it is still kept."""
+        """One of the steps that were collected last."""
         return next((reading for reading in reversed(self._collected) if reading.index == step), None)
+
+    def forget(self) -> None:
+        """The collected steps are judged."""
+        self._collected = []
 
     def _release(self) -> None:
         reading = self._with_tokens.popleft()

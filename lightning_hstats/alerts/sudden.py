@@ -12,9 +12,9 @@ MARGIN = 1.5  # over the highest one-step excursion so far
 ARMED_AFTER = 64  # values of a feature
 
 # The least change that counts, however steady a signal is. What has no entry is not judged in that direction.
-_EITHER_WAY = {"norm": 1.3, "jump": 1.5, "gain": 1.08}
+_EITHER_WAY = {"norm": 1.3, "jump": 1.5, "gain": 1.12}
 _RISE = _EITHER_WAY | {"loss": 1.25, "grad_norm": 20, "norm_max": 2.5, "jump_max": 2.5, "first_norm": 2.5}
-_FALL = _EITHER_WAY | {"loss": 3}
+_FALL = _EITHER_WAY | {"loss": 4}
 _LEVEL_STEPS, _NOISE_STEPS, _EXCURSION_STEPS = 4, 128, 2000  # how long each is remembered
 _LARGEST, _FIRST = map(features.PER_LAYER.index, ("norm_max", "first_norm"))
 _SETTLING = 16  # the first values of a run teach no excursion
@@ -23,11 +23,12 @@ _SETTLING = 16  # the first values of a run teach no excursion
 class Baseline:
     """Per feature, a level, its noise, and its largest excursions. Row 0 of a pair is upwards and row 1 downwards."""
 
-    ARRAYS = ("count", "level", "variance", "excursion", "previous")
+    ARRAYS = ("count", "level", "variance", "excursion", "previous", "stirring")
 
     def __init__(self, layers: int) -> None:
         width = features.first_of(layers)
         self.count, self.level, self.variance = np.zeros((3, width))
+        self.stirring = np.zeros(width)  # the latest steps in a row that came near a limit
         self.excursion = np.zeros((2, width))
         self.previous = np.full((2, width), np.nan)  # the last two rows, oldest first
         logs = ({name: math.log(factor) for name, factor in each.items()} for each in (_RISE, _FALL))

@@ -14,7 +14,7 @@ from lightning_hstats.alerts import culprit, features
 from lightning_hstats.alerts.delivery import PERSISTENT, Delivery, last_checkpoint
 from lightning_hstats.alerts.judge import KINDS, Finding, Judge
 from lightning_hstats.alerts.notifier import Notifier
-from lightning_hstats.alerts.readings import Readings
+from lightning_hstats.alerts.readings import Readings, StepReading
 from lightning_hstats.alerts.recent import Recent
 from lightning_hstats.alerts.window import SignalWindow
 from lightning_hstats.errors import SetupError
@@ -140,9 +140,9 @@ class SpikeAlerts(Monitor):
     def _new_judge(self) -> Judge:
         return Judge(self.sensitivity, self.ignore, always=self.stop_on)
 
-    def _at(self, finding: Finding) -> Any:
-        """The step to look for a culprit in. A drift has barely begun at its onset."""
-        return self._readings.at(finding.raised_at if finding.kind == "drift" else finding.step)
+    def _at(self, finding: Finding) -> StepReading | None:
+        """The step to look for a culprit in. At an earlier onset, little had moved."""
+        return self._readings.at(finding.raised_at)
 
     def _judged(
         self, judge: Judge, locate: Callable[[Finding], culprit.Evidence | None], *, alone: bool = False
@@ -153,6 +153,7 @@ class SpikeAlerts(Monitor):
         self._recent.add(signals)
         # All collectives come first, so that no rank waits for rank 0's disk or handler.
         found = [(each, locate(each) if isinstance(each, Finding) else None) for each in judge.judge(signals)]
+        self._readings.forget()
         first_rank = self.context.ranks.rank == 0
         records: list[Record] = []
         for finding, evidence in found:
@@ -172,7 +173,7 @@ class SpikeAlerts(Monitor):
         return [*records, replace(signals, alerts=self._count)]
 
     def _placed(self, finding: Finding, evidence: culprit.Evidence | None, around: Signals) -> Alert:
-        rates = around.per_step["learning_rate"][: np.searchsorted(around.steps, finding.step) + 1][-4:].tolist()
+        rates = around.per_step["learning_rate"][: np.searchsorted(around.steps, finding.step) + 1][-6:].tolist()
         rate = rates[-1] if rates and math.isfinite(rates[-1]) else None
         place = {**evidence.place, "rank": evidence.rank} if evidence else {}
         if finding.kind == "drift":  # no batch is to blame

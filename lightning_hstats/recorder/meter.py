@@ -10,7 +10,7 @@ import torch
 class Meter:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._spent = 0.0
+        self.spent = 0.0
         self._mark = (perf_counter(), 0.0)
 
     @contextmanager
@@ -23,9 +23,9 @@ class Meter:
             with torch.no_grad():
                 yield
         finally:
-            self._spent += perf_counter() - began
+            self.spent += perf_counter() - began
 
     def share(self, elsewhere: float) -> float:
         """Since the last call. ``elsewhere`` is the running total of seconds spent in hooks and other threads."""
-        (then, spent), self._mark = self._mark, (perf_counter(), self._spent + elsewhere)
+        (then, spent), self._mark = self._mark, (perf_counter(), self.spent + elsewhere)
         return min(1.0, (self._mark[1] - spent) / (self._mark[0] - then))

@@ -1,0 +1,69 @@
+"""What monitoring costs. Run it with nothing else on the machine."""
+
+import argparse
+import multiprocessing
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from benchmarks.cost import scaling
+from benchmarks.cost.peers import PEERS
+from benchmarks.cost.training import compare, compare_validation
+from benchmarks.cost.workloads import GPT2, LARGE, SMALL
+from lightning_hstats import HStats, JumpNorms, LayerJSD, PositionLoss, SpikeAlerts
+
+
+def alone(monitor):
+    return lambda: HStats([monitor()])
+
+
+def apart(work):
+    """In a fresh process: this one must start no thread pool and no CUDA, since it forks."""
+    process = multiprocessing.get_context("fork").Process(target=work)
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise SystemExit(process.exitcode)
+
+
+def small(scale):
+    arms = {"bare, again": (None, 500 // scale), "HStats()": (HStats, 1000 // scale)}
+    for monitor, steps in ((JumpNorms, 200), (PositionLoss, 200), (LayerJSD, 500), (SpikeAlerts, 200)):
+        arms[f"{monitor.__name__} alone"] = alone(monitor), steps // scale
+    compare("0.9M parameters", SMALL, arms | {name: (peer, max(50, 200 // scale)) for name, peer in PEERS.items()})
+
+
+def large(scale):
+    compare("10.9M parameters", LARGE, {"bare, again": (None, 200 // scale), "HStats()": (HStats, 500 // scale)})
+
+
+def validation(scale):
+    compare_validation("0.9M parameters", SMALL, alone(PositionLoss), 20 // scale)
+    wide = replace(GPT2, rows=1, length=256)
+    compare_validation("GPT-2 small's shape", wide, alone(PositionLoss), 1)
+
+
+def growth(scale):
+    works = [scaling.snapshot, partial(scaling.peak_memory, False), partial(scaling.peak_memory, True)]
+    for work in (*works, partial(scaling.more_steps, 5000 // scale), scaling.more_work, scaling.log_size):
+        apart(work)
+
+
+def gpu(scale):
+    apart(lambda: print(torch.cuda.get_device_name()))
+    arms = {"bare, again": (None, 500 // scale), "HStats()": (HStats, 1000 // scale)}
+    compare("GPT-2 small in bf16, eager", GPT2, arms, cuda=True)
+    compare("GPT-2 small in bf16, compiled", replace(GPT2, compiled=True), arms, cuda=True)
+
+
+if __name__ == "__main__":
+    sections = {section.__name__: section for section in (small, large, validation, growth, gpu)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "sections", nargs="*", metavar="SECTION", help=f"of {', '.join(sections)}; by default all but gpu"
+    )
+    parser.add_argument("--quick", action="store_true", help="a tenth of the steps")
+    arguments = parser.parse_args()
+    for name in arguments.sections or list(sections)[:-1]:
+        sections[name](10 if arguments.quick else 1)
