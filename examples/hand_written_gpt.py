@@ -69,9 +69,12 @@ class GPT(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=2e-3)
 
 
-def loader(ids: Tensor, shuffle: bool) -> DataLoader:
-    windows = ids.unfold(0, CONTEXT + 1, CONTEXT)
-    return DataLoader(TensorDataset(windows[:, :-1], windows[:, 1:]), batch_size=16, shuffle=shuffle)
+def loaders(batch_size: int = 16) -> tuple[DataLoader, DataLoader]:
+    """Python's own reference manual, for training and validation. Its topics overlap, so paragraphs are taken once."""
+    paragraphs = dict.fromkeys(" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
+    windows = torch.tensor(list("\n".join(paragraphs).encode())).unfold(0, CONTEXT + 1, CONTEXT)
+    training, held_out = (TensorDataset(part[:, :-1], part[:, 1:]) for part in (windows[:-96], windows[-96:]))
+    return DataLoader(training, batch_size, shuffle=True), DataLoader(held_out, batch_size)
 
 
 def main() -> None:
@@ -81,11 +84,6 @@ def main() -> None:
     args = parser.parse_args()
 
     L.seed_everything(0)
-    # Python's own reference manual. Its topics overlap, so each paragraph is taken once.
-    paragraphs = dict.fromkeys(" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
-    ids = torch.tensor(list("\n".join(paragraphs).encode()))
-    cut = len(ids) * 19 // 20
-
     trainer = L.Trainer(
         max_steps=args.steps,
         val_check_interval=min(args.steps, 100),
@@ -94,7 +92,7 @@ def main() -> None:
         enable_checkpointing=False,
         callbacks=[HStats()],
     )
-    trainer.fit(GPT(), loader(ids[:cut], shuffle=True), loader(ids[cut:], shuffle=False))
+    trainer.fit(GPT(), *loaders())
 
 
 if __name__ == "__main__":

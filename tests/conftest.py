@@ -24,9 +24,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _skip_drawing(request, monkeypatch):
     """Drawing takes longer than most tests, so only those that look at figures do it."""
-    if request.path.parent.name not in ("outputs", "demo", "examples") and not request.node.get_closest_marker(
-        "figures"
-    ):
+    if request.path.parent.name != "outputs" and not request.node.get_closest_marker("figures"):
         monkeypatch.setattr("lightning_hstats.outputs.stills.draw", lambda subject: None)
 
 

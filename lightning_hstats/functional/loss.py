@@ -21,5 +21,5 @@ def token_losses(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         torch.log_softmax(chunk, -1, dtype=dtype).gather(1, wanted)
         for chunk, wanted in zip(flat.split(rows), index.split(rows), strict=True)
     ]
-    loss = torch.cat(picked).neg_()
+    loss = (torch.cat(picked) if len(picked) > 1 else picked[0]).neg_()
     return loss.view(targets.shape), (loss + flat.gather(1, index)).view(targets.shape)

@@ -33,7 +33,8 @@ def grad_square(optimizer: Optimizer, scaler: Any, sharding: Sharding, ranks: in
         by_shards.setdefault(_shards(mesh, placements), []).append(summed_over(torch.cat(grads), groups))
     if not by_shards:
         return None
-    total = torch.stack([_square(grads) * (shards / ranks) for shards, grads in by_shards.items()]).sum()
+    first, *others = (_square(grads) * (shards / ranks) for shards, grads in by_shards.items())
+    total = sum(others, first)
     return total / loss_scale(scaler).to(total) ** 2 if _still_scaled(optimizer, scaler) else total
 
 
@@ -45,7 +46,8 @@ def _shards(mesh: Any, placements: Any) -> int:
 def _square(grads: list[Tensor]) -> Tensor:
     wide = torch.float64 if any(grad.dtype == torch.float64 for grad in grads) else torch.float32
     norms = torch._foreach_norm(grads, 2, dtype=wide)
-    return torch.stack([norm.to(norms[0].device) for norm in norms]).square().sum()
+    device = norms[0].device
+    return torch.stack([norm if norm.device == device else norm.to(device) for norm in norms]).square().sum()
 
 
 def loss_scale(scaler: Any) -> Tensor:

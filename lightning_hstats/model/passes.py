@@ -1,7 +1,6 @@
 """One forward pass while it runs: each tensor is measured when it appears, and only the measures are kept."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,18 +27,18 @@ class OpenPass:
     _norms: list[Tensor] = field(default_factory=list)
     _distances: list[Tensor] = field(default_factory=list)
     _segments: list[Tensor] = field(default_factory=list)
-    _pairs: tuple[Tensor, Any, Tensor] | None = None  # flat indices of both ends, and which pairs are real
+    _pairs: tuple[Tensor, Tensor | None, Tensor] | None = None  # flat indices of both ends, and which are real
     _losses: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # chunks along time
 
     def pair_up(self, is_boundary: Tensor) -> None:
         """Find the segments. ``is_boundary`` is a table by id, whose last entry serves all later ids."""
         layout = self.layout
-        boundary = is_boundary[layout.ids.clamp(0, len(is_boundary) - 1)]
+        boundary = is_boundary.take(layout.ids.clamp(0, len(is_boundary) - 1))
         previous, paired = jumps.segment_pairs(boundary, layout.position, layout.real)
-        self._pairs = (previous, slice(None), paired)
+        self._pairs = (previous, None, paired)
         if picks_rows(paired):
             chosen = torch.from_numpy(paired.numpy().nonzero()[0])
-            self._pairs = (previous[chosen], chosen, paired[chosen])
+            self._pairs = (previous.take(chosen), chosen, paired.take(chosen))
 
     def measure(self, states: Tensor) -> None:
         """``[batch, time, width]``"""
@@ -48,7 +47,7 @@ class OpenPass:
         self._distances.append(jumps.token_distances(states))
         if self._pairs is not None:
             flat, (before, after, _) = states.flatten(0, 1), self._pairs
-            self._segments.append(jumps.norms(flat.index_select(0, before).sub_(flat[after])))
+            self._segments.append(jumps.norms(flat.index_select(0, before).sub_(_picked(flat, 0, after))))
 
     @property
     def scored(self) -> int:
@@ -79,10 +78,19 @@ class OpenPass:
             norms, distances = torch.stack(self._norms), pad(torch.stack(self._distances), (1, 0))
             if self._pairs is not None:
                 flat, (before, after, paired) = norms.flatten(1), self._pairs
-                segments = (torch.stack(self._segments), (flat[:, after] - flat[:, before]).abs_(), paired)
+                segments = (
+                    torch.stack(self._segments),
+                    (_picked(flat, 1, after) - flat.index_select(1, before)).abs_(),
+                    paired,
+                )
         if self.has_losses:
-            losses, log_z = (torch.cat(part, dim=1) for part in zip(*self._losses, strict=True))
+            parts = zip(*self._losses, strict=True)
+            losses, log_z = (torch.cat(part, dim=1) if len(part) > 1 else part[0] for part in parts)
         return Pass(self.layout, split, epoch, batch_idx, tuple(self.order), norms, distances, segments, losses, log_z)
+
+
+def _picked(values: Tensor, dim: int, index: Tensor | None) -> Tensor:
+    return values if index is None else values.index_select(dim, index)
 
 
 def picks_rows(tensor: Tensor) -> bool:

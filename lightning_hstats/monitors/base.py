@@ -73,8 +73,8 @@ class Monitor:
     def end_step(self, step: Step) -> None:
         """After each step's update."""
 
-    def before_report(self) -> None:
-        """Before the windows are merged for `report`: the last chance to add to them."""
+    def flush(self) -> None:
+        """Before the windows are merged or saved: add to them what has been held back."""
 
     def windows(self) -> Mapping[str, Mergeable]:
         """State that is merged over ranks before `report`, reset after it, and saved in checkpoints."""

@@ -17,6 +17,7 @@ from lightning_hstats.records.base import Record
 from lightning_hstats.records.jumps import Jumps
 
 _MEASURES = ("distance", "norm_change")
+_HELD_VALUES = 2**16  # small passes are binned together, since a call costs more than its values
 
 
 class JumpNorms(Monitor):
@@ -44,6 +45,7 @@ class JumpNorms(Monitor):
         names = ["norm", *(f"{measure}/{level}" for measure in _MEASURES for level in ("token", "segment"))]
         self._windows = {name: LogHistogram(len(context.blocks)).to(context.device) for name in names}
         self._before: States | None = None
+        self._held: list[tuple[Tensor, ...]] = []
 
     def boundaries(self) -> Sequence[int]:
         return self.context.vocabulary.segment_ends() if self.boundary_ids is None else self.boundary_ids
@@ -58,14 +60,28 @@ class JumpNorms(Monitor):
     def observe(self, seen: Pass) -> None:
         assert seen.norms is not None
         assert seen.distances is not None
-        windows, follows = self._windows, seen.tokens.follows[:, 1:]
-        windows["norm"].update(seen.norms, seen.tokens.real)
-        windows["distance/token"].update(seen.distances[..., 1:], follows)
-        windows["norm_change/token"].update(seen.norms.diff().abs_(), follows)
-        if seen.segments is not None:
-            distances, changes, paired = seen.segments
-            windows["distance/segment"].update(distances, paired)
-            windows["norm_change/segment"].update(changes, paired)
+        if self._held and len(self._held[0][0]) != len(seen.norms):
+            self.flush()
+        tokens = (seen.norms.flatten(1), seen.distances.flatten(1), seen.tokens.real, seen.tokens.follows)
+        self._held.append((*tokens, *(seen.segments or ())))
+        if sum(held[0].numel() for held in self._held) >= _HELD_VALUES:
+            self.flush()
+
+    def flush(self) -> None:
+        held, self._held = self._held, []
+        if not held:
+            return
+        norms, distances, real, follows, *segments = (
+            torch.cat([part.flatten() for part in parts]) if parts[0].dtype == torch.bool else torch.cat(parts, 1)
+            for parts in zip(*held, strict=True)
+        )
+        windows = self._windows
+        windows["norm"].update(norms, real)
+        windows["distance/token"].update(distances, follows)
+        windows["norm_change/token"].update(norms.diff().abs_(), follows[1:])  # a row's first place follows nothing
+        if segments:
+            windows["distance/segment"].update(segments[0], segments[2])
+            windows["norm_change/segment"].update(segments[1], segments[2])
 
     def windows(self) -> Mapping[str, Mergeable]:
         return self._windows

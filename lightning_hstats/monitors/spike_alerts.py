@@ -100,7 +100,7 @@ class SpikeAlerts(Monitor):
     def end_step(self, step: Step) -> None:
         self._readings.add_step(step)
 
-    def before_report(self) -> None:
+    def flush(self) -> None:
         self._window.update(self._readings.collect(self.context.device))
 
     def windows(self) -> Mapping[str, Mergeable]:
@@ -114,7 +114,7 @@ class SpikeAlerts(Monitor):
 
     def report_alone(self, step: int) -> Iterable[Record]:
         ranks, judge = self.context.ranks, self._judge
-        self.before_report()
+        self.flush()
         if ranks.size > 1:  # one rank's share is noisier than the baseline, and its gradient norm is only a part
             judge = deepcopy(judge)
             judge.sensitivity /= math.sqrt(ranks.size)

@@ -289,7 +289,7 @@ class Engine:
             return
         step = max(0, self.step - 1)
         with self._meter.running(waits=True):
-            self._roster.each(lambda monitor: monitor.before_report(), monitors)
+            self._roster.each(lambda monitor: monitor.flush(), monitors)
             windows = [window for monitor in monitors for window in self._roster.windows[monitor].values()]
             self._roster.merge(windows)
             self._emit(self._roster.records(lambda monitor: monitor.report(step), monitors))
@@ -317,6 +317,7 @@ class Engine:
             return
         self._report([m for m in self._roster.active if m.reports_before_saving and m in self._unreported])
         with self._meter.running(waits=True):
+            self._roster.each(lambda monitor: monitor.flush())
             windows = [window for monitor in self._roster.active for window in self._roster.windows[monitor].values()]
             self._roster.merge(windows)
             self._merged_windows = state.stored_windows(self._roster)
@@ -326,6 +327,7 @@ class Engine:
     def saved(self) -> dict[str, Any]:
         """The state, without waiting for another rank: with several, the windows as they were last merged."""
         roster, probe = self._roster, self.context.probe
+        roster.each(lambda monitor: monitor.flush(), [m for m in roster.active if not m.reports_before_saving])
         default_probe = probe.batch is not None and self._capture.reader.options.probe is None
         return {
             "version": state.VERSION,

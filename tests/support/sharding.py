@@ -1,8 +1,9 @@
 """The test GPT under each strategy."""
 
-from lightning.pytorch.strategies import ModelParallelStrategy
+import torch
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch.distributed import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -12,12 +13,13 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from tests.support.models import Lit
+from tests.support.models import Block, Lit
 
 #: The number of ranks, and how many of them hold the same tokens.
 LAYOUTS = {
     "ddp": (2, 1),
     "fsdp2": (2, 1),
+    "fsdp": (2, 1),
     "tensor": (2, 2),
     "sequence": (2, 2),
     "hybrid": (4, 1),
@@ -25,9 +27,18 @@ LAYOUTS = {
 }
 
 
+class FSDPOnCPU(FSDPStrategy):
+    """Lightning refuses the first FSDP without a GPU, but torch runs it."""
+
+    def _setup_model(self, model):
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **self.kwargs)
+
+
 def options(layout):
     """For the Trainer."""
     size, alike = LAYOUTS[layout]
+    if layout == "fsdp":
+        return {"devices": size, "strategy": FSDPOnCPU(auto_wrap_policy={Block})}
     parallel = ModelParallelStrategy(data_parallel_size=size // alike, tensor_parallel_size=alike)
     return {"devices": size, "strategy": "ddp" if layout == "ddp" else parallel}
 
@@ -53,7 +64,7 @@ def _tensor_plan(sequence):
 class Sharded(Lit):
     def __init__(self, layout, *args, **kwargs):
         super().__init__(*args, **kwargs)
-        self.layout, self.done = layout, layout == "ddp"
+        self.layout, self.done = layout, layout in ("ddp", "fsdp")
 
     def configure_model(self):
         if self.done:

@@ -1,0 +1,99 @@
+"""The part of the cost that can be counted. Time is in the benchmark."""
+
+import weakref
+from contextlib import nullcontext
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from lightning_hstats import HStats, SpikeAlerts
+from tests.model.test_batches import LAYOUTS
+from tests.support.families import family
+from tests.support.models import GPT, Lit, token_batches
+from tests.support.runs import fit, monitors
+
+_WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class Watching(TorchDispatchMode):
+    """Per step: the operators that would wait for an accelerator, all operators, and the peak of new bytes."""
+
+    def __init__(self):
+        super().__init__()
+        self.waits, self.operators, self.peaks, self._alive = [[]], [0], [0], {}
+
+    def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+        by_mask = any(getattr(index, "dtype", None) == torch.bool for index in tree_leaves(args[1:2]))
+        if _WAITING & set(operator.tags) and (by_mask or operator is not torch.ops.aten.index.Tensor):
+            self.waits[-1].append(str(operator))
+        self.operators[-1] += 1
+        result = operator(*args, **kwargs or {})
+        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)):
+            if (key := id(storage)) not in self._alive:
+                self._alive[key] = storage.nbytes()
+                weakref.finalize(storage, self._alive.pop, key)
+        self.peaks[-1] = max(self.peaks[-1], sum(self._alive.values()))
+        return result
+
+    def next_step(self, *_):
+        self.waits.append([]), self.operators.append(0), self.peaks.append(0)
+
+
+@pytest.fixture
+def watched(tmp_path, monkeypatch):
+    """Trains as on an accelerator, where copying to the host waits too."""
+    monkeypatch.setattr("lightning_hstats.model.capture._disable_current_modes", nullcontext)
+    monkeypatch.setattr("lightning_hstats.model.passes.picks_rows", lambda tensor: False)
+
+    def run(module, batches, *callbacks, **options):
+        with monkeypatch.context() as patch, Watching() as mode:
+            for name in ("cpu", "numpy", "tolist"):
+                method = getattr(torch.Tensor, name)
+                patch.setattr(torch.Tensor, name, lambda t, name=name, f=method: (mode.waits[-1].append(name), f(t))[1])
+            fit(tmp_path, module, batches, *callbacks, LambdaCallback(on_train_batch_end=mode.next_step), **options)
+        return mode
+
+    return run
+
+
+@pytest.mark.parametrize("layout", ["bare tensor", "left", "no mask", "packed"])
+def test_only_steps_that_log_wait_for_the_device(watched, layout):
+    def make():
+        return Lit() if layout == "bare tensor" else Lit(family())
+
+    batches = [LAYOUTS.get(layout, token_batches(1)[0])] * 8
+    bare, ours = watched(make(), batches).waits, watched(make(), batches, HStats(monitors(4))).waits
+    assert [step for step in range(8) if ours[step] != bare[step]] == [0, 3, 7]
+
+
+def test_alerts_alone_run_no_extra_forward_pass(tmp_path):
+    module, calls = Lit(), []
+    module.model.blocks[0].register_forward_hook(lambda *_: calls.append(1))
+    fit(tmp_path, module, token_batches(4), HStats([SpikeAlerts(every_n_steps=1)]))
+    assert len(calls) == 4
+
+
+def test_operators_grow_no_faster_than_the_blocks_and_not_with_the_tokens(watched):
+    def added(layers, rows):
+        batches = token_batches(3, rows=rows)
+        bare, ours = (watched(Lit(GPT(layers)), batches, *each).operators[1] for each in ([], [HStats(monitors(50))]))
+        return ours - bare
+
+    assert added(2, 20) == added(2, 2) < added(20, 2) < 10 * added(2, 2)
+
+
+@pytest.mark.slow
+def test_with_150_000_words_extra_memory_is_a_few_chunks_however_long_the_sequence(watched):
+    """The step itself makes no logits, so that its own memory hides nothing."""
+
+    class Fused(GPT):
+        def forward(self, ids, labels=None):
+            states = self.norm(self.hidden(ids))
+            return self.head(states) if labels is None else states.square().mean()
+
+    module = Lit(Fused(layers=2, words=150_000, length=1024), lambda model, b: model(b[:, :-1], labels=b[:, 1:]))
+    (batch,) = token_batches(1, rows=1, length=1025)
+    assert max(watched(module, [batch], HStats(probe=batch)).peaks) < 300 * 2**20  # all logits would be 586 MiB
