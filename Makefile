@@ -29,7 +29,7 @@ bench: $(VENV)/.peers
 bench-alerts: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.alerts
 
-bench-tab: $(VENV)/.dev
+bench-tab: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.tab
 
 gpu: $(VENV)/.dev

@@ -14,6 +14,7 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
     config.addinivalue_line("filterwarnings", r"ignore:.*LeafSpec:FutureWarning")
     config.addinivalue_line("filterwarnings", "ignore:Checkpoint directory|Be aware that when using")
+    config.addinivalue_line("filterwarnings", "ignore:::lightning.pytorch.cli")
 
 
 def pytest_runtest_setup(item):

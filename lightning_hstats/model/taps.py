@@ -19,6 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_hstats.model.nested import tensors_in
 from lightning_hstats.model.parts import Parts
 from lightning_hstats.model.sharding import is_distributed
+from lightning_hstats.model.tree import unwrapped
 
 
 class Listener(Protocol):
@@ -120,7 +121,7 @@ class _Hook:
         payload: Any
         if self.event == "enter":
             # DDP and FSDP run `training_step` by passing it off as the module's forward.
-            redirected = not compiling and getattr(module.forward, "__name__", "") == "wrapped_forward"
+            redirected = not compiling and getattr(unwrapped(module).forward, "__name__", "") == "wrapped_forward"
             payload = ((), {}) if redirected else (args, rest)
         elif self.event == "embed":
             payload = args[0] if args else None

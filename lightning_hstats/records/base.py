@@ -1,6 +1,7 @@
 """What all records share, and the two that belong to no monitor."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, ClassVar
 
 from numpy.typing import NDArray
@@ -18,6 +19,15 @@ class Record:
     def scalars(self) -> dict[str, float]:
         """The record's headline values by tag."""
         return {}
+
+    def figures(self, **choices: object) -> list[Any]:
+        """The record's Plotly figures. ``choices`` stand for the tab's controls, such as ``block=3``."""
+        # By name, since the dashboard builds on the records.
+        return list(import_module("lightning_hstats.dashboard.notebook").figures(self, **choices))
+
+    def _repr_html_(self) -> str | None:
+        parts = (f.to_html(full_html=False, include_plotlyjs=not i) for i, f in enumerate(self.figures()))
+        return "".join(parts) or None
 
 
 @dataclass(frozen=True, kw_only=True)

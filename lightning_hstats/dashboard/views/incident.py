@@ -18,9 +18,9 @@ GUIDE = "The dashed line is the onset. Look for the lowest block that moves ther
 MISSING = "This alert is no longer in the logs."
 
 SIGNALS = {
-    "norm": "mean norm",
+    "norm": "typical norm",
     "norm_max": "largest norm",
-    "jump": "mean token jump",
+    "jump": "typical token jump",
     "jump_max": "largest token jump",
     "first_norm": "first token's norm",
 }

@@ -1,0 +1,91 @@
+"""The pages' data, the report's command, and what loading the plugin imports."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from lightning_hstats import cli
+from lightning_hstats.dashboard import pages, plots
+from lightning_hstats.dashboard.runs import Logs
+from tests.outputs import made_up
+from tests.support import logs
+
+
+def runs_in(directory):
+    found = Logs({str(directory): ""})
+    found.refresh()
+    return found.runs
+
+
+def contents(view, runs, **query):
+    page = pages.page(view, runs, query)
+    assert "could not be drawn" not in plots.to_json(page)
+    return {card["title"]: card["content"] for card in page["cards"]}
+
+
+@pytest.mark.parametrize("factor", [1.0, 0.0, np.nan])
+@pytest.mark.parametrize("view", pages.TABS)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_every_view_draws_odd_values_and_odd_text(tmp_path, view, factor):
+    logs.write(
+        tmp_path, [logs.start(), *logs.snapshots(49, made_up.ODD_WORDS, factor), made_up.incident(factor=np.inf)]
+    )
+    assert any(content.get("figure") for content in contents(view, runs_in(tmp_path)).values())
+
+
+def test_runs_are_overlaid_in_their_own_colours_with_their_own_values(tmp_path):
+    for name, factor in (("small", 1.0), ("large", 0.8)):
+        logs.write(tmp_path / name, [logs.start(), *logs.snapshots(49), *logs.snapshots(99, factor=factor)], name)
+    runs = runs_in(tmp_path)
+    cdfs = contents("jumps", runs, step="49", block="1")["Distance ‖b − a‖"]["figure"]["data"]
+    curves = contents("loss", runs)["Loss by position (val)"]["figure"]["data"]
+    for traces in (cdfs, curves):
+        assert {(t["name"].split(":")[0], t["line"]["color"]) for t in traces} == {(r.label, r.colour) for r in runs}
+    assert runs[0].colour != runs[1].colour
+    np.testing.assert_array_equal(cdfs[0]["x"], made_up.jumps(49, count=200).distance["token"].cdf(1)[0])
+    large = next(trace for trace in curves if trace["name"].startswith("large"))
+    np.testing.assert_array_equal(large["y"], made_up.loss(99, length=32, factor=0.8).loss)
+
+
+def test_a_long_run_loses_no_alert_and_no_spike(tmp_path):
+    windows = [logs.signals(step) for step in range(49, 5000, 50)]
+    windows[31].per_layer["norm"][7, 2] = 12345
+    logs.write(tmp_path, [logs.start(), *windows, *(made_up.incident(step, steps=12) for step in range(100, 4600, 15))])
+    health = contents("overview", runs_in(tmp_path))["Health"]
+    heatmap, *_, markers = health["figure"]["data"]
+    assert len(health["alerts"]) == len(markers["x"]) == 300
+    assert heatmap["customdata"][2].max() == 12345
+
+
+def test_the_report_gives_a_verdict_and_json(tmp_path, capsys):
+    logs.write(
+        tmp_path / "bad", [logs.start(), *logs.snapshots(199), made_up.incident(factor=np.inf, value=np.inf)], "a"
+    )
+    logs.write(tmp_path / "good\x1b[2J", [logs.start(time=2.0), *logs.snapshots(49)], "b")
+    assert cli.main(["report", str(tmp_path), "-o", str(tmp_path / "out.html")]) == 0
+    printed = capsys.readouterr().out
+    for part in (
+        "bad: 1 alert: spike at step 150: norm of block 2.",
+        r"good\x1b[2J: No alerts.",
+        "T^−0.47",
+        "ratio: 0.2",
+    ):
+        assert part in printed
+    assert cli.main(["report", str(tmp_path), "--json"]) == 0
+    bad, good = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["runs"]
+    assert (bad["status"], good["status"], bad["alerts"][0]["step"]) == ("alerts", "healthy", 150)
+    assert (good["loss"]["val"]["fit"]["alpha"], good["deep_thinking_ratio"]) == (0.47, 0.2)
+
+
+def test_a_directory_without_runs_gets_a_message(tmp_path, capsys):
+    assert cli.main(["report", str(tmp_path)]) == 1
+    assert "No HStats runs" in capsys.readouterr().err
+
+
+def test_loading_the_plugin_imports_nothing_heavy():
+    code = "import sys, lightning_hstats.dashboard.plugin; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "lightning", "plotly", "matplotlib"} & set(loaded)
