@@ -48,7 +48,8 @@ def move(frame):
 
 
 def main():
-    code = "import time, tensorboard.main; t = time.time(); import lightning_hstats.dashboard.plugin; print(time.time() - t)"
+    code = "import time, tensorboard.main; t = time.time(); import lightning_hstats.dashboard.plugin"
+    code += "; print(time.time() - t)"
     print(f"loading the plugin: {float(subprocess.check_output([sys.executable, '-c', code])):.3f} s")
     pywrap_tensorflow.crc32c = google_crc32c.value  # TensorBoard's own is written in Python
     with tempfile.TemporaryDirectory() as directory, board.browser() as chromium:
@@ -66,7 +67,7 @@ def main():
             for view in ("Jumps", "Loss by position", "Layer JSD"):
                 first, moves = timed(board.show, frame, view), [timed(move, frame) for _ in range(9)]
                 print(
-                    f"{view}: opens in {first:.2f} s; a slider move takes {statistics.median(moves):.2f} s, at most {max(moves):.2f}"
+                    f"{view}: opens in {first:.2f} s; a move takes {statistics.median(moves):.2f} to {max(moves):.2f} s"
                 )
             assert not page.errors, page.errors
 

@@ -32,12 +32,12 @@ def _parser() -> argparse.ArgumentParser:
 
     about = "train a small GPT on Python's own documentation, with one planted fault"
     demo = commands.add_parser("demo", help=about, description=about)
-    demo.add_argument("--steps", type=_steps, default=1000, metavar="N", help="default: %(default)s")
+    demo.add_argument("--steps", type=_steps, default=600, metavar="N", help="default: %(default)s")
     demo.add_argument("--logdir", default="hstats_demo", metavar="DIR", help="default: %(default)s")
     demo.add_argument("--serve", action="store_true", help="start TensorBoard afterwards")
     demo.set_defaults(run=_demo)
 
-    about = "write a run as one HTML file that needs no server"
+    about = "print a verdict per run, and write one HTML file that needs no server"
     report = commands.add_parser("report", help=about, description=about)
     report.add_argument("logdir", metavar="LOGDIR", help="a run's directory, or one above it")
     report.add_argument("-o", "--output", metavar="FILE", help="where to write it")

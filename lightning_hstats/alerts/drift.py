@@ -43,7 +43,8 @@ class Trend:
 
     def limits(self, variance: Array) -> Array:
         """``[2, features]``, given the variance of single steps."""
-        return np.maximum(self._least, SIGMAS * np.sqrt(variance * self._weight / 2))
+        limits: Array = np.maximum(self._least, SIGMAS * np.sqrt(variance * self._weight / 2))
+        return limits
 
     def forget(self, step: int) -> None:
         """What has built up so far is accounted for."""

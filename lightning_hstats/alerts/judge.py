@@ -164,7 +164,7 @@ class Judge:
         over &= self._heeded & (baseline.count >= ARMED_AFTER)
         if not over.any() or "drift" in self._ignore:
             return None
-        column = _earliest(over.any(0))
+        column = _earliest(over[0] | over[1])
         side, (signal, layer) = int(over[:, column].argmax()), features.named(column)
         value, start = (features.unscaled(signal, each[column]) for each in (trend.smooth, trend.start[side]))
         onset = int(trend.since[side, column]) + 1

@@ -9,6 +9,7 @@ import torch
 from lightning_hstats.alerts.readings import LARGEST, TYPICAL, StepReading, typical
 from lightning_hstats.metrics.mergeable import Mergeable
 from lightning_hstats.records.alerts import Signals
+from lightning_hstats.records.base import Array
 
 _SCALARS = ("loss", "grad_square", "learning_rate")
 _DEEPEST = 2**20  # a minimum over ranks is taken as the maximum of the distance to this
@@ -33,7 +34,8 @@ class SignalWindow(Mergeable):
         """Add steps of this rank."""
         self.grow(max((len(p.order) for step in steps for p in step.passes), default=0), "layer_sums", "layer_peaks")
         states = [self.layer_sums, self.layer_peaks, self.step_sums, self.step_peaks]
-        layer_sums, layer_peaks, step_sums, step_peaks = added = [np.zeros(s.shape, _dtype(s)) for s in states]
+        added: list[Array] = [np.zeros(state.shape, _dtype(state)) for state in states]
+        layer_sums, layer_peaks, step_sums, step_peaks = added
         for step in steps:
             slot = step.index % len(step_peaks)
             changed = [_DEEPEST - p.same_layers for p in step.passes if p.same_layers is not None]

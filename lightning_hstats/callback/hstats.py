@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 import lightning.pytorch as pl
-import pytorch_lightning
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_hstats.callback import older_name
 from lightning_hstats.callback import trainer_facts as facts
 from lightning_hstats.callback.checkpoints import CheckpointGuard
 from lightning_hstats.model.gradients import loss_scale
@@ -23,7 +23,7 @@ from lightning_hstats.recorder.roster import checked_name, listed_monitors
 from lightning_hstats.recorder.state import readable
 
 
-class HStats(pl.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
     """Shows a language model's hidden states in TensorBoard while it trains, and alerts on spikes.
 
     Args:

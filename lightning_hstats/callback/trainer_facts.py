@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import lightning.pytorch as pl
-import pytorch_lightning
 from torch import nn
 
-_TENSORBOARD = (pl.loggers.TensorBoardLogger, pytorch_lightning.loggers.TensorBoardLogger)
+from lightning_hstats.callback import older_name
+
+_TENSORBOARD = (pl.loggers.TensorBoardLogger, older_name.TensorBoardLogger)
 
 
 def logger_step(trainer: pl.Trainer) -> int:

@@ -52,12 +52,17 @@ def ramp(index: int, count: int) -> str:
 
 
 def axis(title: str, *, log: bool = False, **more: Any) -> dict[str, Any]:
-    scale = {"type": "log", "exponentformat": "power", "minorloglabels": "complete"} if log else {"type": "linear"}
+    scale = {"type": "log", "tickformat": ",~g", "nticks": 8} if log else {"type": "linear"}
     return {"title": {"text": title}, **scale, **more}
 
 
 def block_axis(blocks: int, **more: Any) -> dict[str, Any]:
-    ticks = {"tick0": 0, "dtick": math.ceil(blocks / 12), "range": [-0.5, blocks - 0.5], "showgrid": False}
+    ticks: dict[str, Any] = {
+        "tick0": 0,
+        "dtick": math.ceil(blocks / 12),
+        "range": [-0.5, blocks - 0.5],
+        "showgrid": False,
+    }
     return axis("block", **(ticks | more))
 
 

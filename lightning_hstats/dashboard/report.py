@@ -72,7 +72,7 @@ def write_report(logdir: str, output: str | None, as_json: bool) -> int:
 def html(logs: Logs) -> str:
     """Every view of every run at its latest snapshot, with nothing left to fetch."""
     runs = [run for run in logs.runs if run.run]
-    views = {name: pages.page(name, runs, {}) | {"controls": []} for name in pages.TABS}
+    views: dict[str, dict[str, Any]] = {name: pages.page(name, runs, {}) | {"controls": []} for name in pages.TABS}
     incidents = {}
     for run in runs:
         for count, (entry, alert, abandoned) in enumerate(summary.alerts_of(run)):

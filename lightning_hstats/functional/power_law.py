@@ -46,7 +46,7 @@ def fit_power_law(positions: Array, loss: Array, counts: Array) -> PowerLaw:
         raise NoFit("the curve is flat or rising")
     slopes = np.stack([np.ones_like(power), power, -scale * log_t * power])
     errors = np.sqrt(np.abs(noise * np.diag(np.linalg.pinv((slopes * weights) @ slopes.T, rcond=1e-15))))
-    if not _ALPHAS[0] * 1.001 < alpha < _ALPHAS[1] * 0.999 or errors[2] > alpha:
+    if not _ALPHAS[0] * 1.001 < alpha < _ALPHAS[1] * 0.999 or errors[2] > alpha / 2:
         raise NoFit("the curve falls, but does not fix an exponent")
     return PowerLaw(
         floor=float(mean - scale * means[best]),

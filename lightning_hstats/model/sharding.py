@@ -82,7 +82,7 @@ class Spread:
     def like(self, states: Tensor) -> Tensor:
         """``[rows, width]`` as the block would give them, as ``[rows / chunks, chunks, width]``."""
         spare = states[:1].expand(-len(states) % self.chunks, -1)
-        shaped = (torch.cat([states, spare]) if len(spare) else states).unflatten(0, (-1, self.chunks))
+        shaped: Tensor = (torch.cat([states, spare]) if len(spare) else states).unflatten(0, (-1, self.chunks))
         if self.chunks > 1:
             shaped = shaped[:, self.mesh.get_local_rank(), None].contiguous()
         if self.placements is None:

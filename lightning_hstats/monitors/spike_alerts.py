@@ -5,7 +5,6 @@ import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -56,7 +55,7 @@ class SpikeAlerts(Monitor):
         super().__init__(every_n_steps=every_n_steps)
         if on_alert is not None and not callable(on_alert):
             raise SetupError(f"`on_alert` must be a function that takes an Alert, but is {on_alert!r:.60}.")
-        if isinstance(sensitivity, bool) or not isinstance(sensitivity, Real) or not 0 < float(sensitivity) < math.inf:
+        if isinstance(sensitivity, bool) or not isinstance(sensitivity, int | float) or not 0 < sensitivity < math.inf:
             raise SetupError(f"`sensitivity` must be a number above 0, but is {sensitivity!r:.60}.")
         self.on_alert, self.sensitivity = on_alert, float(sensitivity)
         self.ignore = _choices("ignore", ignore, KINDS + features.SIGNALS)

@@ -152,7 +152,7 @@ class Packed:
                 if value is None or key not in value:
                     return None
                 hint = _required(hint)
-                value, hint = value[key], _hints(hint)[key] if is_dataclass(hint) else get_args(hint)[1]
+                value, hint = value[key], _hints(hint)[key] if get_origin(hint) is None else get_args(hint)[1]
             self._decoded_size = 0
             return self._build(value, hint)
 

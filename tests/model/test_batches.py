@@ -125,7 +125,7 @@ def test_without_known_targets_there_is_no_loss_curve_and_a_line_says_so(tmp_pat
     run = read_run(tmp_path)
     assert not run.losses
     assert run.jumps[0].norm.count.tolist() == [2 * 4 * 13] * 3
-    with pytest.raises(SetupError, match="PositionLoss cannot run.*batch_fn"):
+    with pytest.raises(SetupError, match=r"PositionLoss cannot run.*batch_fn"):
         fit(tmp_path / "listed", Lit(), batches, HStats(monitors()))
 
 

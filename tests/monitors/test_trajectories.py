@@ -114,7 +114,7 @@ def test_fewer_points_than_components_give_a_smaller_picture(tmp_path, recwarn):
 
 
 def test_recurrence_on_a_model_that_repeats_nothing_is_refused(tmp_path):
-    with pytest.raises(SetupError, match='each of 3 blocks ran once.*axis="depth"'):
+    with pytest.raises(SetupError, match=r'each of 3 blocks ran once.*axis="depth"'):
         fit(tmp_path, Lit(), BATCHES, HStats([Trajectories(axis="recurrence")]))
 
 

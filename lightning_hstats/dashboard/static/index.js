@@ -223,7 +223,8 @@ async function fill(box, { title, run, content }, zoom, openAlert) {
   part("alerts", content.alerts, (alerts) => alertTable(alerts, open));
 
   const chart = box.querySelector(".chart");
-  if (!content.figure) return Plotly.purge(chart);
+  // An empty chart without a role is hidden, and Plotly cannot measure what is hidden.
+  if (!content.figure) return Plotly.purge(Object.assign(chart, { role: null }));
   const fresh = !chart.data;
   const { data, layout } = content.figure;
   Object.assign(chart, { role: "figure", ariaLabel: title }).style.height = `${layout.height}px`;

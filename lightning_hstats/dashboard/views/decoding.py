@@ -67,11 +67,11 @@ def _trace(record: Decoding, prompt: int) -> Content:
         )
     final = predictions[:, -1].tolist()
     rows = list(range(0, length, -(-length // 32)))
-    labels = {"tickvals": rows, "ticktext": [f"{words[final[row]]} {row}" for row in rows]}
+    labels = {"tickvals": rows, "ticktext": [f"“{words[final[row]]}” at {row}" for row in rows]}
     x = plots.axis("decoding step", showgrid=False, range=[0.5, steps + 0.5], dtick=-(-steps // 16))
-    y = plots.axis("output position, with its final token", showgrid=False, range=[length - 0.5, -0.5], **labels)
+    y = plots.axis("output position, with its final token", showgrid=False, range=[length - 0.5, -0.5]) | labels
     return {
-        "facts": [("prompt", plain(record.prompts[prompt])), ("output", plain("".join(texts[t] for t in final)))],
+        "facts": [("prompt", plain(record.prompts[prompt])), ("output", plain("·".join(texts[t] for t in final)))],
         "figure": plots.figure(traces, x, y, shapes=shapes, height=max(340, 120 + 14 * len(rows))),
         "note": " ".join(said),
     }

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -78,7 +79,8 @@ def signals_figure(signals: Signals, alert: Alert | None = None) -> plots.Figure
     names = [n for n in dict.fromkeys([*own, "norm", *_PER_STEP]) if n in measured and not np.isnan(measured[n]).all()]
     weights = np.array([2.0 if name in signals.per_layer else 1.0 for name in names])
     tops = 1 - (np.cumsum(weights) - weights) / weights.sum()
-    traces, axes, shapes = [], {}, []
+    traces, axes = [], {}
+    shapes: list[dict[str, Any]] = []
     for row, name in enumerate(names):
         values, panel = measured[name], f"y{row + 1 if row else ''}"
         label = plots.text((SIGNALS | _PER_STEP).get(name, name))
@@ -90,7 +92,7 @@ def signals_figure(signals: Signals, alert: Alert | None = None) -> plots.Figure
             for block in [b for b in range(blocks) if b == culprit or b in shown_layers(blocks, 8)]:
                 style = {"color": plots.ALERT, "width": 3} if block == culprit else {"color": plots.ramp(block, blocks)}
                 more = {"line": {"width": 1.3} | style, "legendgroup": str(block), "showlegend": first}
-                traces.append(plots.line(signals.steps, values[:, block], f"block {block}", None, yaxis=panel, **more))
+                traces.append(plots.line(signals.steps, values[:, block], f"block {block}", None, yaxis=panel) | more)
         finite = values[np.isfinite(values)]
         wide = bool(finite.size and finite.min() > 0 and finite.max() > 10 * finite.min())
         domain = [max(tops[row] - weights[row] / weights.sum() + 0.04, 0), tops[row]]

@@ -52,7 +52,7 @@ def _cdfs(records: Mapping[Shown, Jumps], measure: str, chosen: int) -> Content:
             name = legend(run, records, f"{plots.text(level)} (n = {distribution.count[block]:,})")
             hover = name + "<br>%{y:.2%} are at most %{x:.3~g}<extra></extra>"
             style = {"dash": _DASHES.get(level, "solid"), "mode": "lines", "hovertemplate": hover}
-            traces.append(plots.line(*distribution.cdf(block), name, run.colour, **style))  # type: ignore[arg-type]
+            traces.append(plots.line(*distribution.cdf(block), name, run.colour, **style))
         if measure == "distance" and record.rounding_floor is not None and record.rounding_floor[block] > 0:
             floor, name = [record.rounding_floor[block]] * 2, legend(run, records, "16-bit rounding floor of step")
             traces.append(plots.line(floor, [0, 1], name, plots.GREY, dash="dashdot", mode="lines"))

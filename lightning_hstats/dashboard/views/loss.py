@@ -88,7 +88,7 @@ def _curve(record: LossCurve, name: str, colour: str) -> list[dict[str, Any]]:
 
 
 def _figure(traces: list[dict[str, Any]]) -> plots.Figure:
-    return plots.figure(traces, plots.axis("T, tokens of context", log=True), plots.axis("loss, nats"))
+    return plots.figure(traces, plots.axis("T, tokens of context", log=True, dtick="D2"), plots.axis("loss, nats"))
 
 
 def _positions(run: Shown, entries: Sequence[Entry]) -> Content:
@@ -104,7 +104,7 @@ def _positions(run: Shown, entries: Sequence[Entry]) -> Content:
         plots.line(done, table[:, index], f"T = {position}", plots.ramp(index, len(chosen)))
         for index, position in enumerate(chosen)
     ]
-    figure = plots.figure(traces, plots.axis("steps trained", log=True), plots.axis("loss, nats"))
+    figure = plots.figure(traces, plots.axis("steps trained", log=True, dtick="D2"), plots.axis("loss, nats"))
     return {"figure": figure, "note": thinning({run: entries})}
 
 

@@ -90,7 +90,7 @@ def _distances(record: Paths) -> Content:
     text = [[word] * len(record.points) for word in words]
     trace = plots.heatmap(record.points, range(len(words)), record.distance, "distance", hover, text=text, zmin=0)
     stride = -(-len(words) // 48) or 1
-    labels = {"tickvals": list(range(0, len(words), stride)), "ticktext": words[::stride]}
-    x = plots.axis(point, showgrid=False, **({"tickvals": record.points} if len(record.points) <= 16 else {}))
+    labels: dict[str, Any] = {"tickvals": list(range(0, len(words), stride)), "ticktext": words[::stride]}
+    x = plots.axis(point, showgrid=False) | ({"tickvals": record.points} if len(record.points) <= 16 else {})
     y = plots.axis("", autorange="reversed", showgrid=False, **labels)
     return {"figure": plots.figure([trace], x, y, height=max(260, 90 + 15 * len(words[::stride])))}
