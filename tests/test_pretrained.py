@@ -75,15 +75,24 @@ def test_distilbert_as_a_denoiser(tmp_path):
         "labels": clean.masked_fill(~hidden, -100),
     }
     prompts = ["[CLS] the united states of", "[CLS] he was born in new york"]
-    trace = DecodingTrace(prompts=prompts, answers=["america", "city"], length=2, suffix="[SEP]")
+    answers = ["america", "city"]
+    trace = DecodingTrace(prompts=prompts, answers=answers, length=2, suffix="[SEP]")
     module = frozen(model, tokenizer, "vocab_layer_norm.bias")
     fit(tmp_path, module, [batch], HStats([trace, PositionLoss(), LayerJSD()]))
 
     run = read_run(tmp_path)
-    for prompt, predictions in zip(prompts, run.decoding[0].predictions, strict=True):
+    (record,), right = run.decoding, []
+    for prompt, answer, predictions, commits in zip(
+        prompts, answers, record.predictions, record.committed, strict=True
+    ):
         ids = torch.tensor([tokenizer.encode(f"{prompt} [MASK] [MASK] [SEP]", add_special_tokens=False)])
         assert predictions[0].tolist() == model(ids).logits[0, -3:-1].argmax(-1).tolist()
-    assert run.decoding[0].accuracy == 1
+        first, other = commits[0].argmax(), commits[1].argmax()
+        ids[0, first - 3] = int(predictions[0, first])
+        ids[0, other - 3] = model(ids).logits[0, other - 3].argmax()
+        assert predictions[1].tolist() == ids[0, -3:-1].tolist()
+        right.append(tokenizer.decode(ids[0, -3]) == answer)
+    assert record.accuracy == np.mean(right) > 0
     assert run.losses[0].mean == pytest.approx(float(module.losses[0]), rel=1e-5)
     assert "not causal" in run.losses[0].no_fit
     assert run.jsd[0].mean[-1] == 0 < run.jsd[0].mean[-2] < run.jsd[0].mean[0]

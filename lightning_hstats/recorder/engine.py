@@ -23,8 +23,8 @@ from lightning_hstats.model.parts import find_parts
 from lightning_hstats.model.probe import Probe, ProbeLost
 from lightning_hstats.model.probe_batch import from_example
 from lightning_hstats.model.reader import Reader
-from lightning_hstats.model.seen import Pass, Step
-from lightning_hstats.model.sharding import Sharding, is_distributed
+from lightning_hstats.model.seen import Pass
+from lightning_hstats.model.sharding import Sharding
 from lightning_hstats.model.tree import past_data_parallel, unwrapped
 from lightning_hstats.model.vocabulary import Vocabulary, tokenizer_of
 from lightning_hstats.monitors.base import Context, Monitor
@@ -33,6 +33,7 @@ from lightning_hstats.outputs.console import say
 from lightning_hstats.recorder import startup, state
 from lightning_hstats.recorder.meter import Meter
 from lightning_hstats.recorder.roster import Roster, name_of
+from lightning_hstats.recorder.tally import Tally
 from lightning_hstats.records.base import Origin, Record, Scalars, Start
 
 _COST_EVERY = 50  # steps
@@ -97,11 +98,7 @@ class Engine:
         self._merged_windows: dict[str, Any] = earlier.get("windows", {})
         self._unreported: set[Monitor] = set()
         self._cost_step = self.step
-        self._losses: list[Tensor] = []
-        self._grads: dict[int, Tensor | None] = {}
-        self._early_grads: dict[int, Tensor | None] = {}
-        self._scaled = False
-        self._learning_rate: Any = None
+        self._tally = Tally(context.device)
         self._evaluation: tuple[Sequence[str], list[Mergeable]] | None = None
         self._batch: Any = None
 
@@ -143,11 +140,9 @@ class Engine:
         self._capture.begin(batch, "train", epoch, batch_idx)
 
     def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
-        self._scaled = scaler is not None and scaler.is_enabled()
-        self._learning_rate = max((group.get("lr", 0.0) for group in optimizer.param_groups), default=None)
-        if id(optimizer) not in self._early_grads:
+        if id(optimizer) not in self._tally.measured:
             self.note_gradients(optimizer, scaler)
-        self._grads[id(optimizer)] = self._early_grads.pop(id(optimizer), None)
+        self._tally.add_update(optimizer, scaler)
         # Only now is it known how to call the model. A sharded one may be probed between steps alone.
         if not self._prepared and self._due() and not self._capture.sharding.gathers_parameters:
             self._capture.flush()
@@ -167,9 +162,7 @@ class Engine:
                     raise SetupError(str(self._error)) from self._error
                 return
             if loss is not None:
-                loss = torch.as_tensor(loss).detach()
-                loss = (loss.to_local() if is_distributed(loss) else loss).float().mean()
-                self._losses.append(loss)
+                self._tally.add_loss(loss)
             self.context.probe.forget()
         if not self._checked:
             self._check()
@@ -211,7 +204,7 @@ class Engine:
             with self._meter.running():
                 try:
                     square = grad_square(optimizer, scaler, self._capture.sharding, self.context.ranks.size)
-                    self._early_grads[id(optimizer)] = square
+                    self._tally.measured[id(optimizer)] = square
                 except Exception as error:
                     self._warn_once(f"The gradient norm could not be taken: {error!r:.300}. Training goes on.")
 
@@ -253,7 +246,7 @@ class Engine:
             if context.ranks.rank == 0:
                 names = [name_of(monitor) for monitor in self._roster.active]
                 say(startup.summary(context, capture, names, "JumpNorms" in names and not self._boundaries))
-                loss = self._losses[0] if self._losses and not context.no_losses else None
+                loss = self._tally.losses[0] if self._tally.losses and not context.no_losses else None
                 if line := startup.loss_mismatch(self._first_passes, loss):
                     say(line)
             self._first_passes = []
@@ -272,13 +265,9 @@ class Engine:
 
     def _end_step(self) -> None:
         with self._meter.running():
-            grads = [square for square in self._grads.values() if square is not None]
-            loss, square = (_total(parts, self.context.device) for parts in (self._losses, grads))
-            if loss is not None and len(self._losses) > 1:
-                loss = loss / len(self._losses)
-            step = Step(self.step, loss, square, self._scaled, self._learning_rate)
+            step = self._tally.close(self.step)
             self._roster.each(lambda monitor: monitor.end_step(step))
-            self._losses, self._grads, self._in_step = [], {}, False
+            self._in_step = False
         due = self._due()
         self.step += 1
         self._report(due)
@@ -363,7 +352,3 @@ class Engine:
     def _emit(self, records: Sequence[Record]) -> None:
         if self._outputs is not None and records:
             self._outputs.emit(records)
-
-
-def _total(parts: list[Tensor], device: torch.device) -> Tensor | None:
-    return sum(parts[1:], parts[0]).to(device, non_blocking=device.type != "cpu") if parts else None

@@ -21,7 +21,8 @@ def readable(state: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def stored_windows(roster: Roster) -> dict[str, Any]:
-    return {name_of(m): {name: window.stored() for name, window in roster.windows[m].items()} for m in roster.active}
+    kept = [monitor for monitor in roster.active if not monitor.reports_before_saving]
+    return {name_of(m): {name: window.stored() for name, window in roster.windows[m].items()} for m in kept}
 
 
 def restore_monitors(roster: Roster, state: dict[str, Any]) -> None:
@@ -29,7 +30,8 @@ def restore_monitors(roster: Roster, state: dict[str, Any]) -> None:
         name = name_of(monitor)
         if name in state.get("monitors", {}):
             monitor.load_state_dict(state["monitors"][name])
-        if roster.context.ranks.rank == 0:  # a saved window is the total of all ranks, however many there are now
+        # A saved window is the total of all ranks, however many there are now.
+        if roster.context.ranks.rank == 0 and not monitor.reports_before_saving:
             for key, window in state.get("windows", {}).get(name, {}).items():
                 roster.windows[monitor][key].restore(window)
 

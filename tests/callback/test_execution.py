@@ -109,6 +109,16 @@ def test_manual_optimization_with_two_optimizers(tmp_path):
             np.testing.assert_allclose(ours.per_step[name], theirs.per_step[name], rtol=1e-5)
 
 
+def test_an_optimizer_without_a_learning_rate(tmp_path):
+    from transformers import Adafactor
+
+    def adafactor(parameters, lr):
+        return Adafactor([{"params": parameters[:3]}, {"params": parameters[3:]}])
+
+    train_both(tmp_path, lambda: Lit(optimizer=adafactor), token_batches(2))
+    assert np.isnan(read_run(tmp_path).signals[0].per_step["learning_rate"]).all()
+
+
 _KEEPING_PRODUCTS = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
 CHECKPOINTING = {
     "reentrant": {"use_reentrant": True},

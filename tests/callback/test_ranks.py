@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_hstats import HStats, HStatsWarning, JumpNorms, SetupError, Tokens, read_run
 from lightning_hstats.model.runner import Runner
@@ -77,7 +77,8 @@ def test_ddp_spawn(tmp_path):
     for module, callbacks in zip(modules, ([], [HStats(monitors(2), probe=probe)]), strict=True):
         trainer(tmp_path / str(len(callbacks)), *callbacks, **options).fit(module, DataLoader(data, 2))
     assert_same_weights(*map(weights, modules))
-    trainer(tmp_path / "one", HStats(monitors(2), probe=probe)).fit(Lit(), DataLoader(data, 4))
+    shuffled = DistributedSampler(data, 1, 0)  # as Lightning's own sampler does
+    trainer(tmp_path / "one", HStats(monitors(2), probe=probe)).fit(Lit(), DataLoader(data, 4, sampler=shuffled))
     assert_same_scalars(tmp_path / "1", tmp_path / "one", rtol=2e-3)
 
 

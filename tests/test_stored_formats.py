@@ -1,0 +1,70 @@
+"""What a release stored opens in every later one. The files in `samples/` are never rewritten."""
+
+import json
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_hstats import (
+    Alert,
+    DecodingTrace,
+    HStats,
+    JumpNorms,
+    LayerJSD,
+    PositionLoss,
+    SpikeAlerts,
+    Trajectories,
+    read_run,
+)
+from lightning_hstats.records.codec import KINDS
+from tests.alerts.faults import BATCHES, Faulty
+from tests.support import reference
+from tests.support.models import GPT, Letters
+from tests.support.runs import fit
+
+FIRST = Path(__file__).parent / "samples/v1"
+
+
+def callback():
+    """The samples are of 112 steps of `Faulty([105], lr=0)` on the first 56 batches, saved before the end."""
+    monitors = [monitor(every_n_steps=110) for monitor in (JumpNorms, PositionLoss, LayerJSD)]
+    monitors += [
+        SpikeAlerts(every_n_steps=110),
+        Trajectories(axis="training", every_n_steps=55, max_tokens=4),
+        DecodingTrace(prompts=[[1, 2]], answers=[[3]], mask_id=0, length=2, every_n_steps=110),
+    ]
+    return HStats(monitors, tokenizer=Letters())
+
+
+def test_records_of_version_1():
+    run = read_run(FIRST)
+    assert {entry.kind for entry in run.entries} >= {"start", "scalars", "jumps", "loss", "jsd", "signals", "incident"}
+    assert all(type(entry.packed().get()) is KINDS[entry.kind] for entry in run.entries)
+    assert not run.skipped
+    reference.check_jsd(run.jsd[0], reference.gpt_readouts(GPT(), BATCHES[0][:, :-1]))
+    assert run.jumps[0].distance["token"].count.tolist() == [110 * 8 * 11] * 3
+    assert (run.paths[1].points.tolist(), run.decoding[0].predictions.shape) == ([54, 109], (1, 2, 2))
+    assert [(alert.step, alert.layer) for alert in SpikeAlerts().replay(run)] == [(105, 1)]
+
+
+def test_the_journal_and_the_saved_batch_of_version_1():
+    line = json.loads((FIRST / "alerts.jsonl").read_text())
+    stored = Alert(**{field.name: line[field.name] for field in fields(Alert) if field.name in line})
+    (alert,) = read_run(FIRST).alerts
+    assert (stored.step, stored.value, tuple(stored.text)) == (alert.step, alert.value, alert.text)
+    saved = json.loads((FIRST / "alert_batches" / Path(stored.batch_file).name).read_text())
+    assert saved["batches"][0]["ids"] == BATCHES[105 - 56][:, :-1].tolist()
+
+
+@pytest.mark.filterwarnings("error::lightning_hstats.errors.HStatsWarning")
+def test_a_checkpoint_with_state_of_version_1_goes_on(tmp_path):
+    checkpoint = FIRST / "step-112.ckpt"
+    assert torch.load(checkpoint, weights_only=True)["callbacks"]["HStats"]["version"] == 1
+    fit(tmp_path, Faulty([140], lr=0), BATCHES[:56], callback(), ckpt_path=checkpoint, max_epochs=3)
+    run = read_run(tmp_path)
+    assert run.run_id == read_run(FIRST).run_id
+    assert [alert.step for alert in run.alerts] == [140]  # too soon for a new baseline
+    assert run.losses[0].counts.sum() == (2 + 56) * 8 * 12
+    assert run.paths[-1].points.tolist() == [54, 109, 164, 167]
