@@ -1,8 +1,10 @@
 import logging
+from unittest.mock import Mock
 
 import pytest
 import torch
 
+from lightning_hstats import errors
 from tests.support.ranks import RankPool
 
 
@@ -27,6 +29,14 @@ def _skip_drawing(request, monkeypatch):
     """Drawing takes longer than most tests, so only those that look at figures do it."""
     if request.path.parent.name != "outputs" and not request.node.get_closest_marker("figures"):
         monkeypatch.setattr("lightning_hstats.outputs.stills.draw", lambda subject: None)
+
+
+@pytest.fixture(autouse=True)
+def _no_unexpected_warning(monkeypatch):
+    """A warning that the settings make an error is logged instead of raised, so look for it there."""
+    monkeypatch.setattr("lightning_hstats.errors.log", log := Mock(wraps=errors.log))
+    yield
+    assert not log.warning.call_args_list
 
 
 @pytest.fixture(scope="session")

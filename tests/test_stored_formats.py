@@ -4,7 +4,6 @@ import json
 from dataclasses import fields
 from pathlib import Path
 
-import pytest
 import torch
 
 from lightning_hstats import (
@@ -58,7 +57,6 @@ def test_the_journal_and_the_saved_batch_of_version_1():
     assert saved["batches"][0]["ids"] == BATCHES[105 - 56][:, :-1].tolist()
 
 
-@pytest.mark.filterwarnings("error::lightning_hstats.errors.HStatsWarning")
 def test_a_checkpoint_with_state_of_version_1_goes_on(tmp_path):
     checkpoint = FIRST / "step-112.ckpt"
     assert torch.load(checkpoint, weights_only=True)["callbacks"]["HStats"]["version"] == 1

@@ -45,7 +45,7 @@ class LayerJSD(Monitor):
         snapshot = JSDSnapshot(
             step=step,
             jsd=divergence.float().numpy(),
-            mean=summary["jsd"].numpy(),
+            mean=summary["jsd"].reshape(-1).numpy(),  # torchmetrics makes a scalar of one layer
             depth=settling_depth(divergence, self.threshold).numpy(),
             token_ids=ids.numpy(),
             rows=tokens.real.nonzero()[:, 0].cpu().numpy(),

@@ -37,6 +37,7 @@ from lightning_hstats.recorder.tally import Tally
 from lightning_hstats.records.base import Origin, Record, Scalars, Start
 
 _COST_EVERY = 50  # steps
+_MOST_IDLE = 10  # batches at the start
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +94,7 @@ class Engine:
         self._checked = self._prepared = self._in_step = self._closed = False
         self._error: Exception | None = None
         self._warned = False
+        self._idle_batches = 0
         self._first_passes: list[Pass] = []
         self._stored_probe: dict[str, Any] | None = earlier.get("probe")
         self._merged_windows: dict[str, Any] = earlier.get("windows", {})
@@ -146,6 +148,8 @@ class Engine:
         # Only now is it known how to call the model. A sharded one may be probed between steps alone.
         if not self._prepared and self._due() and not self._capture.sharding.gathers_parameters:
             self._capture.flush()
+            if "train" not in self._capture.examples and self._error is None:
+                return
             listening, self._capture.taps.listening = self._capture.taps.listening, False
             self._prepare()
             self._before_step()
@@ -165,6 +169,11 @@ class Engine:
                 self._tally.add_loss(loss)
             self.context.probe.forget()
         if not self._checked:
+            idle = loss is None and self._error is None and "train" not in self._capture.examples
+            if idle and self._idle_batches < _MOST_IDLE:  # the step skipped its batch, so there is nothing to go by yet
+                self._idle_batches += 1
+                self.step += not accumulating
+                return
             self._check()
         self._batch, self._unreported = None, set(self._roster.active)
         if not accumulating:

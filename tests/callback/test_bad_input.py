@@ -17,7 +17,7 @@ from lightning_hstats import (
 )
 from tests.support.checks import hook_count, our_threads
 from tests.support.models import GPT, WORDS, Lit, cross_entropy, token_batches
-from tests.support.runs import fit, scalars
+from tests.support.runs import fit, monitors, scalars
 
 
 @pytest.mark.parametrize(
@@ -100,6 +100,18 @@ def test_a_default_monitor_that_cannot_run_is_dropped_and_the_rest_go_on(tmp_pat
     assert any("LayerJSD is off" in str(each.message) and "forward_fn" in str(each.message) for each in warned)
     assert not read_run(tmp_path).jsd
     assert scalars(tmp_path)["hstats_loss/train/mean"][1] == pytest.approx(float(sum(module.losses) / 2))
+
+
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+def test_a_skipped_first_batch_is_no_error(tmp_path):
+    class Skipping(Lit):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) if batch_idx else None
+
+    fit(tmp_path, Skipping(), token_batches(3), HStats(monitors(1)))
+    assert (
+        scalars(tmp_path)["hstats_jump/step/count"] == scalars(tmp_path)["hstats_loss/train/tokens"] == {1: 48, 2: 48}
+    )
 
 
 def test_an_empty_batch_adds_nothing(tmp_path):

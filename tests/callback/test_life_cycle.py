@@ -69,7 +69,6 @@ def test_what_the_end_of_training_logged_is_not_counted_again(tmp_path, end):
     assert (steps.tolist(), tokens.tolist()) == ([2, 3, 5], [3 * 48, 48, 2 * 48])
 
 
-@pytest.mark.filterwarnings("error::lightning_hstats.errors.HStatsWarning")
 def test_a_resume_with_other_periods(tmp_path):
     fit(tmp_path / "first", Lit(), BATCHES, HStats(), saving(tmp_path, 3), enable_checkpointing=True, max_epochs=2)
     fit(tmp_path / "second", Lit(), BATCHES, HStats(monitors(2)), ckpt_path=tmp_path / "step=3.ckpt", max_epochs=2)

@@ -12,8 +12,6 @@ from lightning_hstats.demo.corpus import read_text
 from tests.outputs.events import values
 from tests.support.ranks import free_port
 
-pytestmark = pytest.mark.filterwarnings("error::lightning_hstats.errors.HStatsWarning")
-
 
 @pytest.fixture
 def run_example(pytestconfig, monkeypatch, tmp_path):

@@ -107,6 +107,10 @@ def test_blocks_in_any_container(tmp_path, holder):
     check_model(tmp_path, lambda: Lit(Held(holder)), token_batches(2), lambda model: (model.listed, model))
 
 
+def test_a_model_of_one_block(tmp_path):
+    check_model(tmp_path, lambda: Lit(GPT(layers=1)), token_batches(2), lambda model: (model.blocks, model))
+
+
 def test_a_model_that_is_one_sequential(tmp_path):
     def make():
         layers = [nn.Embedding(WORDS, 16), *(Block(16) for _ in range(3)), nn.LayerNorm(16), nn.Linear(16, WORDS)]
