@@ -13,11 +13,12 @@ from lightning_hstats import Recorder, SpikeAlerts
 from lightning_hstats.outputs import stills
 
 TRACES = Path(__file__).parent.parent / "traces"
-SEEDS = {"tune": ((0,), (0, 1)), "report": ((10, 11), (10, 11, 12))}  # of healthy and of faulted runs
+# Of the healthy runs, the faulted runs and the fine-tune.
+SEEDS = {"tune": ((0, 10, 11), (0, 1, 10, 11, 12), 0), "report": ((20, 21), (20, 21, 22), 10)}
 
 
 def runs(split: str) -> list[Run]:
-    healthy, faulted = SEEDS[split]
+    healthy, faulted, fine_tune = SEEDS[split]
     return [
         *(
             Run(scenario, model, seed)
@@ -25,9 +26,9 @@ def runs(split: str) -> list[Run]:
             for seed in seeds
             for scenario in scenarios
             for model in ("gpt", "llama")
-            if (scenario, model) != ("bad_rank", "llama") or seed == seeds[0]  # two processes start slowly
+            if (scenario, model) != ("bad_rank", "llama") or seed % 10 == 0  # two processes start slowly
         ),
-        Run("fine_tune", "distilgpt2", healthy[0]),
+        Run("fine_tune", "distilgpt2", fine_tune),
     ]
 
 

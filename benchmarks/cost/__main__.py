@@ -28,14 +28,14 @@ def apart(work):
 
 
 def small(scale):
-    arms = {"bare, again": (None, 500 // scale), "HStats()": (HStats, 1000 // scale)}
-    for monitor, steps in ((JumpNorms, 200), (PositionLoss, 200), (LayerJSD, 500), (SpikeAlerts, 200)):
+    arms = {"bare, again": (None, 300 // scale), "HStats()": (HStats, 600 // scale)}
+    for monitor, steps in ((JumpNorms, 150), (PositionLoss, 150), (LayerJSD, 500), (SpikeAlerts, 150)):
         arms[f"{monitor.__name__} alone"] = alone(monitor), steps // scale
-    compare("0.9M parameters", SMALL, arms | {name: (peer, max(50, 200 // scale)) for name, peer in PEERS.items()})
+    compare("0.9M parameters", SMALL, arms | {name: (peer, max(50, 150 // scale)) for name, peer in PEERS.items()})
 
 
 def large(scale):
-    compare("10.9M parameters", LARGE, {"bare, again": (None, 200 // scale), "HStats()": (HStats, 500 // scale)})
+    compare("10.9M parameters", LARGE, {"bare, again": (None, 100 // scale), "HStats()": (HStats, 300 // scale)})
 
 
 def validation(scale):
@@ -46,7 +46,7 @@ def validation(scale):
 
 def growth(scale):
     works = [scaling.snapshot, partial(scaling.peak_memory, False), partial(scaling.peak_memory, True)]
-    for work in (*works, partial(scaling.more_steps, 5000 // scale), scaling.more_work, scaling.log_size):
+    for work in (*works, partial(scaling.more_steps, 3000 // scale), scaling.more_work, scaling.log_size):
         apart(work)
 
 

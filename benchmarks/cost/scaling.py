@@ -58,7 +58,7 @@ def _own_seconds(callback):
     return callback._engine._meter.spent + callback._engine._capture.seconds
 
 
-def more_steps(steps=5000):
+def more_steps(steps=3000):
     stills.draw = lambda subject: None  # it follows the clock, not the steps
     callback, marks = HStats(), {}
 
@@ -89,7 +89,7 @@ def more_work():
         print(f"{name}: {statistics.mean(np.diff(marks)) * 1000:.2f} ms a step")
 
 
-def log_size(steps=500):
+def log_size(steps=200):
     """Histograms fill out with the tokens of a window, so the model is narrow and its batches are not."""
     stills.draw = lambda subject: None
     written = _fit(Size(blocks=32, width=32, rows=4, length=128), steps, HStats())

@@ -10,7 +10,7 @@ import numpy as np
 from lightning_hstats.alerts import features
 from lightning_hstats.alerts.drift import Trend
 from lightning_hstats.alerts.loud_tokens import LoudTokens
-from lightning_hstats.alerts.sudden import ARMED_AFTER, Baseline
+from lightning_hstats.alerts.sudden import ARMED_AFTER, LASTING, Baseline
 from lightning_hstats.records.alerts import Signals
 from lightning_hstats.records.base import Array
 
@@ -76,7 +76,7 @@ class Judge:
             ids = None if signals.largest_ids is None else signals.largest_ids[index]
             finding = self._examine(step, table[index], ids, tokens, rate, bool(scaled))
             if found and isinstance(last := found[-1], Finding) and last.raised_at == step - 1:
-                found[-1] = replace(last, lasts=finding is not None)
+                found[-1] = replace(last, lasts=last.lasts or finding is not None)
             found.extend(self._follow(finding))
         return found
 
@@ -129,10 +129,10 @@ class Judge:
             as_usual = not (features.by_layer(scores[0])[:, 0] > 1).any()
             self._loud.excuse(row, np.where(baseline.count > 0, baseline.level, np.inf), ids, learn=as_usual)
         scores = np.where(np.isnan(row) | (course.age < ARMED_AT), 0.0, scores)
-        finding = self._sudden(step, row, scores) if scores.max() > 1 else None
+        finding = self._sudden(step, row, scores) if scores.max() > 1 else self._lasting(step, row)
         baseline.stirring = (baseline.stirring + 1) * (scores.max(0) > _STIRRING)
         shifted = course.unusual >= PERSISTS_AFTER and not course.drifting
-        baseline.note_excursions(row, limits)
+        baseline.note(row, limits)
         if finding is None or course.unusual >= PERSISTS_AFTER:
             baseline.follow(row, limits[0], at_once=shifted)
             trend.add(step, row, course.age, warming_up=course.rate < math.inf)
@@ -149,14 +149,16 @@ class Judge:
         if column >= features.first_of(0):
             earlier = _earliest(best > _MOVED)
             column = earlier if features.named(earlier)[1] != features.named(column)[1] else column
-        signal, layer = features.named(column)
-        value, change = row[column], row[column] - self._baseline.level[column]
-        if signal == "gain" and layer is not None:  # told as the norm, against what the block before it led to expect
-            signal, value = "norm", row[features.first_of(layer)]
-        value, level = features.unscaled(signal, value), features.unscaled(signal, value - change)
         # What only just passes its limit may have been on its way for a few steps.
         onset = step - (min(int(self._baseline.stirring[column]), _LONGEST_RUN_UP) if best.max() < 3 else 0)
-        return Finding(onset, step, "spike" if change > 0 else "drop", signal, layer, value, level)
+        return _finding(onset, step, column, row, self._baseline.level)
+
+    def _lasting(self, step: int, row: Array) -> Finding | None:
+        level, scores = self._baseline.lasting(row)
+        over = (scores.max(0) * self.sensitivity > 1) & self._heeded
+        if self._course.age < ARMED_AT or not over.any():
+            return None
+        return replace(_finding(step - LASTING + 1, step, _earliest(over), row, level), lasts=True)
 
     def _drift(self, step: int, share: float) -> Finding | None:
         trend, baseline = self._trend, self._baseline
@@ -181,13 +183,21 @@ class Judge:
             return
         before = course.unusual
         course.drifting |= finding.kind == "drift"
-        course.calm, course.unusual = 0, before + (PERSISTS_AFTER if finding.kind == "drift" else 1)
+        course.calm, course.unusual = 0, before + (PERSISTS_AFTER if finding.kind == "drift" or finding.lasts else 1)
         new = not course.kinds or (finding.kind in self._always and finding.kind not in course.kinds)
         if raised := new and finding.kind not in self._ignore:
             course.kinds = (*course.kinds, finding.kind)
             yield finding
         if course.kinds and course.unusual >= PERSISTS_AFTER and (raised or before < PERSISTS_AFTER):
             yield Persists()
+
+
+def _finding(onset: int, step: int, column: int, row: Array, levels: Array) -> Finding:
+    (signal, layer), value, change = features.named(column), row[column], row[column] - levels[column]
+    if signal == "gain" and layer is not None:  # told as the norm, against what the block before it led to expect
+        signal, value = "norm", row[features.first_of(layer)]
+    value, level = features.unscaled(signal, value), features.unscaled(signal, value - change)
+    return Finding(onset, step, "spike" if change > 0 else "drop", signal, layer, value, level)
 
 
 def _earliest(marked: Array) -> int:

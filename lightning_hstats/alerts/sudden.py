@@ -7,14 +7,17 @@ import numpy as np
 from lightning_hstats.alerts import features
 from lightning_hstats.records.base import Array
 
-SIGMAS = 7.0
+SIGMAS, LASTING_SIGMAS = 7.0, 4.5
+LASTING = 4  # steps
 MARGIN = 1.5  # over the highest one-step excursion so far
 ARMED_AFTER = 64  # values of a feature
 
 # The least change that counts, however steady a signal is. What has no entry is not judged in that direction.
-_EITHER_WAY = {"norm": 1.3, "jump": 1.5, "gain": 1.12}
+_EITHER_WAY = {"norm": 1.3, "jump": 1.5, "gain": 1.2}
 _RISE = _EITHER_WAY | {"loss": 1.25, "grad_norm": 20, "norm_max": 2.5, "jump_max": 2.5, "first_norm": 2.5}
-_FALL = _EITHER_WAY | {"loss": 4}
+_FALL = _EITHER_WAY
+# The same for a change that lasts. One odd batch can do as much, but not several in a row.
+_LASTING_RISE, _LASTING_FALL = {"gain": 1.05}, {"gain": 1.05, "loss": 4}
 _LEVEL_STEPS, _NOISE_STEPS, _EXCURSION_STEPS = 4, 128, 2000  # how long each is remembered
 _LARGEST, _FIRST = map(features.PER_LAYER.index, ("norm_max", "first_norm"))
 _SETTLING = 16  # the first values of a run teach no excursion
@@ -23,16 +26,19 @@ _SETTLING = 16  # the first values of a run teach no excursion
 class Baseline:
     """Per feature, a level, its noise, and its largest excursions. Row 0 of a pair is upwards and row 1 downwards."""
 
-    ARRAYS = ("count", "level", "variance", "excursion", "previous", "stirring")
+    ARRAYS = ("count", "level", "variance", "excursion", "previous", "before", "stirring")
 
     def __init__(self, layers: int) -> None:
         width = features.first_of(layers)
         self.count, self.level, self.variance = np.zeros((3, width))
         self.stirring = np.zeros(width)  # the latest steps in a row that came near a limit
         self.excursion = np.zeros((2, width))
-        self.previous = np.full((2, width), np.nan)  # the last two rows, oldest first
-        logs = ({name: math.log(factor) for name, factor in each.items()} for each in (_RISE, _FALL))
-        self._least = np.stack([features.by_signal(each, layers) for each in logs])
+        self.previous = np.full((LASTING - 1, width), np.nan)  # the last rows, oldest first
+        self.before = np.full((LASTING - 1, 2, width), np.nan)  # the level and the variance that each of them met
+        self._least, self._least_lasting = (
+            np.log([features.by_signal(each, layers) for each in pair])
+            for pair in ((_RISE, _FALL), (_LASTING_RISE, _LASTING_FALL))
+        )
 
     def limits(self) -> Array:
         """``[2, features]``: how far above and below its level a value may lie."""
@@ -43,14 +49,22 @@ class Baseline:
         np.maximum(first, levels[:, _LARGEST] - levels[:, _FIRST] + math.log(_RISE["norm_max"]), out=first)
         return limits
 
-    def note_excursions(self, row: Array, limits: Array) -> None:
+    def lasting(self, row: Array) -> tuple[Array, Array]:
+        """The level from before the last `LASTING` rows, and ``[2, features]``: how many limits all lie beyond it."""
+        (level, variance), rows = self.before[0], np.concatenate([self.previous, row[None]])
+        limits = np.maximum(LASTING_SIGMAS * np.sqrt(variance), self._least_lasting)
+        scores = np.array([rows.min(0) - level, level - rows.max(0)]) / limits
+        return level, np.where(self.count >= ARMED_AFTER, np.fmax(scores, 0), 0.0)
+
+    def note(self, row: Array, limits: Array) -> None:
         """Take in every row, in which NaN is not measured."""
-        before, middle = self.previous
+        before, middle = self.previous[-2:]
         # A trend has no excursion. One that alerted counts as just at the limit, so only one that recurs is learnt.
         into, out_of = middle - before, middle - row
         height = np.minimum([np.minimum(into, out_of), -np.maximum(into, out_of)], limits)
         self.excursion = np.fmax(self.excursion * (1 - 1 / _EXCURSION_STEPS), height * (self.count > _SETTLING))
-        self.previous = np.stack([middle, row])
+        self.previous[:-1], self.before[:-1] = self.previous[1:], self.before[1:]
+        self.previous[-1], self.before[-1] = row, (self.level, self.variance)
 
     def follow(self, row: Array, limits: Array, *, at_once: bool) -> None:
         """Move level and noise towards a row. One odd row moves them little, unless ``at_once``."""

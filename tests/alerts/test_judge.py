@@ -50,9 +50,14 @@ def test_growth_and_noise_raise_nothing(seed):
     assert alerts(healthy(3000, seed)) == []
 
 
-@pytest.mark.parametrize(("factor", "kind"), [(3, "spike"), (1.15, "spike"), (0.3, "drop"), (0, "drop")])
+@pytest.mark.parametrize(("factor", "kind"), [(3, "spike"), (1.25, "spike"), (0.3, "drop"), (0, "drop")])
 def test_one_alert_names_the_onset_and_the_first_block(factor, kind):
     assert alerts(scale(healthy(), slice(200, 203), factor, 2)) == [(200, kind, "norm", 2)]
+
+
+def test_a_small_change_in_one_block_alerts_only_if_it_lasts():
+    assert alerts(scale(healthy(), slice(200, 202), 1.08, 2)) == []
+    assert alerts(scale(healthy(), slice(200, None), 1.08, 2)) == [(200, "spike", "norm", 2)]
 
 
 def test_rules_are_armed_at_step_100():
@@ -145,7 +150,7 @@ def test_sensitivity_and_ignore():
     signals.per_step["loss"][200] *= 2
     assert alerts(signals, sensitivity=0.1) == alerts(signals, ignore=["spike"]) == []
     assert alerts(signals, ignore=LAYERED) == [(200, "spike", "loss", None)]
-    assert alerts(scale(healthy(), 200, 1.06, 2), sensitivity=2)[0] == (200, "spike", "norm", 2)
+    assert alerts(scale(healthy(), 200, 1.13, 2), sensitivity=2)[0] == (200, "spike", "norm", 2)
 
 
 @pytest.mark.parametrize("seed", range(3))
