@@ -42,8 +42,8 @@ def timed(work, *arguments):
     return time.perf_counter() - start
 
 
-def move(frame):
-    frame.get_by_role("slider").press("PageDown")
+def move(frame, key):
+    frame.get_by_role("slider").press(key)
     frame.wait_for_function("document.querySelector('.cards').ariaBusy === 'false'", polling="raf")
 
 
@@ -65,7 +65,9 @@ def main():
             )
             assert frame.locator("tbody tr").count() == STEPS // 1000
             for view in ("Jumps", "Loss by position", "Layer JSD"):
-                first, moves = timed(board.show, frame, view), [timed(move, frame) for _ in range(9)]
+                first = timed(board.show, frame, view)
+                move(frame, "End")
+                moves = [timed(move, frame, "PageDown") for _ in range(9)]
                 print(
                     f"{view}: opens in {first:.2f} s; a move takes {statistics.median(moves):.2f} to {max(moves):.2f} s"
                 )
