@@ -4,7 +4,9 @@ import os
 import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from lightning_hstats.dashboard.plots import RUN_COLOURS
@@ -109,16 +111,21 @@ _cache = _Cache()
 def fields(entries: Iterable[Entry], *paths: str) -> list[tuple[Any, ...]]:
     """A row per readable record: its entry, then its values at dotted paths. Nothing else is decoded."""
     rows = []
-    for entry in entries:
-        values = _cache.get((entry, paths))
-        if values is None:
-            try:
-                packed = entry.packed()
-                values = _cache.add((entry, paths), tuple(packed.get(*path.split(".")) for path in paths))
-            except (RecordError, OSError) as error:
-                entry.skip(error)
-                continue
-        rows.append((entry, *values))
+    for file, together in groupby(entries, lambda entry: entry.file):
+        with ExitStack() as streams:
+            stream = None
+            for entry in together:
+                values = _cache.get((entry, paths))
+                if values is None:
+                    try:
+                        # Opening a file costs more than reading a record. Read-ahead would fetch a remote one whole.
+                        stream = stream or streams.enter_context(file.fs.open(file.path, "rb", cache_type="none"))
+                        packed = entry.packed(stream)
+                        values = _cache.add((entry, paths), tuple(packed.get(*path.split(".")) for path in paths))
+                    except (RecordError, OSError) as error:
+                        entry.skip(error)
+                        continue
+                rows.append((entry, *values))
     return rows
 
 

@@ -152,7 +152,8 @@ class Packed:
                 if value is None or key not in value:
                     return None
                 hint = _required(hint)
-                value, hint = value[key], _hints(hint)[key] if get_origin(hint) is None else get_args(hint)[1]
+                container, inner = _parts(hint)
+                value, hint = value[key], inner[1] if container else _hints(hint)[key]
             self._decoded_size = 0
             return self._build(value, hint)
 
@@ -162,7 +163,7 @@ class Packed:
         hint = _required(hint)
         if hint == Array:
             return self._array(*value)
-        container, inner = get_origin(hint), get_args(hint)
+        container, inner = _parts(hint)
         if container in (dict, Mapping):
             return {inner[0](key): self._build(item, inner[1]) for key, item in value.items()}
         if container in (tuple, list):
@@ -189,6 +190,11 @@ class Packed:
 def _hints(kind: Any) -> dict[str, Any]:
     hints = get_type_hints(kind)
     return {field.name: hints[field.name] for field in fields(kind)}
+
+
+@cache
+def _parts(hint: Any) -> tuple[Any, tuple[Any, ...]]:
+    return get_origin(hint), get_args(hint)
 
 
 @cache

@@ -39,8 +39,12 @@ class Entry:
     stop: int
     blob: bytes | None  # if it is kept in memory
 
-    def packed(self) -> Packed:
-        return Packed(self.blob or self.file.fs.cat_file(self.file.path, self.start, self.stop))
+    def packed(self, stream: IO[bytes] | None = None) -> Packed:
+        """``stream`` is the record's file, if that is open already."""
+        if stream is None:
+            return Packed(self.blob or self.file.fs.cat_file(self.file.path, self.start, self.stop))
+        stream.seek(self.start)
+        return Packed(stream.read(self.stop - self.start))
 
     def skip(self, error: Exception) -> None:
         """Note that this record turned out to be unreadable."""
