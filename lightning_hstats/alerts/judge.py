@@ -11,11 +11,10 @@ from lightning_hstats.alerts import features
 from lightning_hstats.alerts.drift import Trend
 from lightning_hstats.alerts.loud_tokens import LoudTokens
 from lightning_hstats.alerts.sudden import ARMED_AFTER, LASTING, Baseline
-from lightning_hstats.records.alerts import Signals
+from lightning_hstats.records.alerts import ARMED_AT, Signals
 from lightning_hstats.records.base import Array
 
 KINDS = ("spike", "drop", "drift", "non_finite")
-ARMED_AT = 100  # steps judged
 PERSISTS_AFTER = 8  # unusual steps in one incident
 _OVER_AFTER = (10, 100)  # usual steps in a row that end a passing and a persistent incident
 _MOST_OVERFLOWS = 32  # in a row; a loss scaler halves its scale on each

@@ -8,7 +8,7 @@ import numpy as np
 from lightning_hstats.dashboard.cards import Card, Choices
 from lightning_hstats.dashboard.runs import Logs, Shown
 from lightning_hstats.dashboard.views import decoding, incident, jumps, layers, loss, overview, trajectories
-from lightning_hstats.records.alerts import plain
+from lightning_hstats.records.alerts import Incident, plain
 
 TABS = {
     "overview": overview,
@@ -26,7 +26,7 @@ def index(logs: Logs) -> dict[str, Any]:
     return {
         "revision": logs.revision,
         "views": [[name, view.TITLE] for name, view in TABS.items()],
-        "runs": [{"key": r.key, "label": r.label, "colour": r.colour, "abandoned": r.run is None} for r in logs.runs],
+        "runs": [_named(run) | {"abandoned": run.run is None, "alerts": len(run.of(Incident))} for run in logs.runs],
         "skipped": logs.skipped,
         "empty": None if logs.runs else logs.why_empty,
     }
@@ -46,13 +46,17 @@ def page(name: str, runs: Sequence[Shown], query: Mapping[str, str]) -> dict[str
 
 def drawn(card: Card, draw: bool = True) -> dict[str, Any]:
     """A card as the browser gets it."""
-    run = card.run and {"key": card.run.key, "label": card.run.label, "colour": card.run.colour}
+    run = card.run and _named(card.run)
     try:
         with np.errstate(all="ignore"):  # a broken run's zeros and NaNs become gaps
             content = card.draw() if draw else None
     except Exception as error:
         content = {"note": _failure(error)}
     return {"title": card.title, "run": run, "wide": card.wide, "content": content}
+
+
+def _named(run: Shown) -> dict[str, Any]:
+    return {"key": run.key, "label": run.label, "colour": run.colour}
 
 
 def _failure(error: Exception) -> str:

@@ -9,13 +9,14 @@ import fsspec
 
 from lightning_hstats.dashboard import pages, plots, summary
 from lightning_hstats.dashboard.plugin import asset
-from lightning_hstats.dashboard.runs import Logs
+from lightning_hstats.dashboard.runs import Logs, Shown
 from lightning_hstats.dashboard.views import incident
 from lightning_hstats.records.alerts import Alert, headline, plain
 
 DEFAULT_OUTPUT = "hstats_report.html"
 SUMMARY_VERSION = 1
 
+_KEPT_CONTROLS = ("split", "axis")  # they choose between records, so a run may show under one choice alone
 _PRINTED_ALERTS = 5
 _DRAWN_ALERTS = 100  # of each run; the later ones keep their text and their facts
 
@@ -72,7 +73,12 @@ def write_report(logdir: str, output: str | None, as_json: bool) -> int:
 def html(logs: Logs) -> str:
     """Every view of every run at its latest snapshot, with nothing left to fetch."""
     runs = [run for run in logs.runs if run.run]
-    views: dict[str, dict[str, Any]] = {name: pages.page(name, runs, {}) | {"controls": []} for name in pages.TABS}
+    views = {}
+    for name in pages.TABS:
+        views[name] = _still(name, runs, {})
+        for control in views[name]["controls"]:
+            others = [value for value, _ in control["options"] if value != control["value"]]
+            views |= {f"{name} {value}": _still(name, runs, {control["name"]: value}) for value in others}
     incidents = {}
     for run in runs:
         for count, (entry, alert, abandoned) in enumerate(summary.alerts_of(run)):
@@ -83,6 +89,11 @@ def html(logs: Logs) -> str:
     index["views"] = [view for view in index["views"] if views[view[0]]["cards"]]
     data = plots.to_json({"index": index, "views": views, "incidents": incidents}).replace("<", "\\u003c")
     return _PAGE.format(style=asset("style.css"), plotly=asset("plotly.min.js"), app=asset("index.js"), data=data)
+
+
+def _still(name: str, runs: list[Shown], query: dict[str, str]) -> dict[str, Any]:
+    page = pages.page(name, runs, query)
+    return page | {"controls": [control for control in page["controls"] if control["name"] in _KEPT_CONTROLS]}
 
 
 def _verdict(facts: dict[str, Any]) -> str:

@@ -5,11 +5,18 @@ from typing import Any
 
 from lightning_hstats.dashboard.plots import number
 from lightning_hstats.dashboard.runs import Shown, fields
-from lightning_hstats.records.alerts import Alert, Incident, Signals, headline, plain
+from lightning_hstats.records.alerts import ARMED_AT, Alert, Incident, Signals, headline, plain
 from lightning_hstats.records.base import Start
 from lightning_hstats.records.events import Entry
 from lightning_hstats.records.jsd import JSDSnapshot
 from lightning_hstats.records.loss import LossCurve, PowerLaw
+
+_WITHOUT_ALERTS = {
+    "healthy": "No alerts.",
+    "warming_up": f"No non-finite values. Spikes, drops and drift are judged from the {ARMED_AT}th step on.",
+    "incomplete": "No alerts among the records that could be read, but some could not.",
+    "unwatched": "Not judged: SpikeAlerts has logged nothing.",
+}
 
 
 def alerts_of(run: Shown) -> list[tuple[Entry, Alert, bool]]:
@@ -34,7 +41,7 @@ def summarise(run: Shown) -> dict[str, Any]:
         "run": run.label,
         "run_id": run.history.entries[0].origin.run_id,
         "name": run.history.entries[0].origin.name,
-        "status": "alerts" if kept else "healthy" if run.of(Signals) else "unwatched",
+        "status": "alerts" if kept else _status_without_alerts(run),
         "last_step": max((entry.step for entry in run.history.entries if entry.kind != Start.KIND), default=None),
         "restarts": max(len(starts) - 1, 0),
         "blocks": len(starts[-1].blocks) if starts else None,
@@ -51,6 +58,16 @@ def summarise(run: Shown) -> dict[str, Any]:
     }
 
 
+def _status_without_alerts(run: Shown) -> str:
+    signals = run.of(Signals)
+    if run.run and run.run.skipped:
+        return "incomplete"
+    if not signals:
+        return "unwatched"
+    first = next((int(steps[0]) for _, steps in fields(signals[:1], "steps")), signals[0].step)
+    return "healthy" if signals[-1].step - first + 1 >= ARMED_AT else "warming_up"
+
+
 def verdict(summary: dict[str, Any]) -> str:
     """Is the run healthy, in a sentence."""
     alerts, abandoned = summary["alerts"], summary["abandoned_alerts"]
@@ -58,7 +75,7 @@ def verdict(summary: dict[str, Any]) -> str:
         first = headline(Alert(**alerts[0]))
         said = f"1 alert: {first}." if len(alerts) == 1 else f"{len(alerts):,} alerts. The first: {first}."
     else:
-        said = "No alerts." if summary["status"] == "healthy" else "Not judged: SpikeAlerts has logged nothing."
+        said = _WITHOUT_ALERTS[summary["status"]]
     return said + (f" {len(abandoned):,} abandoned by a rollback." if abandoned else "")
 
 

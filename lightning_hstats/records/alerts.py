@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from lightning_hstats.records.base import Array, Record
 
+ARMED_AT = 100  # steps judged before any alert but `non_finite` is raised
+
 
 @dataclass(frozen=True, kw_only=True)
 class Alert:

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect
@@ -162,7 +163,7 @@ def test_it_follows_a_run_from_nothing_under_a_prefix_and_the_python_loader(page
         frame = board.open_tab(page, address)
         expect(frame.get_by_role("status")).to_contain_text("lightning-hstats demo")
         logs.write(tmp_path / "live", [logs.start(), logs.signals(49)])
-        expect(frame.locator(".verdict")).to_have_text("No alerts.")
+        expect(frame.locator(".verdict")).to_contain_text("No non-finite values. Spikes, drops and drift are judged")
         logs.write(tmp_path / "live", [logs.signals(99)], spoil=lambda blob: blob[:6] + b"\x63\x00" + blob[8:])
         path = logs.write(tmp_path / "live", [made_up.incident(120), logs.signals(149)])
         path.write_bytes(path.read_bytes()[:-100])
@@ -178,3 +179,26 @@ def test_the_report_needs_nothing_but_its_file(page, logdir, tmp_path):
     check_alert(page)
     page.get_by_role("button", name="Close").click()
     check_views(page)
+
+
+def test_the_report_keeps_every_axis(page, tmp_path):
+    for axis in ("depth", "recurrence"):
+        logs.write(tmp_path / axis, [logs.start(), replace(made_up.paths(), axis=axis)], axis)
+    assert cli.main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")]) == 0
+    page.goto((tmp_path / "report.html").as_uri())
+    board.show(page, "Trajectories")
+    for axis in ("recurrence", "depth"):
+        page.get_by_label("Along", exact=True).select_option(axis)
+        expect(page.locator("h2").first).to_contain_text(f"Paths along {axis}")
+
+
+def test_an_older_run_is_shown_once_it_has_an_alert(page, site, tmp_path):
+    for index in range(6):
+        logs.write(tmp_path / f"run{index}", [logs.start(time=1.0 + index), logs.signals(49)], str(index))
+    with board.tensorboard(tmp_path, site=site) as address:
+        frame = board.open_tab(page, address)
+        expect(frame.locator(".verdict")).to_have_count(4)
+        logs.write(tmp_path / "run0", [made_up.incident(120)], "0")
+        expect(frame.locator(".verdict").first).to_contain_text("1 alert: spike at step 120")
+        expect(frame.get_by_role("checkbox", name="run0")).to_be_checked()
+        page.goto("about:blank")

@@ -64,7 +64,7 @@ def test_the_report_gives_a_verdict_and_json(tmp_path, capsys):
     logs.write(
         tmp_path / "bad", [logs.start(), *logs.snapshots(199), made_up.incident(factor=np.inf, value=np.inf)], "a"
     )
-    logs.write(tmp_path / "good\x1b[2J", [logs.start(time=2.0), *logs.snapshots(49)], "b")
+    logs.write(tmp_path / "good\x1b[2J", [logs.start(time=2.0), logs.signals(49), *logs.snapshots(99)], "b")
     assert cli.main(["report", str(tmp_path), "-o", str(tmp_path / "out.html")]) == 0
     printed = capsys.readouterr().out
     for part in (
@@ -78,6 +78,14 @@ def test_the_report_gives_a_verdict_and_json(tmp_path, capsys):
     bad, good = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["runs"]
     assert (bad["status"], good["status"], bad["alerts"][0]["step"]) == ("alerts", "healthy", 150)
     assert (good["loss"]["val"]["fit"]["alpha"], good["deep_thinking_ratio"]) == (0.47, 0.2)
+
+
+def test_a_run_is_not_called_healthy_where_that_is_not_known(tmp_path, capsys):
+    logs.write(tmp_path / "short", [logs.start(), logs.signals(49)], "a")
+    logs.write(tmp_path / "damaged", [logs.start(time=2.0), logs.signals(49), logs.signals(99)], "b")
+    logs.write(tmp_path / "damaged", [made_up.incident(90)], "b", spoil=lambda blob: blob[:6] + b"\x63\x00" + blob[8:])
+    assert cli.main(["report", str(tmp_path), "--json"]) == 0
+    assert [run["status"] for run in json.loads(capsys.readouterr().out)["runs"]] == ["warming_up", "incomplete"]
 
 
 def test_a_directory_without_runs_gets_a_message(tmp_path, capsys):

@@ -40,7 +40,11 @@ export function renderReport({ index, views, incidents }) {
   const dark = matchMedia("(prefers-color-scheme: dark)");
   dark.onchange = () => setTheme(dark.matches);
   setTheme(dark.matches);
-  const page = async (query) => incidents[query.get("alert")] ?? views[query.get("view")];
+  const page = async (query) => {
+    if (query.has("alert")) return incidents[query.get("alert")];
+    const view = query.get("view");
+    return views[`${view} ${query.get(views[view].controls[0]?.name)}`] ?? views[view];
+  };
   return new App({ live: false, index: async () => index, page }).refresh();
 }
 
@@ -48,6 +52,7 @@ class App {
   view = "overview";
   choices = new Map();
   ticked = new Map();
+  alerted = new Set();
   runs = [];
 
   constructor(source) {
@@ -131,6 +136,11 @@ class App {
     const main = this.runs.filter((run) => !run.abandoned);
     const newest = this.source.live ? main.slice(-TICKED_AT_FIRST) : main;
     for (const run of this.runs) if (!this.ticked.has(run.key)) this.ticked.set(run.key, newest.includes(run));
+    // A run is ticked when its first alert is seen, so that the overview hides none unasked.
+    for (const run of main.filter((run) => run.alerts && !this.alerted.has(run.key))) {
+      this.alerted.add(run.key);
+      this.ticked.set(run.key, true);
+    }
     this.runList.hidden = this.runs.length < 2;
     this.runList.ariaLabel = "Runs";
     sync(this.runList, this.runs, (run) => run.key, (run) => {
@@ -140,7 +150,10 @@ class App {
         this.draw();
       };
       return make("label", {}, box, runName(run));
-    }).forEach((label, i) => label.lastChild.replaceWith(runName(this.runs[i])));
+    }).forEach((label, i) => {
+      label.firstChild.checked = this.ticked.get(this.runs[i].key);
+      label.lastChild.replaceWith(runName(this.runs[i]));
+    });
   }
 
   showSkipped(messages) {

@@ -97,6 +97,8 @@ def signals_figure(signals: Signals, alert: Alert | None = None) -> plots.Figure
         wide = bool(finite.size and finite.min() > 0 and finite.max() > 10 * finite.min())
         domain = [max(tops[row] - weights[row] / weights.sum() + 0.04, 0), tops[row]]
         axes[f"yaxis{panel[1:]}"] = plots.axis(label.replace(" ", "<br>", 1), log=wide, domain=domain, nticks=5)
+        if finite.size and finite.min() == finite.max() > 0:  # Plotly would pad a constant by 1 either way
+            axes[f"yaxis{panel[1:]}"]["range"] = [0, 2 * float(finite.max())]
     broken = [np.isinf(values).reshape(len(signals.steps), -1).any(1) for values in measured.values() if values.size]
     for step in signals.steps[np.any(broken, axis=0)][:50] if broken else ():
         band = {"x0": step - 0.5, "x1": step + 0.5, "yref": "paper", "y0": 0, "y1": 1, "line": {"width": 0}}

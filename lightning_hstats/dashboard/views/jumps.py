@@ -58,7 +58,7 @@ def _cdfs(records: Mapping[Shown, Jumps], measure: str, chosen: int) -> Content:
             traces.append(plots.line(floor, [0, 1], name, plots.GREY, dash="dashdot", mode="lines"))
     share = plots.axis("share of values", range=[-0.02, 1.02], tickformat=".0%")
     return {
-        "figure": plots.figure(traces, plots.axis(measure.replace("_", " "), log=True), share),
+        "figure": plots.figure(traces, plots.axis(measure.replace("_", " "), log=True, nticks=5), share),
         "note": " ".join(notes),
     }
 
