@@ -35,6 +35,11 @@ def settling_step(holds: Tensor) -> Tensor:
 
 
 def commit_step(committed: Tensor, answers: Tensor) -> Tensor:
-    """``[prompts]``: the last step that commits a token of the answer."""
+    """``[prompts]``: the last step that commits a token of the answer, if all of them are committed.
+
+    >>> commit_step(torch.tensor([[[1, 0], [0, 1]], [[1, 0], [0, 0]]]).bool(), torch.ones(2, 2)).tolist()
+    [2, 0]
+    """
     touches = (committed & (answers[:, None] >= 0)).any(2)
-    return (touches * torch.arange(1, touches.shape[1] + 1, device=touches.device)).amax(1)
+    whole = (committed.any(1) | (answers < 0)).all(1)
+    return (touches * torch.arange(1, touches.shape[1] + 1, device=touches.device)).amax(1) * whole

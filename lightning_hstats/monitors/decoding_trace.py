@@ -47,7 +47,7 @@ class DecodingTrace(Monitor):
         *,
         prompts: Sequence[Text] | Tensor,
         answers: Sequence[Text] | Tensor | None = None,
-        answer_start: int | Sequence[int] = 0,
+        answer_start: int | Sequence[int] | Tensor = 0,
         every_n_steps: int = 500,
         mask_id: int | None = None,
         length: int = 32,
@@ -61,7 +61,8 @@ class DecodingTrace(Monitor):
         super().__init__(every_n_steps=every_n_steps)
         self.prompts = _texts("prompts", prompts)
         self.answers = None if answers is None else _texts("answers", answers)
-        starts = answer_start if isinstance(answer_start, Sequence) else [answer_start] * len(self.prompts)
+        given = answer_start.tolist() if isinstance(answer_start, Tensor) else answer_start
+        starts = given if isinstance(given, Sequence) else [given] * len(self.prompts)
         self.answer_starts = [whole_number("answer_start", start, least=0) for start in starts]
         self.mask_id = None if mask_id is None else whole_number("mask_id", mask_id, least=0)
         self.length = whole_number("length", length)
