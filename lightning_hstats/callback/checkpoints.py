@@ -20,11 +20,14 @@ class CheckpointGuard:
     def __init__(self, trainer: pl.Trainer, engine: Engine) -> None:
         self._trainer, self._engine = trainer, engine
         self._undo: list[tuple[Any, str, _Wrapper]] = []
+        self._removals: dict[str, tuple[int, Callable[[], None]]] = {}  # by path: the step, and how to remove it
         self._wrap(trainer, "save_checkpoint", self._save)
         for callback in trainer.checkpoint_callbacks:
             for method in _REPLACING:
                 if hasattr(callback, method):
                     self._wrap(callback, method, self._replace)
+            if engine.context.may_stop and hasattr(callback, "_remove_checkpoint"):
+                self._wrap(callback, "_remove_checkpoint", self._remove_later)
 
     def remove(self) -> None:
         for owner, method, wrapper in reversed(self._undo):
@@ -35,6 +38,7 @@ class CheckpointGuard:
                 if current.replaced is not None:
                     setattr(owner, method, current.replaced)
         self._undo = []
+        self._remove_replaced(self._engine.step + 1)
 
     def _wrap(self, owner: Any, method: str, around: Callable[..., None]) -> None:
         wrapper = _Wrapper(getattr(owner, method), vars(owner).get(method), around)
@@ -55,12 +59,26 @@ class CheckpointGuard:
         self._settle()
         known, path = self._engine.context.checkpoints, os.fspath(filepath)
         known[:] = [*(entry for entry in known if entry[1] != path), (self._engine.step - 1, path)][-_REMEMBERED:]
+        self._removals.pop(path, None)
         save(filepath, *args, **kwargs)
 
     def _replace(self, replace: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._settle()
         if not self._engine.context.stop:
+            self._remove_replaced(self._engine.step)
             replace(*args, **kwargs)
+
+    def _remove_later(self, remove: Callable[..., None], trainer: pl.Trainer, filepath: Any) -> None:
+        """No step has run on the weights that were just saved, so the last update may have ruined them unseen."""
+        self._removals[os.fspath(filepath)] = (self._engine.step, lambda: remove(trainer, filepath))
+
+    def _remove_replaced(self, before: int) -> None:
+        if self._engine.context.stop or self._trainer.interrupted:
+            return
+        for path, (step, remove) in list(self._removals.items()):
+            if step < before:
+                del self._removals[path]
+                remove()
 
 
 class _Wrapper:

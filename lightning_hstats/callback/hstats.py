@@ -75,7 +75,7 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
             document_end_id=document_end_id,
         )
         self._state: dict[str, Any] = {}
-        self._loaded = False
+        self._before_load: dict[str, Any] | None = None  # the state that a checkpoint's has just replaced
         self._engine: Engine | None = None
         self._guard: CheckpointGuard | None = None
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
@@ -94,7 +94,7 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         return self._engine.saved() if self._engine is not None else self._state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._state, self._loaded = readable(state_dict), True
+        self._before_load, self._state = self._state, readable(state_dict)
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
         self._open(trainer)
@@ -152,7 +152,9 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         self._open(trainer).end_batch()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        self._open(trainer).end_evaluation(None if trainer.sanity_checking else facts.logger_step(trainer))
+        engine = self._open(trainer)
+        step = facts.logger_step(trainer) if trainer.state.fn == "fit" else engine.step
+        engine.end_evaluation(None if trainer.sanity_checking else step)
         if trainer.state.fn != "fit":
             self._close(trainer)
 
@@ -174,8 +176,13 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         if self._engine is not None:
             return self._engine
         step, stage = facts.logger_step(trainer), getattr(trainer.state.fn, "value", "fit")
-        if stage == "fit" and not self._loaded and self._state.get("step", 0) != step:
+        before, self._before_load = self._before_load, None
+        if stage == "fit" and before is None and self._state.get("step", 0) != step:
             self._state = {}  # left by another run
+        if stage != "fit" and before and before.get("run_id") == self._state.get("run_id"):
+            self._state = before  # an older checkpoint is only evaluated, and training may go on
+        if stage != "fit":  # a Trainer that has not trained is at step 0, whichever checkpoint it evaluates
+            step = step or self._state.get("step", 0)
         log_dir = self._log_dir
         if trainer.fast_dev_run and log_dir is None:  # type: ignore[attr-defined]
             self._scratch = tempfile.TemporaryDirectory(prefix="hstats-rehearsal-")
@@ -202,7 +209,6 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
             loggers=target.loggers,
             earlier=self._state,
         )
-        self._loaded = False
         if stage == "fit":
             self._guard = CheckpointGuard(trainer, self._engine)
         return self._engine

@@ -30,6 +30,7 @@ class Context:
     checkpoints: list[tuple[int, str]] = field(default_factory=list)  # (last step in it, path), oldest first
     causal: bool = True  # each position sees only those before it; known once `check` is called
     no_losses: str | None = None  # why `Pass.losses` is missing in training; known once `check` is called
+    may_stop: bool = False  # set it in `start`: replaced checkpoints are then kept a while longer
     stop: bool = False  # set it in `report`, on all ranks alike, to end training
 
 

@@ -85,6 +85,7 @@ class SpikeAlerts(Monitor):
         self._readings, self._recent, self._judge = Readings(), Recent(), self._new_judge()
         self._window = SignalWindow(self.every_n_steps).to(context.device)
         self._count = 0
+        context.may_stop |= bool(self.stop_on)
         self._delivery = Delivery(
             context.directory, context.origin, context.say, self.on_alert, self._notifier, self.notify_on
         )
@@ -179,13 +180,11 @@ class SpikeAlerts(Monitor):
             place = {name: place[name] for name in ("rank", "host") if name in place}
         if finding.signal == "grad_norm" and self.context.ranks.size > 1:  # gradients are already merged over ranks
             place = {name: place[name] for name in ("epoch", "batch_idx") if name in place}
-        return replace(
-            _alert(finding),
-            **place,
-            learning_rate=rate,
-            checkpoint=last_checkpoint(self.context.checkpoints, finding.step),
-            summary=culprit.summary(finding, evidence, rate / rates[0] if rate and rates[0] > 0 else 1.0),
-        )
+        summary = culprit.summary(finding, evidence, rate / rates[0] if rate and rates[0] > 0 else 1.0)
+        checkpoint = last_checkpoint(self.context.checkpoints, finding.step)
+        if finding.lasts is not False and (finding.step - 1, checkpoint) in self.context.checkpoints:
+            summary += " The last checkpoint holds the weights that this step ran on, so an older one is safer."
+        return replace(_alert(finding), **place, learning_rate=rate, checkpoint=checkpoint, summary=summary)
 
 
 def _alert(finding: Finding) -> Alert:

@@ -139,10 +139,27 @@ def test_a_stop_costs_no_good_checkpoint(tmp_path, saving):
     options = {"enable_checkpointing": True, "max_epochs": 50}
     (alert,) = watch(tmp_path, module, saver, batches=BATCHES[:4], trainer=options, stop_on="non_finite")
     assert len(module.losses) == 12
-    assert sorted(path.name for path in (tmp_path / "kept").iterdir()) == ["last.ckpt", "step=8.ckpt"]
-    for path in (tmp_path / "kept").iterdir():
-        assert torch.load(path, weights_only=True)["global_step"] == 8
+    kept = {path.name: torch.load(path, weights_only=True)["global_step"] for path in (tmp_path / "kept").iterdir()}
+    assert kept == {"last.ckpt": 8, "step=8.ckpt": 8, "step=4.ckpt": 4}
     assert torch.load(alert.checkpoint, weights_only=True)["global_step"] == 8
+
+
+def test_a_ruinous_update_just_before_a_save_costs_no_good_checkpoint(tmp_path):
+    def ruin(trainer, _module, optimizer):
+        optimizer.param_groups[0]["lr"] = math.nan if trainer.global_step == 11 else 1e-3
+
+    others = LambdaCallback(on_before_optimizer_step=ruin), ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=4)
+    (alert,) = watch(tmp_path, Lit(), *others, trainer={"enable_checkpointing": True}, stop_on="non_finite")
+    saved = {path.name: torch.load(path, weights_only=True)["state_dict"] for path in tmp_path.glob("*.ckpt")}
+    finite = {name: all(t.isfinite().all() for t in state.values()) for name, state in saved.items()}
+    assert finite == {"step=8.ckpt": True, "step=12.ckpt": False}
+    assert "an older one is safer" in alert.summary
+
+
+def test_replaced_checkpoints_are_gone_when_training_ends_well(tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=4)
+    watch(tmp_path, Lit(), saver, batches=BATCHES[:12], trainer={"enable_checkpointing": True}, stop_on="non_finite")
+    assert [path.name for path in tmp_path.glob("*.ckpt")] == ["step=12.ckpt"]
 
 
 def test_a_stop_does_not_wait_for_min_epochs(tmp_path):

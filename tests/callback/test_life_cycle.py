@@ -205,3 +205,16 @@ def test_a_killed_run_opens_up_to_its_last_whole_record(tmp_path, pytestconfig):
     assert [record.step for record in run.jumps] == list(range(len(run.jumps)))
     reference.of_gpt(GPT(), token_batches(1)).check_jumps(run.jumps[-1])
     assert not run.skipped
+
+
+def test_an_older_checkpoint_is_evaluated_at_its_step_and_within_its_run(tmp_path):
+    batches, module = token_batches(4), Lit()
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+    first = fit(tmp_path, module, batches, HStats(), saver, max_epochs=2, enable_checkpointing=True)
+    older = {"ckpt_path": tmp_path / "step=4.ckpt", "weights_only": True, "verbose": False}
+    first.test(module, loader(batches), **older)
+    first.fit_loop.max_epochs = 3
+    first.fit(module, loader(batches))
+    trainer(tmp_path, HStats()).validate(Lit(), loader(batches), **older)
+    curves = [(curve.split, curve.step) for curve in read_run(tmp_path).losses if curve.split != "test"]
+    assert curves == [("val", 4), ("train", 7), ("train", 11)]
