@@ -149,7 +149,7 @@ def _same(first: Tensor, second: Tensor) -> bool:
 
 
 def _holds_labels(name: str, tensor: Tensor, layout: Layout) -> bool:
-    if last_name(name) in ("labels", "shift_labels", "targets", "target", "y"):
+    if last_name(name) in tokens.LABEL_NAMES:
         return True
     if layout.targets is None or not (counted := layout.targets >= 0).any():
         return False

@@ -21,7 +21,7 @@ from lightning_hstats.model.reader import Findings, Reader
 from lightning_hstats.model.seen import Layout, Pass
 from lightning_hstats.model.sharding import Sharding, is_distributed
 from lightning_hstats.model.taps import Taps
-from lightning_hstats.model.tokens import Tokens, could_be_ids, find_ids
+from lightning_hstats.model.tokens import Tokens, could_be_ids, cut_like, find_ids, holds_embeddings
 from lightning_hstats.model.tree import unwrapped, within
 
 _CACHE = re.compile(r"past|^(kv_)?cache$|^input_pos$")
@@ -162,7 +162,9 @@ class Capture:
 
     def _entry(self) -> int | None:
         """The open call that is the model's: the innermost that includes the head, but not inside FSDP's gathering."""
-        sites = sorted(site for site, (call, _) in self._calls.items() if find_ids(tensors_in(call.arguments)))
+        calls = {site: tensors_in(call.arguments) for site, (call, _) in sorted(self._calls.items())}
+        sites = [site for site, tensors in calls.items() if find_ids(tensors)]
+        sites = sites or [site for site, tensors in calls.items() if holds_embeddings(tensors)]
         head = self.parts.head
         gathering = [site for site in sites if self.sharding.gathers_in(self._forwards[site].module)]
         whole = [site for site in sites if head and within(head, self.parts.callers[site])]
@@ -176,6 +178,8 @@ class Capture:
         self._skipping = not counts or bool(cached and not self._training)
         if self._skipping:
             return
+        # A call on embeddings cannot be repeated: they would be those of older weights.
+        repeatable = call if find_ids(arguments) else None
         for other, _ in self._calls.values():  # a mask may be made on the way down, and labels kept further up
             if other is not call:
                 arguments |= {name: t for name, t in tensors_in(other.arguments).items() if name not in arguments}
@@ -185,8 +189,9 @@ class Capture:
             self._given = self.reader.given(self._batch, states.device)
         batch = tensors_in(self._batch)
         ids, ids_time_first = self._ids(states, arguments, batch)
-        layout = self.reader.read(ids, arguments, batch, self._findings, given=self._given, time_first=self._time_first)
-        opened = OpenPass(layout, call, site, self._time_first, ids_time_first)
+        share = cut_like(batch, ids)
+        layout = self.reader.read(ids, arguments, share, self._findings, given=self._given, time_first=self._time_first)
+        opened = OpenPass(layout, repeatable, site, self._time_first, ids_time_first)
         if self._training and self._boundaries is not None:
             opened.pair_up(self._boundaries)
         if self._pass is not None and not self._training:

@@ -40,7 +40,7 @@ class Findings:
             return "no labels line up with the ids that the model was given"
         unexplained = self.label_like - {name.removesuffix(".T") for name, _ in self.fitted}
         if self.from_own_ids and unexplained:
-            return f"`{min(unexplained)}` looks like labels, but holds neither the ids nor the next ids"
+            return f"`{min(unexplained)}` looks like labels, but lines up with neither the ids nor the next ids"
         if self.label_like and not self.telling:
             return "every row repeats one id, so the label shift cannot be told"
         return None
@@ -99,7 +99,10 @@ class Reader:
         else:
             others = {name: t for name, t in batch.items() if all(t is not known for known in arguments.values())}
             sources = arguments | {f"batch.{name}".rstrip("."): tensor for name, tensor in others.items()}
-            targets, marks_ignored = self._targets(ids, labels.label_candidates(sources, ids, time_first), findings)
+            candidates = labels.label_candidates(sources, ids, time_first)
+            targets, marks_ignored = self._targets(ids, candidates, findings)
+            if findings.open:
+                findings.label_like |= labels.unplaced_labels(sources, candidates)
 
         if mask is not None:
             real, padding = mask[1].to(ids.device), f"from `{mask[0]}`"

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lightning_hstats.model.nested import last_name
-from lightning_hstats.model.tokens import IGNORED, could_be_ids
+from lightning_hstats.model.tokens import IGNORED, LABEL_NAMES, could_be_ids
 
 UNKNOWN = IGNORED - 1  # counts as little as an ignored target, but says nothing about padding
 _NOT_LABELS = re.compile(r"mask|position|pos_ids|input_pos|type_ids|segment_ids|doc(ument)?_ids|seq_idx")
@@ -45,6 +45,17 @@ def label_candidates(tensors: dict[str, Tensor], ids: Tensor, time_first: bool) 
                 if len(view) == rows and abs(view.shape[1] - time) <= 1:
                     found[key] = view
     return found
+
+
+def unplaced_labels(tensors: dict[str, Tensor], candidates: dict[str, Tensor]) -> set[str]:
+    """Tensors that mark ignored targets, if no labels of the ids' shape are there. Waits for the device."""
+    if any(last_name(name) in LABEL_NAMES for name in candidates):
+        return set()
+    return {
+        name
+        for name, tensor in tensors.items()
+        if could_be_ids(tensor) and not {name, f"{name}.T"} & candidates.keys() and (tensor == IGNORED).any()
+    }
 
 
 def next_token_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: set[Reading]) -> Choice | None:

@@ -12,6 +12,7 @@ from lightning_hstats.model.nested import last_name
 IGNORED = -100
 MASK_NAME = re.compile(r"(attention|attn|pad|padding|input|src)_mask$|^mask$")
 POSITION_NAME = re.compile(r"(position|pos)_ids$|^positions$|^input_pos$")
+LABEL_NAMES = ("labels", "shift_labels", "targets", "target", "y")
 _LOSS_NAME = re.compile(r"loss|label|target|completion|assistant")
 
 
@@ -36,7 +37,32 @@ def find_ids(tensors: dict[str, Tensor]) -> str | None:
         for name, tensor in tensors.items()
         if could_be_ids(tensor) and not MASK_NAME.search(last_name(name)) and not POSITION_NAME.search(last_name(name))
     ]
+    if holds_embeddings(tensors):
+        names = [name for name in names if last_name(name) not in LABEL_NAMES]
     return min(names, key=lambda n: (last_name(n) != "input_ids", bool(_LOSS_NAME.search(n))), default=None)
+
+
+def holds_embeddings(tensors: dict[str, Tensor]) -> bool:
+    return any("emb" in last_name(name) and tensor.ndim == 3 for name, tensor in tensors.items())
+
+
+def cut_like(batch: dict[str, Tensor], ids: Tensor) -> dict[str, Tensor]:
+    """Where ``ids`` are a slice of one of the batch's tensors: the same slice of the others."""
+    rows, time = ids.shape
+    for whole in batch.values():
+        if whole.ndim != 2 or (whole.dtype, whole.device) != (ids.dtype, ids.device) or whole.stride(0) < 1:
+            continue
+        row, column = divmod((ids.data_ptr() - whole.data_ptr()) // ids.element_size(), whole.stride(0))
+        if 0 <= row <= len(whole) - rows and column + time <= whole.shape[1] and ids.stride(1) == whole.stride(1) == 1:
+            # One spare column is the label shift, which is worked out from the values.
+            columns = slice(column, column + time) if whole.shape[1] - time > 1 else slice(None)
+            if rows == len(whole) and columns == slice(None):
+                break
+            return {
+                name: tensor[row : row + rows, columns] if tensor.shape == whole.shape else tensor
+                for name, tensor in batch.items()
+            }
+    return batch
 
 
 def find_mask(tensors: dict[str, Tensor], ids: Tensor, *, any_name: bool) -> tuple[str, Tensor] | None:

@@ -31,6 +31,7 @@ from lightning_hstats.monitors.base import Context, Monitor
 from lightning_hstats.outputs import Outputs
 from lightning_hstats.outputs.console import say
 from lightning_hstats.recorder import startup, state
+from lightning_hstats.recorder.loss_check import LossCheck
 from lightning_hstats.recorder.meter import Meter
 from lightning_hstats.recorder.roster import Roster, name_of
 from lightning_hstats.recorder.tally import Tally
@@ -95,7 +96,7 @@ class Engine:
         self._error: Exception | None = None
         self._warned = False
         self._idle_batches = 0
-        self._first_passes: list[Pass] = []
+        self._loss_check = LossCheck()
         self._stored_probe: dict[str, Any] | None = earlier.get("probe")
         self._merged_windows: dict[str, Any] = earlier.get("windows", {})
         self._unreported: set[Monitor] = set()
@@ -139,6 +140,7 @@ class Engine:
             if self._prepared:
                 self._before_step()
         self._batch = batch
+        self._loss_check.begin(wanted=self.context.ranks.rank == 0 and (not self._checked or bool(self._due())))
         self._capture.begin(batch, "train", epoch, batch_idx)
 
     def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
@@ -175,6 +177,8 @@ class Engine:
                 self.step += not accumulating
                 return
             self._check()
+        comparable = loss is not None and not self.context.no_losses
+        self._loss_check.compare(self.step, self._tally.losses[-1] if comparable else None)
         self._batch, self._unreported = None, set(self._roster.active)
         if not accumulating:
             self._end_step()
@@ -201,8 +205,8 @@ class Engine:
         return [m for m in self._roster.active if self._host.rehearsal or (self.step + 1) % m.every_n_steps == 0]
 
     def _deliver(self, seen: Pass) -> None:
-        if not self._checked and seen.split == "train":
-            self._first_passes.append(seen)
+        if seen.split == "train":
+            self._loss_check.add(seen)
         if not self._capture.sharding.repeats_tokens:
             if seen.tokens.ids.device.type == "mps":
                 seen = with_tensors(seen, lambda _, tensor: tensor.cpu())
@@ -255,10 +259,6 @@ class Engine:
             if context.ranks.rank == 0:
                 names = [name_of(monitor) for monitor in self._roster.active]
                 say(startup.summary(context, capture, names, "JumpNorms" in names and not self._boundaries))
-                loss = self._tally.losses[0] if self._tally.losses and not context.no_losses else None
-                if line := startup.loss_mismatch(self._first_passes, loss):
-                    say(line)
-            self._first_passes = []
 
     def _before_step(self) -> None:
         due = [monitor for monitor in self._due() if type(monitor).before_step is not Monitor.before_step]

@@ -2,15 +2,12 @@
 
 from typing import Any
 
-import torch
-
 from lightning_hstats.errors import SetupError
 from lightning_hstats.model import probe_batch
 from lightning_hstats.model.calls import Template
 from lightning_hstats.model.capture import Capture
 from lightning_hstats.model.nested import describe
 from lightning_hstats.model.runner import Runner
-from lightning_hstats.model.seen import Pass
 from lightning_hstats.monitors.base import Context
 
 
@@ -86,21 +83,13 @@ def summary(context: Context, capture: Capture, monitors: list[str], segments_lo
     if probe.usable and probe.batch is not None:
         read.append(f"probe: {int(probe.tokens.real.sum())} tokens of {probe.batch.source}")
     lines = [f"found {', '.join(found)}", "; ".join(read), f"{', '.join(monitors)} write to {context.directory}"]
+    if probe.usable and probe.readout.way is None and parts.head:
+        lines.append(
+            "the last block's output does not give the model's logits. If the residual is added outside the blocks, "
+            "norms, jumps and alerts are those of the branches, not of the residual stream"
+        )
     if context.vocabulary.tokenizer is None:
         lost = "tokens show as ids" + (", and there are no segment jumps" if segments_lost else "")
         lines.append(f"no tokenizer, so {lost}: pass `tokenizer=`")
     title = f"HStats[{context.origin.name}]" if context.origin.name else "HStats"
     return "\n".join(f"{title}: {line}" for line in lines)
-
-
-def loss_mismatch(passes: list[Pass], loss: torch.Tensor | None) -> str | None:
-    """A line for when the step's own loss is not the curve's mean: a loss mask that we cannot see would show here."""
-    if len(passes) != 1 or loss is None or passes[0].losses is None or passes[0].tokens.targets is None:
-        return None
-    ours, theirs = float(passes[0].losses[passes[0].tokens.targets >= 0].mean()), float(loss)
-    if not abs(ours - theirs) > 0.02 * abs(theirs):
-        return None
-    return (
-        f"HStats: the first batch's mean cross-entropy is {ours:.3f}, and the step's own loss {theirs:.3f}. Weights or "
-        "extra terms explain that; if the step uses other targets, pass `batch_fn`."
-    )

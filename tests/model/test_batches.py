@@ -1,5 +1,8 @@
 """However documents are laid out in a batch, they give the statistics of the documents alone."""
 
+import re
+
+import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -9,7 +12,7 @@ from tests.support import families, reference
 from tests.support.checks import BOUNDARIES, of_documents, train_both
 from tests.support.families import family
 from tests.support.models import GPT, Lit, cross_entropy, token_batches
-from tests.support.runs import fit, monitors
+from tests.support.runs import assert_same_scalars, fit, monitors
 
 END = 49
 DOCUMENTS = [
@@ -150,3 +153,61 @@ def test_a_loss_mask_that_cannot_be_seen_is_pointed_out(tmp_path, caplog):
     module = Lit(GPT(), lambda model, batch: cross_entropy(model(batch[:, :-1])[:, -1:], batch[:, -1:]))
     fit(tmp_path, module, token_batches(1), HStats())
     assert "if the step uses other targets, pass `batch_fn`" in caplog.text
+
+
+def test_an_ignored_id_is_pointed_out_once_the_model_has_learnt(tmp_path, caplog):
+    def loss(model, batch):
+        return torch.nn.functional.cross_entropy(model(batch[:, :-1]).transpose(1, 2), batch[:, 1:], ignore_index=0)
+
+    module = Lit(GPT(), loss, lr=0.3)
+    for parameter in module.model.head.parameters():
+        torch.nn.init.zeros_(parameter)
+    fit(tmp_path, module, [padded(DOCUMENTS, 0)] * 20, HStats(monitors(5)))
+    assert re.findall(r"at step (\d+), a batch's mean cross-entropy", caplog.text) == ["4"]
+
+
+CHAT_LABELS = [torch.cat([torch.full((3,), -100), ids[3:]]) for ids in DOCUMENTS]
+CHATS = with_mask(0, "right") | {"labels": padded(CHAT_LABELS, -100)}
+
+
+def of_chats(blocks, forward):
+    return of_documents(blocks, forward, [(ids, each[1:]) for ids, each in zip(DOCUMENTS, CHAT_LABELS, strict=True)])
+
+
+def in_pieces(*pieces):
+    def loss(model, batch):
+        return sum(cross_entropy(model(batch["input_ids"][at])[:, :-1], batch["labels"][at][:, 1:]) for at in pieces)
+
+    return Lit(GPT(), loss)
+
+
+@pytest.mark.parametrize("pieces", [[np.s_[:, :13]], [np.s_[:2], np.s_[2:]], [np.s_[:1, :13], np.s_[1:, :10]]])
+def test_labels_and_mask_are_cut_as_the_step_cuts_the_ids(tmp_path, pieces):
+    wide = {name: torch.nn.functional.pad(t, (0, 5), value=-100 * (name == "labels")) for name, t in CHATS.items()}
+    train_both(tmp_path, lambda: in_pieces(*pieces), [wide] * 2)
+    model = GPT()
+    check(tmp_path, of_chats(model.blocks, model))
+
+
+def test_labels_of_copied_rows_are_not_replaced_by_the_next_ids(tmp_path):
+    with pytest.warns(HStatsWarning, match="no loss curve: `batch.labels` looks like labels"):
+        fit(tmp_path, in_pieces([0, 2], [1, 3]), [CHATS], HStats())
+    assert not read_run(tmp_path).losses
+
+
+def on_embeddings(model, batch):
+    embeddings = model.get_input_embeddings()(batch["input_ids"])
+    return model(inputs_embeds=embeddings, attention_mask=batch["attention_mask"], labels=batch["labels"]).loss
+
+
+def test_a_call_on_embeddings_is_read_but_not_repeated(tmp_path):
+    with pytest.warns(HStatsWarning, match="Pass `forward_fn"):
+        fit(tmp_path, Lit(family(), on_embeddings, lr=0), [CHATS], HStats())
+    of_chats(*families.parts(family())).check_loss(read_run(tmp_path).losses[0], rtol=1e-4)
+
+
+def test_with_forward_fn_a_call_on_embeddings_gives_what_ids_give(tmp_path):
+    callback = HStats(monitors(), forward_fn=lambda module, t: module.model(t.ids, attention_mask=t.mask).logits)
+    fit(tmp_path / "embeddings", Lit(family(), on_embeddings), [CHATS] * 4, callback)
+    fit(tmp_path / "ids", Lit(family()), [CHATS] * 4, HStats(monitors()))
+    assert_same_scalars(tmp_path / "embeddings", tmp_path / "ids")

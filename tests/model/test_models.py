@@ -352,3 +352,16 @@ def test_litgpt_with_its_collator_and_chunked_logits(tmp_path):
         token_batches(2),
         lambda model: (model.transformer.h, model),
     )
+
+
+def test_a_residual_that_is_added_outside_the_blocks_is_pointed_out(tmp_path, caplog):
+    class Outside(GPT):
+        def forward(self, ids):
+            states = self.embed(ids)
+            for block in self.blocks:
+                states = states + block(states)
+            return self.head(self.norm(states))
+
+    with pytest.warns(HStatsWarning, match="LayerJSD is off"):
+        fit(tmp_path, Lit(Outside()), token_batches(1), HStats())
+    assert "those of the branches, not of the residual stream" in caplog.text
