@@ -163,8 +163,10 @@ def test_it_follows_a_run_from_nothing_under_a_prefix_and_the_python_loader(page
         frame = board.open_tab(page, address)
         expect(frame.get_by_role("status")).to_contain_text("lightning-hstats demo")
         logs.write(tmp_path / "live", [logs.start(), logs.signals(49)])
-        expect(frame.locator(".verdict")).to_contain_text("No non-finite values. Spikes, drops and drift are judged")
-        logs.write(tmp_path / "live", [logs.signals(99)], spoil=lambda blob: blob[:6] + b"\x63\x00" + blob[8:])
+        expect(frame.locator(".verdict")).to_have_text(
+            "No non-finite values. Spikes, drops and drift are judged from the 100th step on."
+        )
+        logs.write(tmp_path / "live", [logs.signals(99)], spoil=logs.as_version_99)
         path = logs.write(tmp_path / "live", [made_up.incident(120), logs.signals(149)])
         path.write_bytes(path.read_bytes()[:-100])
         expect(frame.locator(".verdict")).to_contain_text("1 alert: spike at step 120")

@@ -83,7 +83,7 @@ def test_the_report_gives_a_verdict_and_json(tmp_path, capsys):
 def test_a_run_is_not_called_healthy_where_that_is_not_known(tmp_path, capsys):
     logs.write(tmp_path / "short", [logs.start(), logs.signals(49)], "a")
     logs.write(tmp_path / "damaged", [logs.start(time=2.0), logs.signals(49), logs.signals(99)], "b")
-    logs.write(tmp_path / "damaged", [made_up.incident(90)], "b", spoil=lambda blob: blob[:6] + b"\x63\x00" + blob[8:])
+    logs.write(tmp_path / "damaged", [made_up.incident(90)], "b", spoil=logs.as_version_99)
     assert cli.main(["report", str(tmp_path), "--json"]) == 0
     assert [run["status"] for run in json.loads(capsys.readouterr().out)["runs"]] == ["warming_up", "incomplete"]
 

@@ -86,16 +86,21 @@ def test_an_end_of_text_token_splits_documents_only_as_document_end_id(tmp_path,
     check(tmp_path, expected)
 
 
+CHAT_LABELS = [torch.cat([torch.full((3,), -100), ids[3:]]) for ids in DOCUMENTS]
+CHATS = with_mask(0, "right") | {"labels": padded(CHAT_LABELS, -100)}
+
+
+def of_chats(blocks, forward):
+    return of_documents(blocks, forward, [(ids, each[1:]) for ids, each in zip(DOCUMENTS, CHAT_LABELS, strict=True)])
+
+
 def test_an_ignored_prompt_is_context_but_has_no_loss(tmp_path):
-    labels = [torch.cat([torch.full((3,), -100), ids[3:]]) for ids in DOCUMENTS]
-    batch = with_mask(0, "right") | {"labels": padded(labels, -100)}
-    module = train_both(tmp_path, lambda: Lit(family()), [batch] * 2)
-    documents = [(ids, targets[1:]) for ids, targets in zip(DOCUMENTS, labels, strict=True)]
-    run = check(tmp_path, of_documents(*families.parts(family()), documents))
+    module = train_both(tmp_path, lambda: Lit(family()), [CHATS] * 2)
+    run = check(tmp_path, of_chats(*families.parts(family())))
     assert run.losses[0].positions[0] == 3
     assert run.losses[0].mean == pytest.approx(float(module.losses[0]), rel=1e-5)
     snapshot = run.jsd[0]
-    supervised = torch.cat([(targets.roll(-1) >= 0) for targets in labels]).numpy()
+    supervised = torch.cat([(targets.roll(-1) >= 0) for targets in CHAT_LABELS]).numpy()
     assert snapshot.supervised_settling_depth == pytest.approx(snapshot.depth[supervised].mean() / 3)
 
 
@@ -164,14 +169,6 @@ def test_an_ignored_id_is_pointed_out_once_the_model_has_learnt(tmp_path, caplog
         torch.nn.init.zeros_(parameter)
     fit(tmp_path, module, [padded(DOCUMENTS, 0)] * 20, HStats(monitors(5)))
     assert re.findall(r"at step (\d+), a batch's mean cross-entropy", caplog.text) == ["4"]
-
-
-CHAT_LABELS = [torch.cat([torch.full((3,), -100), ids[3:]]) for ids in DOCUMENTS]
-CHATS = with_mask(0, "right") | {"labels": padded(CHAT_LABELS, -100)}
-
-
-def of_chats(blocks, forward):
-    return of_documents(blocks, forward, [(ids, each[1:]) for ids, each in zip(DOCUMENTS, CHAT_LABELS, strict=True)])
 
 
 def in_pieces(*pieces):

@@ -27,6 +27,10 @@ def write(directory, records, run_id="run", branch="first", spoil=None):
     return path
 
 
+def as_version_99(blob):
+    return blob[:6] + b"\x63\x00" + blob[8:]
+
+
 def start(step=0, parent=None, time=1.0):
     return replace(made_up.START, step=step, parent=parent, time=time)
 
