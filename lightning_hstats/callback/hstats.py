@@ -177,12 +177,13 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
             return self._engine
         step, stage = facts.logger_step(trainer), getattr(trainer.state.fn, "value", "fit")
         before, self._before_load = self._before_load, None
-        if stage == "fit" and before is None and self._state.get("step", 0) != step:
-            self._state = {}  # left by another run
-        if stage != "fit" and before and before.get("run_id") == self._state.get("run_id"):
-            self._state = before  # an older checkpoint is only evaluated, and training may go on
-        if stage != "fit":  # a Trainer that has not trained is at step 0, whichever checkpoint it evaluates
+        if stage != "fit":
+            if before and before.get("run_id") == self._state.get("run_id"):
+                self._state = before  # an older checkpoint is only evaluated, and training may go on
+            # A Trainer that has not trained is at step 0, whichever checkpoint it evaluates.
             step = step or self._state.get("step", 0)
+        elif before is None and self._state.get("step", 0) != step:
+            self._state = {}  # left by another run
         log_dir = self._log_dir
         if trainer.fast_dev_run and log_dir is None:  # type: ignore[attr-defined]
             self._scratch = tempfile.TemporaryDirectory(prefix="hstats-rehearsal-")

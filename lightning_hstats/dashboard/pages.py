@@ -8,7 +8,7 @@ import numpy as np
 from lightning_hstats.dashboard.cards import Card, Choices
 from lightning_hstats.dashboard.runs import Logs, Shown
 from lightning_hstats.dashboard.views import decoding, incident, jumps, layers, loss, overview, trajectories
-from lightning_hstats.records.alerts import Incident, plain
+from lightning_hstats.records.alerts import plain
 
 TABS = {
     "overview": overview,
@@ -26,7 +26,7 @@ def index(logs: Logs) -> dict[str, Any]:
     return {
         "revision": logs.revision,
         "views": [[name, view.TITLE] for name, view in TABS.items()],
-        "runs": [_named(run) | {"abandoned": run.run is None, "alerts": len(run.of(Incident))} for run in logs.runs],
+        "runs": [_named(run) | {"abandoned": run.run is None, "alerts": run.alert_count} for run in logs.runs],
         "skipped": logs.skipped,
         "empty": None if logs.runs else logs.why_empty,
     }

@@ -6,11 +6,12 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
 from lightning_hstats.dashboard.plots import RUN_COLOURS
-from lightning_hstats.records.alerts import plain
+from lightning_hstats.records.alerts import Incident, plain
 from lightning_hstats.records.base import Record
 from lightning_hstats.records.codec import RecordError
 from lightning_hstats.records.events import Entry, LogDirectory
@@ -31,6 +32,11 @@ class Shown:
 
     def of(self, kind: type[Record], series: str | None = None) -> list[Entry]:
         return [entry for entry in self.history.of(kind) if series in (None, entry.series)]
+
+    @cached_property
+    def alert_count(self) -> int:
+        """Kept, since the tab asks on every poll."""
+        return len(self.history.of(Incident))
 
 
 class Logs:

@@ -91,7 +91,9 @@ class Capture:
             split = self._place[0]
             if split not in self.examples:
                 batch = tensors_in(self._batch)
-                self.examples[split] = Example(done.call, done.layout, batch, done.time_first, self._autocast)
+                # A call on embeddings cannot be repeated: they would be those of older weights.
+                call = done.call if done.call and find_ids(tensors_in(done.call.arguments)) else None
+                self.examples[split] = Example(call, done.layout, batch, done.time_first, self._autocast)
             self.on_pass(done.finished(*self._place))
 
     def end(self) -> None:
@@ -178,8 +180,6 @@ class Capture:
         self._skipping = not counts or bool(cached and not self._training)
         if self._skipping:
             return
-        # A call on embeddings cannot be repeated: they would be those of older weights.
-        repeatable = call if find_ids(arguments) else None
         for other, _ in self._calls.values():  # a mask may be made on the way down, and labels kept further up
             if other is not call:
                 arguments |= {name: t for name, t in tensors_in(other.arguments).items() if name not in arguments}
@@ -191,7 +191,7 @@ class Capture:
         ids, ids_time_first = self._ids(states, arguments, batch)
         share = cut_like(batch, ids)
         layout = self.reader.read(ids, arguments, share, self._findings, given=self._given, time_first=self._time_first)
-        opened = OpenPass(layout, repeatable, site, self._time_first, ids_time_first)
+        opened = OpenPass(layout, call, site, self._time_first, ids_time_first)
         if self._training and self._boundaries is not None:
             opened.pair_up(self._boundaries)
         if self._pass is not None and not self._training:

@@ -15,7 +15,7 @@ from lightning_hstats.model.seen import Layout, Pass
 @dataclass
 class OpenPass:
     layout: Layout
-    call: Call | None  # None where no module is called with the ids
+    call: Call | None  # None where the step runs the model's parts itself
     site: int | None  # of that call
     time_first: bool  # the states are [time, batch, width]
     ids_time_first: bool

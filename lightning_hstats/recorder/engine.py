@@ -177,8 +177,10 @@ class Engine:
                 self.step += not accumulating
                 return
             self._check()
-        comparable = loss is not None and not self.context.no_losses
-        self._loss_check.compare(self.step, self._tally.losses[-1] if comparable else None)
+        if self._loss_check.pending:
+            with self._meter.running(waits=True):
+                comparable = loss is not None and not self.context.no_losses
+                self._loss_check.compare(self.step, self._tally.losses[-1] if comparable else None)
         self._batch, self._unreported = None, set(self._roster.active)
         if not accumulating:
             self._end_step()

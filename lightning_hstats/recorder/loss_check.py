@@ -13,6 +13,10 @@ class LossCheck:
         self._passes: list[Pass] | None = None
         self._told = False
 
+    @property
+    def pending(self) -> bool:
+        return self._passes is not None
+
     def begin(self, *, wanted: bool) -> None:
         self._passes = [] if wanted and not self._told else None
 
@@ -21,7 +25,7 @@ class LossCheck:
             self._passes.append(seen)
 
     def compare(self, step: int, loss: Tensor | None) -> None:
-        """Waits for the device, if the batch was wanted."""
+        """Waits for the device."""
         passes, self._passes = self._passes or [], None
         if len(passes) != 1 or loss is None or passes[0].losses is None or passes[0].tokens.targets is None:
             return
