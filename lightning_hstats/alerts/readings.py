@@ -2,12 +2,15 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import groupby
 from math import prod
+from operator import attrgetter
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_hstats.model.backlog import Backlog
 from lightning_hstats.model.seen import Pass, Step
 from lightning_hstats.records.base import Array
 
@@ -33,23 +36,26 @@ class PassReading:
     peak_ids: Array  # [LARGEST, layers]
 
     def __init__(self, seen: Pass, same_layers: int | None) -> None:
-        assert seen.norms is not None
-        assert seen.distances is not None
         tokens = seen.tokens
         self.epoch, self.batch_idx, self.order = seen.epoch, seen.batch_idx, seen.order
         self.same_layers = same_layers  # how many leading layers ran as in the pass before, if not all
         self.size, self.time = tokens.ids.numel(), tokens.ids.shape[1]
-        self.ids: Tensor | None = tokens.ids.clone()  # a loader may reuse its buffer
+        self.ids: Tensor | None = tokens.ids
         self.real: Tensor | None = tokens.real
         self.losses = None if seen.losses is None or tokens.targets is None else (seen.losses, tokens.targets)
 
-        # A first token is often huge, and so is the jump away from it. A jump of zero has no logarithm.
-        masks = torch.stack([tokens.follows, tokens.follows & (tokens.position > 1), tokens.real ^ tokens.follows])
-        values = torch.stack([seen.norms, torch.maximum(seen.distances, seen.norms * 0.01), seen.norms])
-        values = torch.where(masks[:, None], values, 0)  # [LARGEST, layers, batch, time]
-        peaks, places = values.flatten(2).max(2)
-        log_sums = values[:2].mul_(1 / _UNIT).log1p_().sum(3)
-        self.on_device = [log_sums, masks.sum(2), peaks, places, self.ids.take(places)]
+
+def _summaries(passes: list[Pass]) -> list[Tensor]:
+    """The arrays of a `PassReading`, for passes of one shape, with a first dimension for the pass."""
+    fields = attrgetter("norms", "distances", "tokens.ids", "tokens.real", "tokens.follows", "tokens.position")
+    norms, distances, ids, real, follows, position = map(torch.stack, zip(*map(fields, passes), strict=True))
+    # A first token is often huge, and so is the jump away from it. A jump of zero has no logarithm.
+    masks = torch.stack([follows, follows & (position > 1), real ^ follows], 1)
+    values = torch.stack([norms, torch.maximum(distances, norms * 0.01), norms], 1)
+    values = torch.where(masks[:, :, None], values, 0)  # [passes, LARGEST, layers, batch, time]
+    peaks, places = values.flatten(3).max(3)
+    log_sums = values[:, :2].mul_(1 / _UNIT).log1p_().sum(4)
+    return [log_sums, masks.sum(3), peaks, places, ids.flatten(1).gather(1, places.flatten(1)).view_as(places)]
 
 
 @dataclass
@@ -67,6 +73,9 @@ class Readings:
     """This rank's steps that wait to be judged."""
 
     def __init__(self) -> None:
+        self._backlog = Backlog()
+        self._summaries: list[list[Tensor]] = []
+        self._unfilled: list[PassReading] = []  # those behind the summaries, then those in the backlog
         self._open: list[PassReading] = []
         self._waiting: list[StepReading] = []
         self._collected: list[StepReading] = []
@@ -75,7 +84,7 @@ class Readings:
         self._order: tuple[int, ...] | None = None
 
     def add_pass(self, seen: Pass) -> None:
-        """Summarise a pass, without waiting for the device."""
+        """Take in a pass, without waiting for the device."""
         if not seen.order or not seen.tokens.ids.numel():
             return
         same = None
@@ -85,6 +94,9 @@ class Readings:
         self._order = seen.order
         reading = PassReading(seen, same)
         self._open.append(reading)
+        self._unfilled.append(reading)
+        if self._backlog.add(seen):
+            self._summarise()
         self._with_tokens.append(reading)
         self._tokens += reading.size
         while self._tokens > KEPT_TOKENS and len(self._with_tokens) > 1:
@@ -108,15 +120,14 @@ class Readings:
         steps, self._waiting = self._waiting, []
         if not steps:
             return []
-        passes = [reading for step in steps for reading in step.passes]
-        tensors = [tensor for reading in passes for tensor in reading.on_device]
+        self._summarise()
+        summaries, passes, self._summaries, self._unfilled = self._summaries, self._unfilled, [], []
+        tensors = [tensor for summary in summaries for tensor in summary]
         tensors += [tensor.to(device) for step in steps for tensor in step.on_device.values()]
         arrays = iter(_to_host(tensors, device))
-        for reading in passes:
-            reading.log_sums, reading.counts, reading.peaks, reading.places, reading.peak_ids = (
-                next(arrays) for _ in reading.on_device
-            )
-            reading.on_device = []
+        by_pass = [each for summary in summaries for each in zip(*[next(arrays) for _ in summary], strict=True)]
+        for reading, each in zip(passes, by_pass, strict=True):
+            reading.log_sums, reading.counts, reading.peaks, reading.places, reading.peak_ids = each
         for step in steps:
             step.scalars.update({name: next(arrays).item() for name in step.on_device})
             step.on_device = {}
@@ -131,6 +142,10 @@ class Readings:
     def forget(self) -> None:
         """The collected steps are judged."""
         self._collected = []
+
+    def _summarise(self) -> None:
+        alike = groupby(self._backlog.take(), lambda seen: (len(seen.order), seen.tokens.ids.shape))
+        self._summaries += [_summaries(list(passes)) for _, passes in alike]
 
     def _release(self) -> None:
         reading = self._with_tokens.popleft()

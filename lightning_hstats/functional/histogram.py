@@ -15,11 +15,12 @@ def columns(values: Tensor, mask: Tensor | None = None) -> Tensor:
     >>> columns(torch.tensor([1.0, 10.0, 0.0, float("nan")])).tolist() == [1536, 1664, ZERO, NON_FINITE]
     True
     """
-    scaled = values.log10().mul_(BINS_PER_DECADE).sub_(LOWEST_DECADE * BINS_PER_DECADE)
-    # Only what is out of range and finite may be clamped: -inf stands for a zero.
-    index = torch.where(scaled.abs() < torch.inf, scaled.clamp(0, BINS - 1), scaled)
-    index = index.nan_to_num_(nan=NON_FINITE, posinf=NON_FINITE, neginf=ZERO)
-    return (index if mask is None else torch.where(mask, index, IGNORED)).long()
+    # Selecting is slow on a CPU. The special columns come after the bins, so a maximum selects them.
+    logs = values.log10()
+    finite = logs.nan_to_num(0.0, 0.0, 0.0)
+    special = logs.sub_(finite).nan_to_num_(nan=NON_FINITE, posinf=NON_FINITE, neginf=ZERO)
+    index = finite.mul_(BINS_PER_DECADE).sub_(LOWEST_DECADE * BINS_PER_DECADE).clamp_max_(BINS - 1).clamp_min_(special)
+    return (index if mask is None else index.clamp_min_((~mask).to(index.dtype).mul_(IGNORED))).long()
 
 
 def quantile(counts: Tensor, largest: Tensor, q: float) -> Tensor:

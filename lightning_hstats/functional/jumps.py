@@ -28,16 +28,3 @@ def token_distances(states: Tensor) -> Tensor:
     """
     states = widened(states)
     return distances(states[..., :-1, :], states[..., 1:, :])
-
-
-def segment_pairs(boundary: Tensor, position: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-    """For each place of ``[batch, time]``, flattened: the index of the boundary before it, and whether both pair up.
-
-    They do if the place is a boundary too, and both are real tokens of one document.
-    """
-    boundary = (boundary & real).flatten()
-    index = torch.arange(len(boundary), device=boundary.device)
-    latest = torch.where(boundary, index, -1).cummax(0).values
-    previous = torch.cat([latest.new_full((1,), -1), latest[:-1]])
-    document_start = torch.where((real & (position == 0)).flatten(), index, 0).cummax(0).values
-    return previous.clamp_min(0), boundary & (previous >= document_start)

@@ -37,9 +37,12 @@ class LogHistogram(Mergeable):
         layers = len(values)
         self.grow(layers)
         values = values.detach().reshape(layers, -1).to(torch.promote_types(values.dtype, torch.float32))
-        columns = histogram.columns(values, None if mask is None else mask.reshape(-1).bool())
+        mask = None if mask is None else mask.reshape(-1).bool()
+        columns = histogram.columns(values, mask)
         self.counts[:layers].scatter_add_(1, columns, columns.new_ones(()).expand_as(columns))
-        positive = torch.where(columns < BINS, values, 0.0)
+        positive = values.nan_to_num(0.0, 0.0, 0.0).clamp_min_(0)
+        if mask is not None:
+            positive.mul_(mask.to(positive.dtype))
         self.total[:layers].add_(positive.sum(1, dtype=torch.float64))
         self.largest[:layers].clamp_min_(positive.amax(1))
 

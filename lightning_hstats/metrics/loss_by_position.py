@@ -34,14 +34,15 @@ class LossByPosition(Mergeable):
         """
         if position is None:
             position = torch.arange(targets.shape[1], device=targets.device).expand_as(targets)
-        self.add(*token_losses(logits.detach(), targets.long()), targets >= 0, position)
+        losses, log_z = token_losses(logits.detach(), targets.long())
+        self.add(losses, log_z, targets, position, length=targets.shape[1])
 
-    def add(self, losses: Tensor, log_z: Tensor, counted: Tensor, position: Tensor) -> None:
-        """Add losses that are already computed. All tensors are ``[batch, time]``."""
-        self.grow(losses.shape[1])
-        finite = (losses + log_z).abs() < torch.inf
-        good = counted & finite
-        rows = torch.stack([good, torch.where(good, losses, 0.0), torch.where(good, log_z, 0.0), counted ^ good])
+    def add(self, losses: Tensor, log_z: Tensor, targets: Tensor, position: Tensor, *, length: int) -> None:
+        """Add losses that are already computed, of rows of up to ``length`` places. All tensors have one shape."""
+        self.grow(length)
+        counted = targets >= 0
+        good = counted & ((losses + log_z).abs() < torch.inf)
+        rows = torch.stack([good, losses * good, log_z * good, counted ^ good]).nan_to_num_(0.0)
         index = position.flatten().clamp(0, len(self.table) - 1)
         self.table.T.scatter_add_(1, index.expand(4, -1), rows.flatten(1).double())
 

@@ -19,6 +19,7 @@ from lightning_hstats.model.parts import Parts
 from lightning_hstats.model.passes import OpenPass
 from lightning_hstats.model.reader import Findings, Reader
 from lightning_hstats.model.seen import Layout, Pass
+from lightning_hstats.model.segments import find_pairs
 from lightning_hstats.model.sharding import Sharding, is_distributed
 from lightning_hstats.model.taps import Taps
 from lightning_hstats.model.tokens import Tokens, could_be_ids, cut_like, find_ids, holds_embeddings
@@ -55,8 +56,8 @@ class Capture:
         self.loss_source: dict[bool, str] = {}  # by whether training: "output", "head" or "readout"
         self.seconds = 0.0
         self._forwards = [Forward(parts.modules[path]) for path in parts.callers]
-        self._wants: Collection[str] = ()
-        self._boundaries: Tensor | None = None
+        self.wants: Collection[str] = ()
+        self.boundaries: Tensor | None = None
         self._time_first = parts.time_first
         self._autocast: torch.dtype | None = None
         self._pass: OpenPass | None = None
@@ -70,11 +71,10 @@ class Capture:
         widths = (words, -(-words // sharding.tensor_ranks), words // sharding.tensor_ranks)
         self.taps = Taps(parts, widths if parts.head or words != width else (), self._listen)
 
-    def want(self, wants: Collection[str], boundaries: Sequence[int], device: torch.device) -> None:
-        self._wants, self._boundaries = wants, None
-        if boundaries:
-            self._boundaries = torch.zeros(max(boundaries) + 2, dtype=torch.bool, device=device)
-            self._boundaries[list(boundaries)] = True
+    def end_segments_at(self, ids: Sequence[int], device: torch.device) -> None:
+        if ids:
+            self.boundaries = torch.zeros(max(ids) + 2, dtype=torch.bool, device=device)
+            self.boundaries[list(ids)] = True
 
     def begin(self, batch: Any, split: str, epoch: int | None, batch_idx: int | None) -> None:
         self._batch, self._place, self._training = batch, (split, epoch, batch_idx), split == "train"
@@ -113,7 +113,8 @@ class Capture:
         counts = not adapter_off and (grad_enabled or not self._training)
         try:
             # Selective checkpointing counts operators, and must find the same ones when it recomputes.
-            with torch.no_grad(), _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext():
+            unseen = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+            with unseen, torch.set_grad_enabled(False):
                 if event == "enter":
                     call = self._forwards[site].call(*payload)
                     self._calls[site] = (call.copied() if borrowed else call, counts)
@@ -151,7 +152,7 @@ class Capture:
         current = self._pass
         assert current is not None
         current.order.append(site)
-        measures = self._training and "norms" in self._wants
+        measures = self._training and "norms" in self.wants
         keeps = self._scores(current) and self.loss_source.get(self._training, "readout") == "readout"
         if measures or keeps:
             rows, time = current.layout.ids.shape
@@ -192,8 +193,8 @@ class Capture:
         share = cut_like(batch, ids)
         layout = self.reader.read(ids, arguments, share, self._findings, given=self._given, time_first=self._time_first)
         opened = OpenPass(layout, call, site, self._time_first, ids_time_first)
-        if self._training and self._boundaries is not None:
-            opened.pair_up(self._boundaries)
+        if self._training and self.boundaries is not None:
+            opened.pairs = find_pairs(layout, self.boundaries)
         if self._pass is not None and not self._training:
             _discount_generation(self._pass, opened, batch)
         self.flush()
@@ -228,7 +229,7 @@ class Capture:
         )
 
     def _scores(self, current: OpenPass) -> bool:
-        return "losses" in self._wants and current.layout.targets is not None
+        return "losses" in self.wants and current.layout.targets is not None
 
     def _logits(self, chunks: Sequence[Tensor], source: str) -> None:
         current = self._pass

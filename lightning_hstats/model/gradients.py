@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 from lightning_hstats.distributed import summed_over
 from lightning_hstats.model.sharding import Sharding, is_distributed
 
+_LARGE = 2**13  # values of a gradient
+
 
 def grad_square(optimizer: Optimizer, scaler: Any, sharding: Sharding, ranks: int) -> Tensor | None:
     """A scalar that, summed over all ranks, is the squared norm of the optimizer's unscaled gradients."""
@@ -44,9 +46,14 @@ def _shards(mesh: Any, placements: Any) -> int:
 
 
 def _square(grads: list[Tensor]) -> Tensor:
-    wide = torch.float64 if any(grad.dtype == torch.float64 for grad in grads) else torch.float32
-    norms = torch._foreach_norm(grads, 2, dtype=wide)
-    device = norms[0].device
+    device, kinds = grads[0].device, {grad.dtype for grad in grads}
+    if kinds == {torch.float32} and all(grad.is_cpu for grad in grads):
+        # There a norm runs on one thread, and a product on all.
+        small = [grad for grad in grads if grad.numel() < _LARGE]
+        flats = [grad.reshape(-1) for grad in grads if grad.numel() >= _LARGE]
+        flats += [torch._utils._flatten_dense_tensors(small)] if small else []
+        return torch.stack([flat.dot(flat) for flat in flats]).sum()
+    norms = torch._foreach_norm(grads, 2, dtype=torch.float64 if torch.float64 in kinds else torch.float32)
     return torch.stack([norm if norm.device == device else norm.to(device) for norm in norms]).square().sum()
 
 

@@ -10,6 +10,7 @@ from lightning_hstats.functional import jumps
 from lightning_hstats.functional.loss import token_losses
 from lightning_hstats.model.calls import Call
 from lightning_hstats.model.seen import Layout, Pass
+from lightning_hstats.model.segments import Pairs
 
 
 @dataclass
@@ -19,6 +20,7 @@ class OpenPass:
     site: int | None  # of that call
     time_first: bool  # the states are [time, batch, width]
     ids_time_first: bool
+    pairs: Pairs | None = None  # where segments are measured
     needs_grad: bool = False
     running: bool = True  # more blocks may follow
     partial_logits: bool = False
@@ -27,27 +29,15 @@ class OpenPass:
     _norms: list[Tensor] = field(default_factory=list)
     _distances: list[Tensor] = field(default_factory=list)
     _segments: list[Tensor] = field(default_factory=list)
-    _pairs: tuple[Tensor, Tensor | None, Tensor] | None = None  # flat indices of both ends, and which are real
     _losses: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # chunks along time
-
-    def pair_up(self, is_boundary: Tensor) -> None:
-        """Find the segments. ``is_boundary`` is a table by id, whose last entry serves all later ids."""
-        layout = self.layout
-        boundary = is_boundary.take(layout.ids.clamp(0, len(is_boundary) - 1))
-        previous, paired = jumps.segment_pairs(boundary, layout.position, layout.real)
-        self._pairs = (previous, None, paired)
-        if picks_rows(paired):
-            chosen = torch.from_numpy(paired.numpy().nonzero()[0])
-            self._pairs = (previous.take(chosen), chosen, paired.take(chosen))
 
     def measure(self, states: Tensor) -> None:
         """``[batch, time, width]``"""
         states = jumps.widened(states)
         self._norms.append(jumps.norms(states))
         self._distances.append(jumps.token_distances(states))
-        if self._pairs is not None:
-            flat, (before, after, _) = states.flatten(0, 1), self._pairs
-            self._segments.append(jumps.norms(flat.index_select(0, before).sub_(_picked(flat, 0, after))))
+        if self.pairs is not None:
+            self._segments.append(jumps.norms(self.pairs.differences(states.flatten(0, 1), 0)))
 
     @property
     def scored(self) -> int:
@@ -76,23 +66,10 @@ class OpenPass:
         norms = distances = segments = losses = log_z = None
         if self._norms:
             norms, distances = torch.stack(self._norms), pad(torch.stack(self._distances), (1, 0))
-            if self._pairs is not None:
-                flat, (before, after, paired) = norms.flatten(1), self._pairs
-                segments = (
-                    torch.stack(self._segments),
-                    (_picked(flat, 1, after) - flat.index_select(1, before)).abs_(),
-                    paired,
-                )
+            if self.pairs is not None:
+                changes = self.pairs.differences(norms.flatten(1), 1).abs_()
+                segments = (torch.stack(self._segments), changes, self.pairs.paired)
         if self.has_losses:
             parts = zip(*self._losses, strict=True)
             losses, log_z = (torch.cat(part, dim=1) if len(part) > 1 else part[0] for part in parts)
         return Pass(self.layout, split, epoch, batch_idx, tuple(self.order), norms, distances, segments, losses, log_z)
-
-
-def _picked(values: Tensor, dim: int, index: Tensor | None) -> Tensor:
-    return values if index is None else values.index_select(dim, index)
-
-
-def picks_rows(tensor: Tensor) -> bool:
-    """Only a CPU can pick out the few segments without a sync. Other devices measure all places."""
-    return tensor.is_cpu

@@ -1,6 +1,7 @@
 """Reading the layout of a forward pass from its arguments and its batch."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -53,6 +54,8 @@ class Reader:
         self.options = options
         self.pad_id = pad_id
         self.masked = False  # the model fills in hidden tokens, instead of predicting the next
+        self._marks_no_id = pad_id is None and options.document_end_id is None
+        self._whole_rows = lru_cache(maxsize=2)(tokens.whole_rows)
 
     def given(self, batch: Any, device: torch.device) -> Tokens | None:
         """What the user's `batch_fn` makes of a batch."""
@@ -82,7 +85,8 @@ class Reader:
         time_first: bool = False,
     ) -> Layout:
         """It waits for the device only while ``findings`` is open."""
-        ids = ids.long()
+        theirs = ids
+        ids = ids.to(torch.long, memory_format=torch.contiguous_format, copy=True)  # a loader may reuse its buffer
         if given is None:
             mask = tokens.find_mask(arguments, ids, any_name=True) or tokens.find_mask(batch, ids, any_name=False)
             positions = tokens.find_positions(arguments, ids) or tokens.find_positions(batch, ids)
@@ -90,8 +94,9 @@ class Reader:
             mask = None if given.mask is None else ("batch_fn", given.mask != 0)
             positions = None if given.positions is None else ("batch_fn", given.positions)
 
+        targets: Tensor | None
         if given is not None and given.targets is not None:
-            targets: Tensor | None = given.targets.long()
+            targets = given.targets.long()
             marks_ignored = (given.targets[:, :-1] < 0).any()
             if findings.open:
                 findings.targets = "from `batch_fn`"
@@ -100,6 +105,9 @@ class Reader:
             others = {name: t for name, t in batch.items() if all(t is not known for known in arguments.values())}
             sources = arguments | {f"batch.{name}".rstrip("."): tensor for name, tensor in others.items()}
             candidates = labels.label_candidates(sources, ids, time_first)
+            whole = not (mask or positions or findings.open or self.masked) and self._marks_no_id
+            if whole and (targets := labels.shared_targets(theirs, candidates, findings.ruled_out)) is not None:
+                return Layout(ids, *self._whole_rows(ids.shape, ids.device), targets)
             targets, marks_ignored = self._targets(ids, candidates, findings)
             if findings.open:
                 findings.label_like |= labels.unplaced_labels(sources, candidates)

@@ -1,4 +1,4 @@
-"""What monitors are shown. All tensors are detached and on the model's device."""
+"""What monitors are shown. All tensors are detached and on the model's device, and may be kept but not changed."""
 
 from dataclasses import dataclass
 

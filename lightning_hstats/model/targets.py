@@ -58,19 +58,42 @@ def unplaced_labels(tensors: dict[str, Tensor], candidates: dict[str, Tensor]) -
     }
 
 
+def _readings(time: int, candidates: dict[str, Tensor], ruled_out: set[Reading]) -> list[Reading]:
+    """Those that the shapes allow, the longest labels first, since they win a tie."""
+    return [
+        (name, shift)
+        for name, labels in sorted(candidates.items(), key=lambda item: -item[1].shape[1])
+        for shift, fits in (("unshifted", labels.shape[1] >= time), ("shifted", labels.shape[1] <= time))
+        if fits and (name, shift) not in ruled_out
+    ]
+
+
+def shared_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: set[Reading]) -> Tensor | None:
+    """What `next_token_targets` would choose, if every reading is the ids' own memory and so needs no comparing."""
+    time = ids.shape[1]
+    readings = _readings(time, candidates, ruled_out)
+    for name, shift in readings:
+        labels, start = candidates[name], ids.data_ptr() + (shift == "shifted") * ids.stride(1) * ids.element_size()
+        if (labels.data_ptr(), labels.stride(), labels.dtype) != (start, ids.stride(), ids.dtype):
+            return None
+    if not readings or time < 2:
+        return None
+    name, shift = min(readings, key=lambda reading: reading[1] != "shifted")
+    following = candidates[name] if shift == "shifted" else candidates[name][:, 1:]
+    return pad(following.long(), (0, time - following.shape[1]), value=IGNORED)
+
+
 def next_token_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: set[Reading]) -> Choice | None:
     """Try each candidate, shifted and not, against the next ids. The choice is made on the device, for each pass."""
     time = ids.shape[1]
-    readings, lined_up = [], []  # [batch, time + 1] each, so that place t should equal ids[t]
-    for name, labels in sorted(candidates.items(), key=lambda item: -item[1].shape[1]):  # the longest wins a tie
-        spare = time - labels.shape[1]
-        for shift, margins in (("unshifted", (0, spare + 1)), ("shifted", (1, spare))):
-            fits = spare <= 0 if shift == "unshifted" else spare >= 0
-            if fits and (name, shift) not in ruled_out:
-                readings.append((name, shift))
-                lined_up.append(pad(labels.to(ids), margins, value=IGNORED))
-    if not readings:
+    if not (readings := _readings(time, candidates, ruled_out)):
         return None
+    lined_up = []  # [batch, time + 1] each, so that place t should equal ids[t]
+    for name, shift in readings:
+        before = int(shift == "shifted")
+        lined_up.append(
+            pad(candidates[name].to(ids), (before, time + 1 - before - candidates[name].shape[1]), value=IGNORED)
+        )
     options = torch.stack(lined_up)
     equal = options[:, :, :time] == ids
     # Where a token repeats, shifted and unshifted labels look the same.

@@ -136,3 +136,10 @@ def documents(ids: Tensor, real: Tensor, positions: Tensor | None, end_id: int |
         restarts[:, 1:] |= (ids[:, :-1] == end_id) & real[:, :-1]
     starts = real & (restarts | (count == 1))
     return follows & ~starts, count - torch.where(starts, count, 0).cummax(1).values
+
+
+def whole_rows(shape: torch.Size, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """`Layout.real`, `follows` and `position` where each row is one document without padding."""
+    with torch.inference_mode(False):
+        real = torch.ones(shape, dtype=torch.bool, device=device)
+        return real, *documents(real, real, None, None)

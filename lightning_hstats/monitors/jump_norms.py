@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from lightning_hstats.errors import SetupError, warn, whole_number
 from lightning_hstats.functional import jumps
 from lightning_hstats.metrics import LogHistogram
 from lightning_hstats.metrics.mergeable import Mergeable
+from lightning_hstats.model.backlog import Backlog, joined
 from lightning_hstats.model.probe import ProbeLost
 from lightning_hstats.model.seen import Pass, States
 from lightning_hstats.monitors.base import Context, Monitor
@@ -17,7 +19,6 @@ from lightning_hstats.records.base import Record
 from lightning_hstats.records.jumps import Jumps
 
 _MEASURES = ("distance", "norm_change")
-_HELD_VALUES = 2**16  # small passes are binned together, since a call costs more than its values
 
 
 class JumpNorms(Monitor):
@@ -45,7 +46,7 @@ class JumpNorms(Monitor):
         names = ["norm", *(f"{measure}/{level}" for measure in _MEASURES for level in ("token", "segment"))]
         self._windows = {name: LogHistogram(len(context.blocks)).to(context.device) for name in names}
         self._before: States | None = None
-        self._held: list[tuple[Tensor, ...]] = []
+        self._backlog = Backlog()
 
     def boundaries(self) -> Sequence[int]:
         return self.context.vocabulary.segment_ends() if self.boundary_ids is None else self.boundary_ids
@@ -58,30 +59,24 @@ class JumpNorms(Monitor):
         self._before = self.context.probe.states() if self.context.probe.usable else None
 
     def observe(self, seen: Pass) -> None:
-        assert seen.norms is not None
-        assert seen.distances is not None
-        if self._held and len(self._held[0][0]) != len(seen.norms):
-            self.flush()
-        tokens = (seen.norms.flatten(1), seen.distances.flatten(1), seen.tokens.real, seen.tokens.follows)
-        self._held.append((*tokens, *(seen.segments or ())))
-        if sum(held[0].numel() for held in self._held) >= _HELD_VALUES:
+        if self._backlog.add(seen):
             self.flush()
 
     def flush(self) -> None:
-        held, self._held = self._held, []
-        if not held:
-            return
-        norms, distances, real, follows, *segments = (
-            torch.cat([part.flatten() for part in parts]) if parts[0].dtype == torch.bool else torch.cat(parts, 1)
-            for parts in zip(*held, strict=True)
-        )
+        for _, as_deep in groupby(self._backlog.take(), lambda seen: len(seen.order)):
+            self._count(list(as_deep))
+
+    def _count(self, passes: list[Pass]) -> None:
         windows = self._windows
-        windows["norm"].update(norms, real)
-        windows["distance/token"].update(distances, follows)
+        norms, follows = joined((seen.norms for seen in passes), 1), joined(seen.tokens.follows for seen in passes)
+        windows["norm"].update(norms, joined(seen.tokens.real for seen in passes))
+        windows["distance/token"].update(joined((seen.distances for seen in passes), 1), follows)
         windows["norm_change/token"].update(norms.diff().abs_(), follows[1:])  # a row's first place follows nothing
-        if segments:
-            windows["distance/segment"].update(segments[0], segments[2])
-            windows["norm_change/segment"].update(segments[1], segments[2])
+        if segments := [seen.segments for seen in passes if seen.segments is not None]:
+            distances, changes, masks = zip(*segments, strict=True)
+            paired = joined(masks)
+            windows["distance/segment"].update(joined(distances, 1), paired)
+            windows["norm_change/segment"].update(joined(changes, 1), paired)
 
     def windows(self) -> Mapping[str, Mergeable]:
         return self._windows

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from lightning_hstats.errors import SetupError
 from lightning_hstats.metrics import LossByPosition
 from lightning_hstats.metrics.mergeable import Mergeable
+from lightning_hstats.model.backlog import Backlog, joined
 from lightning_hstats.model.seen import Pass
 from lightning_hstats.monitors.base import Context, Monitor
 from lightning_hstats.records.base import Record
@@ -25,6 +26,7 @@ class PositionLoss(Monitor):
     def start(self, context: Context) -> None:
         super().start(context)
         self._training = LossByPosition().to(context.device)
+        self._backlog = Backlog()
         self._evaluation: dict[str, LossByPosition] = {}
         self._told_empty: set[str] = set()
 
@@ -33,7 +35,11 @@ class PositionLoss(Monitor):
             raise SetupError(self.context.no_losses)
 
     def observe(self, seen: Pass) -> None:
-        _add(self._training, seen)
+        if self._backlog.add(seen):
+            self.flush()
+
+    def flush(self) -> None:
+        _add(self._training, self._backlog.take())
 
     def windows(self) -> Mapping[str, Mergeable]:
         return {"train": self._training}
@@ -46,7 +52,7 @@ class PositionLoss(Monitor):
         return list(self._evaluation.values())
 
     def observe_evaluation(self, seen: Pass) -> None:
-        _add(self._evaluation[seen.split], seen)
+        _add(self._evaluation[seen.split], [seen])
 
     def report_evaluation(self, step: int) -> Iterable[Record]:
         return self._curves(step, self._evaluation)
@@ -68,6 +74,7 @@ class PositionLoss(Monitor):
         return curves
 
 
-def _add(window: LossByPosition, seen: Pass) -> None:
-    if seen.losses is not None and seen.log_z is not None and seen.tokens.targets is not None:
-        window.add(seen.losses, seen.log_z, seen.tokens.targets >= 0, seen.tokens.position)
+def _add(window: LossByPosition, passes: list[Pass]) -> None:
+    if scored := [seen for seen in passes if seen.losses is not None]:
+        columns = zip(*((s.losses, s.log_z, s.tokens.targets, s.tokens.position) for s in scored), strict=True)
+        window.add(*map(joined, columns), length=max(seen.tokens.ids.shape[1] for seen in scored))

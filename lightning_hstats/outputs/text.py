@@ -3,7 +3,7 @@
 import re
 from collections.abc import Container
 
-from lightning_hstats.records.alerts import Alert
+from lightning_hstats.records.alerts import Alert, place
 
 
 def visible(text: str, drawable: Container[int] | None = None) -> str:
@@ -33,13 +33,7 @@ def alert_markdown(alert: Alert) -> str:
         "value": alert.value,
         "baseline": alert.baseline,
         "block": alert.layer,
-        "rank": alert.rank,
-        "host": alert.host,
-        "epoch": alert.epoch,
-        "batch": alert.batch_idx,
-        "row": alert.sample,
-        "position": alert.position,
-        "token id": alert.token_id,
+        **place(alert),
         "text": None if alert.text is None else "{}⟦{}⟧{}".format(*alert.text),
         "learning rate": alert.learning_rate,
         "checkpoint": alert.checkpoint or "none from before the onset",

@@ -111,9 +111,10 @@ class Engine:
         )
         reader = Reader(settings, next((pad_id for pad_id in pad_ids if pad_id is not None), None))
         fitting = self._roster.active if host.stage == "fit" else []
-        self._boundaries = [token for monitor in fitting for token in monitor.boundaries()]
+        boundaries = [token for monitor in fitting for token in monitor.boundaries()]
         self._capture = Capture(parts, reader, Sharding(root), self._deliver, self._pass_lost)
-        self._capture.want(self._roster.wants, self._boundaries, device)
+        self._capture.wants = self._roster.wants
+        self._capture.end_segments_at(boundaries, device)
         self._outputs = None
         if ranks.rank == 0:
             self._outputs = Outputs(directory, context.origin, file_writer=host.file_writer, loggers=loggers)
@@ -135,12 +136,12 @@ class Engine:
             if "losses" in self._roster.wants or split not in self._capture.examples:
                 self._capture.begin(batch, split, epoch, batch_idx)
             return
-        if not self._in_step:
-            self._in_step = True
-            if self._prepared:
-                self._before_step()
+        first, self._in_step = not self._in_step, True
+        if first and self._prepared:
+            self._before_step()
         self._batch = batch
-        self._loss_check.begin(wanted=self.context.ranks.rank == 0 and (not self._checked or bool(self._due())))
+        compared = not self._checked or (first and bool(self._due()))
+        self._loss_check.begin(wanted=compared and self.context.ranks.rank == 0)
         self._capture.begin(batch, "train", epoch, batch_idx)
 
     def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
@@ -257,10 +258,10 @@ class Engine:
             self._roster.check()
             context.probe.rehearsing = False
             context.probe.forget()
-            capture.want(self._roster.wants, self._boundaries, context.device)
+            capture.wants = self._roster.wants
             if context.ranks.rank == 0:
                 names = [name_of(monitor) for monitor in self._roster.active]
-                say(startup.summary(context, capture, names, "JumpNorms" in names and not self._boundaries))
+                say(startup.summary(context, capture, names, "JumpNorms" in names and capture.boundaries is None))
 
     def _before_step(self) -> None:
         due = [monitor for monitor in self._due() if type(monitor).before_step is not Monitor.before_step]

@@ -75,6 +75,19 @@ def headline(alert: Alert) -> str:
     return plain(f"{alert.kind} at step {alert.step}: {alert.signal}{where}")
 
 
+def place(alert: Alert) -> dict[str, int | str | None]:
+    """Where it happened, from the rank down to the token, under the names that users see."""
+    return {
+        "rank": alert.rank,
+        "host": alert.host,
+        "epoch": alert.epoch,
+        "batch": alert.batch_idx,
+        "row": alert.sample,
+        "position": alert.position,
+        "token id": alert.token_id,
+    }
+
+
 def describe(alert: Alert, *, text: bool = True) -> str:
     """An alert as a few lines of plain text. ``text=False`` leaves out the training text and the token.
 
@@ -83,13 +96,7 @@ def describe(alert: Alert, *, text: bool = True) -> str:
     first = headline(alert)
     if alert.value is not None and alert.kind != "non_finite":
         first += f" is {alert.value:.4g}" + ("" if alert.baseline is None else f", against {alert.baseline:.4g} before")
-    places = {
-        "rank": alert.rank,
-        "host": alert.host,
-        "epoch": alert.epoch,
-        "batch": alert.batch_idx,
-        "row": alert.sample,
-        "position": alert.position,
+    places = place(alert) | {
         "token id": alert.token_id if text else None,
         "learning rate": None if alert.learning_rate is None else f"{alert.learning_rate:.3g}",
     }

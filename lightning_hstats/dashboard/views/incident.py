@@ -10,7 +10,7 @@ import numpy as np
 from lightning_hstats.dashboard import plots, summary
 from lightning_hstats.dashboard.cards import Card, Choices, Content
 from lightning_hstats.dashboard.runs import Shown
-from lightning_hstats.records.alerts import Alert, Incident, Signals, headline, plain
+from lightning_hstats.records.alerts import Alert, Incident, Signals, headline, place, plain
 from lightning_hstats.records.base import shown_layers
 from lightning_hstats.records.events import Entry
 
@@ -53,13 +53,7 @@ def _content(entry: Entry, brief: bool) -> Content:
         "value": None if alert.value is None else plots.number(alert.value),
         "baseline": None if alert.baseline is None else plots.number(alert.baseline),
         "raised at step": alert.raised_at,
-        "rank": alert.rank,
-        "host": alert.host,
-        "epoch": alert.epoch,
-        "batch": alert.batch_idx,
-        "row": alert.sample,
-        "position": alert.position,
-        "token id": alert.token_id,
+        **place(alert),
         "learning rate": None if alert.learning_rate is None else plots.number(alert.learning_rate),
         "last checkpoint before it": alert.checkpoint or "none",
         "saved batch": alert.batch_file,
