@@ -6,29 +6,51 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-_LOGITS_AT_ONCE = 2**24  # 64 MB in float32
+_LOGITS_AT_ONCE = 2**23  # 32 MiB in float32: past that, glibc maps fresh pages for each tensor
 _LOWEST_LOGIT = -60.0  # relative to the largest; it keeps -inf and slow subnormal numbers out, and adds 1e-26 a word
 
 
-def _distribution(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Unnormalised probabilities ``[rows, words]``, their sums ``[rows, 1]``, and the entropy in nats ``[rows]``."""
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    shifted = (logits - logits.amax(-1, keepdim=True)).clamp_min_(_LOWEST_LOGIT)
-    weights = shifted.exp()
-    total = weights.sum(-1, keepdim=True)
-    return weights, total, total[:, 0].log() - shifted.mul_(weights).sum(-1) / total[:, 0]
+def _rows(logits: Tensor) -> int:
+    """How many to work on at once. A CPU is fastest on a few, which stay in cache."""
+    return max(2, 2**18 // logits.shape[-1]) if logits.is_cpu else len(logits)
+
+
+def _room(logits: Tensor, *shape: int) -> Tensor:
+    return logits.new_empty(*shape, logits.shape[-1], dtype=torch.promote_types(logits.dtype, torch.float32))
+
+
+def _weigh(logits: Tensor, weights: Tensor, scratch: Tensor) -> tuple[Tensor, Tensor]:
+    """Fill in unnormalised probabilities ``w``, and return the sums of ``w`` and of ``w log w``, each ``[rows, 1]``."""
+    torch.sub(logits, logits.amax(-1, keepdim=True).to(scratch.dtype), out=scratch).clamp_min_(_LOWEST_LOGIT)
+    return torch.exp(scratch, out=weights).sum(-1, keepdim=True), scratch.mul_(weights).sum(-1, keepdim=True)
+
+
+def _entropy(total: Tensor, weighted: Tensor) -> Tensor:
+    return (total.log() - weighted / total)[:, 0]
+
+
+def _distribution(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Probabilities ``[rows, words]``, and the entropy in nats ``[rows]``."""
+    rows = _rows(logits)
+    p, scratch, sums = _room(logits, len(logits)), _room(logits, min(rows, len(logits))), []
+    for part, weights in zip(logits.split(rows), p.split(rows), strict=True):
+        sums.append(_weigh(part, weights, scratch[: len(part)]))
+        weights.div_(sums[-1][0])
+    return p, _entropy(*map(torch.cat, zip(*sums, strict=True)))
 
 
 def _against(p: Tensor, p_entropy: Tensor, logits: Tensor) -> Tensor:
     """The JSD in bits between probabilities and logits, both ``[rows, words]``."""
-    # A CPU is fastest on a few rows at a time, which stay in cache.
-    rows = max(2, 2**18 // logits.shape[-1]) if logits.is_cpu else len(logits)
-    nats = []
-    for p_part, entropy_part, part in zip(p.split(rows), p_entropy.split(rows), logits.split(rows), strict=True):
-        weights, total, entropy = _distribution(part)
+    rows = _rows(logits)
+    (weights, scratch), sums = _room(logits, 2, min(rows, len(logits))), []
+    for p_part, part in zip(p.split(rows), logits.split(rows), strict=True):
+        if len(part) < len(weights):
+            weights, scratch = weights[: len(part)], scratch[: len(part)]
+        total, weighted = _weigh(part, weights, scratch)
         both = torch.addcmul(p_part, weights, total.reciprocal(), out=weights)  # twice the mixture
-        nats.append(both.log().mul_(both).sum(-1) + entropy_part + entropy)
-    return (1 - torch.cat(nats) / (2 * math.log(2))).clamp(0, 1)
+        sums.append((total, weighted, torch.log(both, out=scratch).mul_(both).sum(-1)))
+    total, weighted, mixed = map(torch.cat, zip(*sums, strict=True))
+    return (1 - (mixed + p_entropy + _entropy(total, weighted)) / (2 * math.log(2))).clamp(0, 1)
 
 
 def jsd(first: Tensor, second: Tensor) -> Tensor:
@@ -37,8 +59,7 @@ def jsd(first: Tensor, second: Tensor) -> Tensor:
     >>> jsd(torch.tensor([[0.0, -torch.inf]]), torch.tensor([[-torch.inf, 0.0]]))
     tensor([1.])
     """
-    weights, total, entropy = _distribution(first)
-    return _against(weights.div_(total), entropy, second)
+    return _against(*_distribution(first), second)
 
 
 def layer_jsd(states: Tensor, readout: Callable[[Tensor], Tensor], words: int) -> Tensor:
@@ -49,8 +70,7 @@ def layer_jsd(states: Tensor, readout: Callable[[Tensor], Tensor], words: int) -
     chunks = -(-states.shape[1] * words // _LOGITS_AT_ONCE)
     parts = []
     for chunk in states.tensor_split(max(1, min(chunks, states.shape[1])), dim=1):
-        weights, total, entropy = _distribution(readout(chunk[-1]))
-        final = weights.div_(total)
+        final, entropy = _distribution(readout(chunk[-1]))
         earlier = [_against(final, entropy, readout(layer)) for layer in chunk[:-1]]
         parts.append(torch.stack([*earlier, entropy * 0]))  # 0, unless the logits are not finite
     return torch.cat(parts, dim=1)
