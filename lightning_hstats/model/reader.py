@@ -23,6 +23,7 @@ class Findings:
 
     open: bool = True  # still in that batch, where waiting for the device is allowed
     padding: str = "none marked"
+    unused_mask: str | None = None  # in the batch, where a pass had none that fits
     targets: str | None = None
     from_own_ids: bool = False
     telling: bool = False  # some pass had ids that tell shifted labels from unshifted
@@ -90,6 +91,8 @@ class Reader:
         if given is None:
             mask = tokens.find_mask(arguments, ids, any_name=True) or tokens.find_mask(batch, ids, any_name=False)
             positions = tokens.find_positions(arguments, ids) or tokens.find_positions(batch, ids)
+            if findings.open and mask is None:
+                findings.unused_mask = next((n for n in batch if n.endswith("attention_mask")), findings.unused_mask)
         else:
             mask = None if given.mask is None else ("batch_fn", given.mask != 0)
             positions = None if given.positions is None else ("batch_fn", given.positions)

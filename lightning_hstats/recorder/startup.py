@@ -83,6 +83,11 @@ def summary(context: Context, capture: Capture, monitors: list[str], segments_lo
     if probe.usable and probe.batch is not None:
         read.append(f"probe: {int(probe.tokens.real.sum())} tokens of {probe.batch.source}")
     lines = [f"found {', '.join(found)}", "; ".join(read), f"{', '.join(monitors)} write to {context.directory}"]
+    if findings.unused_mask:
+        lines.append(
+            f"the batch's `{findings.unused_mask}` does not line up with the ids, so padding may be counted. "
+            "Pass the mask to the model with the ids, or pass `batch_fn`"
+        )
     if probe.usable and probe.readout.way is None and parts.head:
         lines.append(
             "the last block's output does not give the model's logits. If the residual is added outside the blocks, "

@@ -60,13 +60,22 @@ def watched(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("layout", ["bare tensor", "left", "no mask", "packed"])
-def test_only_steps_that_log_wait_for_the_device(watched, layout):
+def test_only_steps_that_log_wait_for_the_device(watched, monkeypatch, layout):
+    monkeypatch.setattr("lightning_hstats.model.backlog.MOST_PASSES", 2)  # so that other steps count passes too
+
     def make():
         return Lit() if layout == "bare tensor" else Lit(family())
 
     batches = [LAYOUTS.get(layout, token_batches(1)[0])] * 8
     bare, ours = watched(make(), batches).waits, watched(make(), batches, HStats(monitors(4))).waits
     assert [step for step in range(8) if ours[step] != bare[step]] == [0, 3, 7]
+
+
+def test_of_a_logging_steps_micro_batches_only_the_first_and_the_last_wait(watched):
+    bare, ours = (
+        watched(Lit(), token_batches(8), *each, accumulate_grad_batches=4).waits for each in ([], [HStats(monitors(2))])
+    )
+    assert [batch for batch in range(8) if ours[batch] != bare[batch]] == [0, 4, 7]
 
 
 def test_alerts_alone_run_no_extra_forward_pass(tmp_path):

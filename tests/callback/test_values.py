@@ -5,11 +5,12 @@ import copy
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_hstats import HStats, JumpNorms, PositionLoss, read_run
 from tests.support import reference
 from tests.support.models import GPT, Letters, Lit, pair_batches, token_batches
-from tests.support.runs import events, fit, loader, monitors, scalars, trainer
+from tests.support.runs import assert_same_scalars, events, fit, loader, monitors, scalars, trainer
 
 
 @pytest.mark.parametrize("form", [token_batches, pair_batches])
@@ -30,6 +31,30 @@ def test_segments_are_the_same_when_measured_as_on_an_accelerator(tmp_path, monk
     module, batches = Lit(lr=0), token_batches(2)
     fit(tmp_path, module, batches, HStats(monitors()))
     reference.of_gpt(module.model, batches).check_jumps(read_run(tmp_path).jumps[0])
+
+
+@pytest.mark.parametrize("held", [2, 3, 64])
+def test_passes_that_are_counted_together_give_what_they_give_alone(tmp_path, monkeypatch, held):
+    batches = [*token_batches(3), *token_batches(2, rows=2, length=20), *token_batches(5, seed=1)]
+    for name, most in (("alone", 1), ("together", held)):
+        monkeypatch.setattr("lightning_hstats.model.backlog.MOST_PASSES", most)
+        fit(tmp_path / name, Lit(), batches, HStats(monitors(5)), accumulate_grad_batches=2)
+    assert_same_scalars(tmp_path / "together", tmp_path / "alone", rtol=1e-6)
+    (alone,), (together,) = (read_run(tmp_path / name).signals for name in ("alone", "together"))
+    torch.testing.assert_close(together.per_layer, alone.per_layer)
+    np.testing.assert_array_equal(together.largest_ids, alone.largest_ids)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "64-true"])
+def test_the_gradient_norm_covers_small_and_large_parameters(tmp_path, precision):
+    module, norms = Lit(GPT(width=64)), []
+    note = LambdaCallback(
+        on_before_optimizer_step=lambda *_: norms.append(
+            float(torch.cat([p.grad.flatten() for p in module.parameters()]).double().norm())
+        )
+    )
+    fit(tmp_path, module, token_batches(2), HStats(monitors()), note, precision=precision)
+    np.testing.assert_allclose(read_run(tmp_path).signals[0].per_step["grad_norm"], norms, rtol=1e-6)
 
 
 def test_a_tokenizer_gives_the_segment_ends(tmp_path):

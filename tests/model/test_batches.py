@@ -5,9 +5,10 @@ import re
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.nn.utils.rnn import pad_sequence
 
-from lightning_hstats import HStats, HStatsWarning, SetupError, Tokens, read_run
+from lightning_hstats import HStats, HStatsWarning, JumpNorms, SetupError, Tokens, read_run
 from tests.support import families, reference
 from tests.support.checks import BOUNDARIES, of_documents, train_both
 from tests.support.families import family
@@ -65,6 +66,13 @@ def test_padded_and_packed_documents_count_as_the_documents_alone(tmp_path, layo
     train_both(tmp_path, lambda: Lit(family()), [LAYOUTS[layout]] * 2)
     run = check(tmp_path, of_documents(*families.parts(family()), [(ids, ids[1:]) for ids in DOCUMENTS]))
     assert run.jsd[0].token_ids.tolist() == torch.cat(DOCUMENTS).tolist()
+
+
+@pytest.mark.parametrize("layout", ["left", "packed"])
+def test_an_accelerators_segments_respect_padding_and_documents_too(tmp_path, monkeypatch, layout):
+    monkeypatch.setattr("lightning_hstats.model.segments.picks_rows", lambda tensor: False)
+    fit(tmp_path, Lit(family()), [LAYOUTS[layout]], HStats(monitors(1)))
+    check(tmp_path, of_documents(*families.parts(family()), [(ids, ids[1:]) for ids in DOCUMENTS]))
 
 
 def test_pad_id_marks_padding_where_nothing_else_does(tmp_path):
@@ -190,6 +198,18 @@ def test_labels_of_copied_rows_are_not_replaced_by_the_next_ids(tmp_path):
     with pytest.warns(HStatsWarning, match="no loss curve: `batch.labels` looks like labels"):
         fit(tmp_path, in_pieces([0, 2], [1, 3]), [CHATS], HStats())
     assert not read_run(tmp_path).losses
+
+
+@pytest.mark.parametrize(("pieces", "told"), [(([0, 2], [1, 3]), True), ((np.s_[:2], np.s_[2:]), False)])
+def test_a_mask_that_cannot_be_used_is_pointed_out(tmp_path, caplog, pieces, told):
+    fit(tmp_path, in_pieces(*pieces), [LAYOUTS["labels on the padding"]], HStats([JumpNorms()]))
+    assert ("`attention_mask` does not line up with the ids" in caplog.text) == told
+
+
+def test_a_loader_may_reuse_its_buffer(tmp_path):
+    overwrite = LambdaCallback(on_train_batch_end=lambda _trainer, _module, _outputs, batch, _index: batch.fill_(-1))
+    fit(tmp_path, Lit(lr=0), token_batches(4), HStats(monitors(4)), overwrite)
+    check(tmp_path, reference.of_gpt(GPT(), token_batches(4)))
 
 
 def on_embeddings(model, batch):
