@@ -8,7 +8,8 @@ from functools import partial
 import torch
 
 from benchmarks.cost import scaling
-from benchmarks.cost.peers import PEERS
+from benchmarks.cost.floor import Arithmetic
+from benchmarks.cost.peers import PEERS, Hook
 from benchmarks.cost.training import compare, compare_validation
 from benchmarks.cost.workloads import GPT2, LARGE, SMALL
 from lightning_hstats import HStats, JumpNorms, LayerJSD, PositionLoss, SpikeAlerts
@@ -28,14 +29,23 @@ def apart(work):
 
 
 def small(scale):
-    arms = {"bare, again": (None, 300 // scale), "HStats()": (HStats, 600 // scale)}
-    for monitor, steps in ((JumpNorms, 150), (PositionLoss, 150), (LayerJSD, 500), (SpikeAlerts, 150)):
-        arms[f"{monitor.__name__} alone"] = alone(monitor), steps // scale
-    compare("0.9M parameters", SMALL, arms | {name: (peer, max(50, 150 // scale)) for name, peer in PEERS.items()})
+    steps = 1000 // scale
+    arms = {"bare, again": (None, steps), "HStats()": (HStats, steps), "arithmetic alone": (Arithmetic, steps)}
+    for monitor in (JumpNorms, PositionLoss, LayerJSD, SpikeAlerts):
+        arms[f"{monitor.__name__} alone"] = alone(monitor), steps
+    for name, peer in PEERS.items():  # only the first is close enough to need as many steps
+        arms[name] = peer, steps if peer is Hook else max(50, 200 // scale)
+    compare("0.9M parameters", SMALL, arms)
+
+
+def padded(scale):
+    compare("0.9M parameters, padded", replace(SMALL, padded=True), {"HStats()": (HStats, 1000 // scale)})
 
 
 def large(scale):
-    compare("10.9M parameters", LARGE, {"bare, again": (None, 100 // scale), "HStats()": (HStats, 300 // scale)})
+    steps = 500 // scale
+    arms = {"bare, again": (None, steps), "HStats()": (HStats, steps), "arithmetic alone": (Arithmetic, steps)}
+    compare("10.9M parameters", LARGE, arms)
 
 
 def validation(scale):
@@ -58,7 +68,7 @@ def gpu(scale):
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (small, large, validation, growth, gpu)}
+    sections = {section.__name__: section for section in (small, padded, large, validation, growth, gpu)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "sections", nargs="*", metavar="SECTION", help=f"of {', '.join(sections)}; by default all but gpu"

@@ -30,11 +30,15 @@ def timed(work):
 def snapshot():
     norm, head, states = torch.nn.LayerNorm(768), torch.nn.Linear(768, 50_257, bias=False), torch.randn(12, 256, 768)
     works = (
-        lambda: [head(layer).shape for layer in states],
         lambda: layer_jsd(states, lambda rows: head(norm(rows)), 50_257),
+        lambda: [head(layer).shape for layer in states],
+        lambda: [head(half).shape for half in states.view(24, 128, 768)],  # as a snapshot cuts them
     )
-    bare, ours = np.array([[timed(work) for work in works] for _ in range(5)])[1:].T
-    print(f"JSD of 12 × 256 × 50,257 at width 768, against the head's products: {ratio(ours, bare, 1)}")
+    ours, whole, cut = np.array([[timed(work) for work in works] for _ in range(13)])[1:].T
+    print(
+        f"JSD of 12 × 256 × 50,257 at width 768, against the head's products: {ratio(ours, whole, 1)} "
+        f"with a block at a time, {ratio(ours, cut, 1)} with the same chunks"
+    )
 
 
 def _fit(size, steps, *callbacks):

@@ -49,15 +49,23 @@ class Size:
     length: int
     words: int = 256
     compiled: bool = False
+    padded: bool = False  # dicts of ids, mask and labels, in place of a bare tensor
 
     def batches(self, count):
         text = torch.tensor(list("\n".join(topics.values()).encode())).unfold(0, self.length + 1, 7)
         generator = torch.Generator().manual_seed(0)
-        return (text[torch.randint(len(text), (self.rows,), generator=generator)] for _ in range(count))
+        for _ in range(count):
+            batch = text[torch.randint(len(text), (self.rows,), generator=generator)]
+            if self.padded:
+                lengths = torch.randint(self.length // 2, self.length + 1, (self.rows, 1), generator=generator)
+                real = torch.arange(self.length) < lengths
+                ids, labels = batch[:, :-1] * real, batch[:, 1:].where(real, -100)
+                batch = {"input_ids": ids, "attention_mask": real.long(), "labels": labels}
+            yield batch
 
 
 SMALL = Size(blocks=4, width=128, rows=16, length=128)  # 0.9M parameters
-LARGE = Size(blocks=6, width=384, rows=4, length=128)  # 10.9M
+LARGE = Size(blocks=6, width=384, rows=16, length=128)  # 10.9M
 GPT2 = Size(blocks=12, width=768, rows=16, length=1024, words=50_304)
 
 
@@ -75,7 +83,10 @@ class Training(L.LightningModule):
         return loss
 
     def validation_step(self, batch):
-        return F.cross_entropy(self.model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+        ids, targets = (
+            (batch["input_ids"], batch["labels"]) if isinstance(batch, dict) else (batch[:, :-1], batch[:, 1:])
+        )
+        return F.cross_entropy(self.model(ids).flatten(0, 1), targets.flatten())
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=3e-4, fused=True)
