@@ -19,7 +19,8 @@ class Backlog:
 
     def add(self, seen: Pass) -> bool:
         """Whether it is time to `take` them."""
-        self._passes.append(seen)
+        if seen.tokens.ids.numel():
+            self._passes.append(seen)
         self._values += seen.tokens.ids.numel() * len(seen.order)
         return self._values >= MOST_VALUES or len(self._passes) >= MOST_PASSES
 

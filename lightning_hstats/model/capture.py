@@ -90,9 +90,10 @@ class Capture:
         if done is not None and (done.needs_grad or not self._training):
             split = self._place[0]
             if split not in self.examples:
-                batch = tensors_in(self._batch)
+                # Copies, since a loader may reuse its buffers before the probe is made.
+                batch = {name: tensor.detach().clone() for name, tensor in tensors_in(self._batch).items()}
                 # A call on embeddings cannot be repeated: they would be those of older weights.
-                call = done.call if done.call and find_ids(tensors_in(done.call.arguments)) else None
+                call = done.call.copied() if done.call and find_ids(tensors_in(done.call.arguments)) else None
                 self.examples[split] = Example(call, done.layout, batch, done.time_first, self._autocast)
             self.on_pass(done.finished(*self._place))
 
