@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from lightning_hstats.monitors.trajectories import Trajectories
     from lightning_hstats.recorder import Recorder
     from lightning_hstats.records.alerts import Alert
-    from lightning_hstats.records.reading import read_run
+    from lightning_hstats.records.base import Scalars
+    from lightning_hstats.records.reading import Run, read_run
 
 __all__ = [
     "Alert",
@@ -31,6 +32,8 @@ __all__ = [
     "Monitor",
     "PositionLoss",
     "Recorder",
+    "Run",
+    "Scalars",
     "SetupError",
     "SpikeAlerts",
     "Tokens",
@@ -48,6 +51,8 @@ _HOMES = {
     "Monitor": "monitors.base",
     "PositionLoss": "monitors.position_loss",
     "Recorder": "recorder",
+    "Run": "records.reading",
+    "Scalars": "records.base",
     "SetupError": "errors",
     "SpikeAlerts": "monitors.spike_alerts",
     "Tokens": "model.tokens",

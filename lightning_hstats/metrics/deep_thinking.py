@@ -38,7 +38,7 @@ class DeepThinking(Mergeable):
         """Add ``[layers, ...]`` divergences from the last layer where ``mask``, shaped ``[...]``, is true."""
         layers = len(divergence)
         self.grow(layers, "by_layer")
-        divergence = divergence.detach().flatten(1).double()
+        divergence = divergence.detach().reshape(layers, -1).double()
         depth = settling_depth(divergence, self.threshold)
         depth = depth if mask is None else depth * mask.flatten().bool()
         count, deep = (depth > 0).sum(), (depth >= deep_from(layers, self.depth_fraction)).sum()

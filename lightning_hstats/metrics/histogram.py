@@ -47,7 +47,10 @@ class LogHistogram(Mergeable):
         self.largest[:layers].clamp_min_(positive.amax(1))
 
     def compute(self) -> dict[str, Tensor]:
-        """``count``, ``mean``, ``p50``, ``p99``, ``max``, ``zeros`` and ``non_finite``, each ``[layers]``."""
+        """``count``, ``mean``, ``p50``, ``p99``, ``max``, ``zeros`` and ``non_finite``, each ``[layers]``.
+
+        As everywhere in torchmetrics, a result with one element is a scalar.
+        """
         return self._statistics()
 
     def distribution(self, layers: int | None = None) -> Distribution:

@@ -26,16 +26,18 @@ class LossByPosition(Mergeable):
         super().__init__(**kwargs)
         self.declare("table", (0, 4), "sum")
 
-    def update(self, logits: Tensor, targets: Tensor, position: Tensor | None = None) -> None:
+    def update(self, logits: Tensor, targets: Tensor, positions: Tensor | None = None) -> None:
         """Add ``[batch, time, vocabulary]`` logits.
 
-        ``targets[b, t]`` is what the output at ``t`` should predict, or negative. ``position[b, t]`` is the number
-        of tokens of its document before ``t``, and ``t`` itself by default.
+        ``targets[b, t]`` is what the output at ``t`` should predict, or negative. ``positions[b, t]`` is the number
+        of tokens of its document before ``t``, and ``t`` itself by default. Finding their largest waits for the device.
         """
-        if position is None:
-            position = torch.arange(targets.shape[1], device=targets.device).expand_as(targets)
-        losses, log_z = token_losses(logits.detach(), targets.long())
-        self.add(losses, log_z, targets, position, length=targets.shape[1])
+        length = targets.shape[1]
+        if positions is None:
+            positions = torch.arange(length, device=targets.device).expand_as(targets)
+        elif positions.numel():
+            length = max(length, int((positions * (targets >= 0)).max()) + 1)
+        self.add(*token_losses(logits.detach(), targets.long()), targets, positions.long(), length=length)
 
     def add(self, losses: Tensor, log_z: Tensor, targets: Tensor, position: Tensor, *, length: int) -> None:
         """Add losses that are already computed, of rows of up to ``length`` places. All tensors have one shape."""

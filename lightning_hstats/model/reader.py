@@ -148,7 +148,7 @@ class Reader:
         if targets is not None and not self.masked:
             predicted = pad((targets[:, :-1] == ids[:, 1:]), (1, 0))
             real = tokens.up_to_last((targets >= 0) | predicted) | (targets == labels.UNKNOWN)
-            padding = "where the last targets are ignored"
+            padding = "only where a row's last targets are ignored"
         if self.pad_id is not None:
             real, padding = real & tokens.between_pads(ids, self.pad_id), f"runs of id {self.pad_id}"
         return real, padding

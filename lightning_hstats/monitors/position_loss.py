@@ -69,7 +69,7 @@ class PositionLoss(Monitor):
                 self._told_empty.add(split)
                 self.context.say(
                     f"HStats: no loss curve for {split} at step {step}: none of its passes had both logits and known "
-                    "targets. If it has targets, pass `batch_fn`."
+                    "targets. If it has targets, pass `batch_fn`; with a Recorder, call `start_batch` and `end_batch`."
                 )
         return curves
 

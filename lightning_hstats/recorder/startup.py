@@ -82,10 +82,10 @@ def summary(context: Context, capture: Capture, monitors: list[str], segments_lo
     read = [f"padding: {findings.padding}", f"targets: {'not known' if findings.doubt() else findings.targets}"]
     if probe.usable and probe.batch is not None:
         read.append(f"probe: {int(probe.tokens.real.sum())} tokens of {probe.batch.source}")
-    lines = [f"found {', '.join(found)}", "; ".join(read), f"{', '.join(monitors)} write to {context.directory}"]
+    lines = [f"found {', '.join(found)}", "; ".join(read), f"logging {', '.join(monitors)} to {context.directory}"]
     if findings.unused_mask:
         lines.append(
-            f"the batch's `{findings.unused_mask}` does not line up with the ids, so padding may be counted. "
+            f"the batch's `{findings.unused_mask}` could not be matched with the ids, so padding may be counted. "
             "Pass the mask to the model with the ids, or pass `batch_fn`"
         )
     if probe.usable and probe.readout.way is None and parts.head:

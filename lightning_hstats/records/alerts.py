@@ -31,6 +31,9 @@ class Alert:
     batch_file: str | None = None
     summary: str = ""  # one plain sentence, without training text
 
+    def __str__(self) -> str:
+        return describe(self)
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Signals(Record):

@@ -116,12 +116,12 @@ class Run(History):
         return f"<Run {self.label!r}: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}>"
 
 
-def read_run(logdir: str | os.PathLike[str], *, name: str = "", run_id: str | None = None) -> Run:
+def read_run(logdir: str | os.PathLike[str], *, name: str | None = None, run_id: str | None = None) -> Run:
     """Read the one run at or below ``logdir``, a path or an fsspec URL.
 
     Args:
         logdir: The run's own directory, or one above its restarts.
-        name: The callback's ``name``, if it had one.
+        name: The callback's ``name``. By default the callback that had none, or the only one.
         run_id: Chooses among several runs.
     """
     directory = LogDirectory(logdir, keep=True)
@@ -129,7 +129,8 @@ def read_run(logdir: str | os.PathLike[str], *, name: str = "", run_id: str | No
     runs = join_runs(directory.files)
     if not runs:
         raise SetupError(no_runs(directory))
-    chosen = [run for run in runs if run.name == name and run_id in (None, run.run_id)]
+    chosen = [run for run in runs if name in (None, run.name) and run_id in (None, run.run_id)]
+    chosen = [run for run in chosen if not run.name] or chosen
     if len(chosen) != 1:
         found = "".join(f"\n  {run.label}: name={run.name!r}, run_id={run.run_id!r}" for run in runs)
         trouble = f"{len(chosen)} unrelated runs" if chosen else f"no run with name={name!r}, run_id={run_id!r}"

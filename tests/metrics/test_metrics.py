@@ -76,6 +76,18 @@ def test_non_finite_losses_leave_the_curve_intact():
     np.testing.assert_allclose(curve.loss, np.log(4))
 
 
+def test_positions_may_lie_past_the_rows_length():
+    metric = LossByPosition()
+    metric.update(torch.zeros(1, 4, 2), torch.tensor([[0, 0, 0, -100]]), positions=torch.tensor([[2, 3, 5, 99]]))
+    assert metric.compute()["counts"].tolist() == [0, 0, 1, 1, 0, 1]
+
+
+def test_one_tokens_divergences_need_no_second_dimension():
+    metric = DeepThinking()
+    metric.update(torch.tensor([0.96, 0.93, 0.85, 0.86, 0.82, 0.78, 0.76, 0.36, 0.08, 0]))
+    assert float(metric.compute()["settling_depth"]) == 0.8
+
+
 class Validating(Lit):
     def __init__(self):
         super().__init__()

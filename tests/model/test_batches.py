@@ -203,13 +203,23 @@ def test_labels_of_copied_rows_are_not_replaced_by_the_next_ids(tmp_path):
 @pytest.mark.parametrize(("pieces", "told"), [(([0, 2], [1, 3]), True), ((np.s_[:2], np.s_[2:]), False)])
 def test_a_mask_that_cannot_be_used_is_pointed_out(tmp_path, caplog, pieces, told):
     fit(tmp_path, in_pieces(*pieces), [LAYOUTS["labels on the padding"]], HStats([JumpNorms()]))
-    assert ("`attention_mask` does not line up with the ids" in caplog.text) == told
+    assert ("`attention_mask` could not be matched with the ids" in caplog.text) == told
 
 
 def test_a_loader_may_reuse_its_buffer(tmp_path):
     overwrite = LambdaCallback(on_train_batch_end=lambda _trainer, _module, _outputs, batch, _index: batch.fill_(-1))
     fit(tmp_path, Lit(lr=0), token_batches(4), HStats(monitors(4)), overwrite)
     check(tmp_path, reference.of_gpt(GPT(), token_batches(4)))
+
+
+def test_a_probe_from_a_reused_validation_buffer_keeps_its_tokens(tmp_path):
+    module, val = Lit(), token_batches(2, seed=1)
+    expected = val[0][:, :-1].clone()
+    overwrite = LambdaCallback(on_validation_batch_end=lambda _trainer, _module, _outputs, batch, _i: batch.fill_(1))
+    fit(tmp_path, module, token_batches(2), HStats(), overwrite, val=val, num_sanity_val_steps=2)
+    (snapshot,) = read_run(tmp_path).jsd
+    assert snapshot.token_ids.tolist() == expected.flatten().tolist()
+    reference.check_jsd(snapshot, reference.gpt_readouts(module.model, expected))
 
 
 def on_embeddings(model, batch):
