@@ -91,7 +91,7 @@ def validate(size, make_callback, batches, clock):
             directory, [first, *([make_callback()] if make_callback else []), last], val_check_interval=1
         )
         loader = torch.utils.data.DataLoader(list(size.batches(batches)), batch_size=None)
-        trainer.fit(Training(size), size.batches(10), loader)
+        trainer.fit(Training(size), size.batches(40), loader)
 
 
 def compare_validation(title, size, make_callback, batches):

@@ -67,13 +67,15 @@ def layer_jsd(states: Tensor, readout: Callable[[Tensor], Tensor], words: int) -
 
     ``readout`` turns ``[rows, width]`` into ``[rows, words]`` logits, and is given a bounded number of rows.
     """
-    chunks = -(-states.shape[1] * words // _LOGITS_AT_ONCE)
-    parts = []
-    for chunk in states.tensor_split(max(1, min(chunks, states.shape[1])), dim=1):
+    tokens = states.shape[1]
+    chunks = max(1, min(-(-tokens * words // _LOGITS_AT_ONCE), tokens))
+    result = _room(states[..., 0], len(states))  # made first, or its parts would fragment the heap
+    for chunk, into in zip(states.tensor_split(chunks, dim=1), result.tensor_split(chunks, dim=1), strict=True):
         final, entropy = _distribution(readout(chunk[-1]))
-        earlier = [_against(final, entropy, readout(layer)) for layer in chunk[:-1]]
-        parts.append(torch.stack([*earlier, entropy * 0]))  # 0, unless the logits are not finite
-    return torch.cat(parts, dim=1)
+        into[-1] = entropy * 0  # 0, unless the logits are not finite
+        for layer in range(len(chunk) - 1):
+            into[layer] = _against(final, entropy, readout(chunk[layer]))
+    return result
 
 
 def settling_depth(divergence: Tensor, threshold: float) -> Tensor:

@@ -1,5 +1,7 @@
 """Cross-entropy per token, in bounded memory."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -12,17 +14,24 @@ def token_losses(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     words = logits.shape[-1]
     # A CPU wants a chunk to stay in cache; an accelerator wants few launches.
     rows = max(2, (2**20 if logits.is_cpu else 2**25) // words)
-    index = targets.clamp(0, words - 1)[..., None]
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+    index = targets.clamp(0, words - 1).unsqueeze(-1).contiguous()
     if targets.numel() <= rows:
-        picked = _log_probabilities(logits, index)
+        picked = torch.log_softmax(logits, -1, dtype=dtype).gather(-1, index)
     else:
-        scattered = logits.ndim == 3 and not logits.is_contiguous()  # flattening would copy them all
-        parts = zip(logits, index, strict=True) if scattered else [(logits.reshape(-1, words), index.reshape(-1, 1))]
-        chunks = [each for part, wanted in parts for each in zip(part.split(rows), wanted.split(rows), strict=True)]
-        picked = torch.cat([_log_probabilities(*chunk) for chunk in chunks]).view(index.shape)
+        # Small results that are allocated between large temporaries can keep malloc from reusing any of those.
+        picked, scratch = logits.new_empty(index.shape, dtype=dtype), logits.new_empty(rows, words, dtype=dtype)
+        for chunk, wanted, into in _chunks(rows, logits, index, picked):
+            logs = torch.log_softmax(chunk, -1, dtype=dtype, out=scratch[: len(chunk)])
+            torch.gather(logs, 1, wanted, out=into)
     loss = picked.neg_()
     return loss[..., 0], (loss + logits.gather(-1, index))[..., 0]
 
 
-def _log_probabilities(logits: Tensor, index: Tensor) -> Tensor:
-    return torch.log_softmax(logits, -1, dtype=torch.promote_types(logits.dtype, torch.float32)).gather(-1, index)
+def _chunks(rows: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The same ``[up to rows, last]`` views of each tensor."""
+    if tensors[0].ndim > 2 and not tensors[0].is_contiguous():  # flattening would copy it
+        for each in zip(*tensors, strict=True):
+            yield from _chunks(rows, *each)
+    else:
+        yield from zip(*(tensor.flatten(0, -2).split(rows) for tensor in tensors), strict=True)
