@@ -28,12 +28,16 @@ def apart(work):
         raise SystemExit(process.exitcode)
 
 
+def main_arms(steps):
+    return {"bare, again": (None, steps), "HStats()": (HStats, steps), "arithmetic alone": (Arithmetic, steps)}
+
+
 def small(scale):
     steps = 1000 // scale
-    arms = {"bare, again": (None, steps), "HStats()": (HStats, steps), "arithmetic alone": (Arithmetic, steps)}
+    arms = main_arms(steps)
     for monitor in (JumpNorms, PositionLoss, LayerJSD, SpikeAlerts):
         arms[f"{monitor.__name__} alone"] = alone(monitor), steps
-    for name, peer in PEERS.items():  # only the first is close enough to need as many steps
+    for name, peer in PEERS.items():  # only the hook is close enough to need as many steps
         arms[name] = peer, steps if peer is Hook else max(50, 200 // scale)
     compare("0.9M parameters", SMALL, arms)
 
@@ -43,9 +47,7 @@ def padded(scale):
 
 
 def large(scale):
-    steps = 500 // scale
-    arms = {"bare, again": (None, steps), "HStats()": (HStats, steps), "arithmetic alone": (Arithmetic, steps)}
-    compare("10.9M parameters", LARGE, arms)
+    compare("10.9M parameters", LARGE, main_arms(500 // scale))
 
 
 def validation(scale):

@@ -69,7 +69,8 @@ def layer_jsd(states: Tensor, readout: Callable[[Tensor], Tensor], words: int) -
     """
     tokens = states.shape[1]
     chunks = max(1, min(-(-tokens * words // _LOGITS_AT_ONCE), tokens))
-    result = _room(states[..., 0], len(states))  # made first, or its parts would fragment the heap
+    # Made first, or its parts would fragment the heap.
+    result = states.new_empty(len(states), tokens, dtype=torch.promote_types(states.dtype, torch.float32))
     for chunk, into in zip(states.tensor_split(chunks, dim=1), result.tensor_split(chunks, dim=1), strict=True):
         final, entropy = _distribution(readout(chunk[-1]))
         into[-1] = entropy * 0  # 0, unless the logits are not finite

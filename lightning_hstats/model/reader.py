@@ -55,7 +55,6 @@ class Reader:
         self.options = options
         self.pad_id = pad_id
         self.masked = False  # the model fills in hidden tokens, instead of predicting the next
-        self._marks_no_id = pad_id is None and options.document_end_id is None
         self._whole_rows = lru_cache(maxsize=2)(tokens.whole_rows)
 
     def given(self, batch: Any, device: torch.device) -> Tokens | None:
@@ -108,7 +107,8 @@ class Reader:
             others = {name: t for name, t in batch.items() if all(t is not known for known in arguments.values())}
             sources = arguments | {f"batch.{name}".rstrip("."): tensor for name, tensor in others.items()}
             candidates = labels.label_candidates(sources, ids, time_first)
-            whole = not (mask or positions or findings.open or self.masked) and self._marks_no_id
+            marked = mask or positions or self.pad_id is not None or self.options.document_end_id is not None
+            whole = not (marked or findings.open or self.masked)
             if whole and (targets := labels.shared_targets(theirs, candidates, findings.ruled_out)) is not None:
                 return Layout(ids, *self._whole_rows(ids.shape, ids.device), targets)
             targets, marks_ignored = self._targets(ids, candidates, findings)

@@ -68,6 +68,12 @@ def _readings(time: int, candidates: dict[str, Tensor], ruled_out: set[Reading])
     ]
 
 
+def _lined_up(labels: Tensor, shift: str, time: int) -> Tensor:
+    """``[batch, time + 1]``, so that place ``t`` should equal ``ids[t]``."""
+    before = int(shift == "shifted")
+    return pad(labels, (before, time + 1 - before - labels.shape[1]), value=IGNORED)
+
+
 def shared_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: set[Reading]) -> Tensor | None:
     """What `next_token_targets` would choose, if every reading is the ids' own memory and so needs no comparing."""
     time = ids.shape[1]
@@ -79,8 +85,7 @@ def shared_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: set[Re
     if not readings or time < 2:
         return None
     name, shift = min(readings, key=lambda reading: reading[1] != "shifted")
-    following = candidates[name] if shift == "shifted" else candidates[name][:, 1:]
-    return pad(following.long(), (0, time - following.shape[1]), value=IGNORED)
+    return _lined_up(candidates[name].long(), shift, time)[:, 1:]
 
 
 def next_token_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: set[Reading]) -> Choice | None:
@@ -88,13 +93,7 @@ def next_token_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: se
     time = ids.shape[1]
     if not (readings := _readings(time, candidates, ruled_out)):
         return None
-    lined_up = []  # [batch, time + 1] each, so that place t should equal ids[t]
-    for name, shift in readings:
-        before = int(shift == "shifted")
-        lined_up.append(
-            pad(candidates[name].to(ids), (before, time + 1 - before - candidates[name].shape[1]), value=IGNORED)
-        )
-    options = torch.stack(lined_up)
+    options = torch.stack([_lined_up(candidates[name].to(ids), shift, time) for name, shift in readings])
     equal = options[:, :, :time] == ids
     # Where a token repeats, shifted and unshifted labels look the same.
     telling = (options[:, :, 1:time] >= 0) & (ids[:, 1:] != ids[:, :-1])
