@@ -23,8 +23,25 @@ def warn(message: str) -> None:
         log.warning("HStats: %s", message)
 
 
-def whole_number(name: str, value: object, least: int = 1) -> int:
-    """Return an argument that must be an integer of at least ``least``."""
+class WarnOnce:
+    """Warn once for each kind of loss, so that a repeated failure neither floods the log nor hides another one."""
+
+    def __init__(self) -> None:
+        self._told: set[str] = set()
+
+    def __call__(self, loss: str, error: BaseException | None = None) -> None:
+        """Warn that ``loss`` happened because of ``error``, unless that loss and type of error were told before."""
+        key = f"{loss} {type(error).__name__}"
+        if key not in self._told:
+            self._told.add(key)
+            cause = "" if error is None else f": {type(error).__name__}: {error!s:.300}".rstrip(". ")
+            warn(f"{loss}{cause}. Training goes on.")
+
+
+def whole_number(name: str, value: object, least: int = 1, most: int | None = None) -> int:
+    """Return an argument that must be an integer from ``least`` to ``most``, or raise `SetupError`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise SetupError(f"`{name}` must be a whole number of at least {least}, but is {value!r}.")
+    if most is not None and int(value) > most:
+        raise SetupError(f"`{name}` may be at most {most:,}, but is {value!r}.")
     return int(value)
