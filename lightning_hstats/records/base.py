@@ -1,4 +1,4 @@
-"""What all records share, and the two that belong to no monitor."""
+"""What all records share, and those that belong to no monitor."""
 
 from dataclasses import dataclass
 from importlib import import_module
@@ -51,6 +51,16 @@ class Start(Record):
     parameters: int
     ranks: int
     monitors: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class End(Record):
+    """Closes a branch. ``step`` is the last step that ended. A branch that was killed has none."""
+
+    KIND = "end"
+    status: str  # "finished", "stopped" (by `stop_on`) or "failed"
+    error: str | None = None  # the exception's type name, if it failed
+    time: float  # seconds since 1970
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -21,7 +21,7 @@ import numpy as np
 from tensorboard.compat.proto import summary_pb2, types_pb2
 
 from lightning_hstats.records import alerts, arrays, decoding, jsd, jumps, loss, trajectories
-from lightning_hstats.records.base import Array, Origin, Record, Scalars, Start
+from lightning_hstats.records.base import Array, End, Origin, Record, Scalars, Start
 
 PLUGIN = "hstats"
 TAG_PREFIX = "hstats_record/"
@@ -33,6 +33,7 @@ KINDS: dict[str, type[Record]] = {
     kind.KIND: kind
     for kind in (
         Start,
+        End,
         Scalars,
         jumps.Jumps,
         loss.LossCurve,

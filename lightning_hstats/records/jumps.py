@@ -67,6 +67,7 @@ class Jumps(Record):
     norm_change: dict[str, Distribution]
     norm: Distribution
     rounding_floor: Array | None = None  # [layers]: the median step distance that 16-bit rounding alone gives
+    layers: tuple[tuple[int, int], ...] | None = None  # (block, call) of each row; None where row == block
 
     def scalars(self) -> dict[str, float]:
         values = self.norm.headline("hstats_norm")

@@ -1,6 +1,7 @@
 """Reading runs back: whole, joined across restarts, and despite damage."""
 
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,11 +10,21 @@ from tensorboard.summary.writer import record_writer
 
 from lightning_hstats import SetupError, read_run
 from lightning_hstats.records import codec
+from lightning_hstats.records.base import End
 from tests.outputs import made_up
 from tests.support import logs
 
 
-@pytest.mark.parametrize("record", [logs.start(), made_up.incident(), *logs.snapshots(49, made_up.ODD_WORDS)])
+@pytest.mark.parametrize(
+    "record",
+    [
+        logs.start(),
+        End(step=9, status="failed", error="KeyError", time=2.0),
+        replace(made_up.jumps(layers=2), layers=((0, 0), (0, 1))),
+        made_up.incident(),
+        *logs.snapshots(49, made_up.ODD_WORDS),
+    ],
+)
 def test_a_record_comes_back_exactly(record):
     origin, decoded = codec.decode(codec.encode(record, made_up.ORIGIN))
     assert origin == made_up.ORIGIN
