@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from lightning_hstats.records.alerts import Alert
     from lightning_hstats.records.base import Scalars
     from lightning_hstats.records.reading import Run, read_run
+    from lightning_hstats.records.signals import Signal
 
 __all__ = [
     "Alert",
@@ -35,6 +36,7 @@ __all__ = [
     "Run",
     "Scalars",
     "SetupError",
+    "Signal",
     "SpikeAlerts",
     "Tokens",
     "Trajectories",
@@ -54,6 +56,7 @@ _HOMES = {
     "Run": "records.reading",
     "Scalars": "records.base",
     "SetupError": "errors",
+    "Signal": "records.signals",
     "SpikeAlerts": "monitors.spike_alerts",
     "Tokens": "model.tokens",
     "Trajectories": "monitors.trajectories",

@@ -9,7 +9,7 @@ from tests.support.runs import fit, scalars
 
 NAMES = {
     lightning_hstats: "Alert DecodingTrace HStats HStatsWarning JumpNorms LayerJSD Monitor PositionLoss Recorder Run "
-    "Scalars SetupError SpikeAlerts Tokens Trajectories read_run",
+    "Scalars SetupError Signal SpikeAlerts Tokens Trajectories read_run",
     metrics: "DeepThinking LogHistogram LossByPosition TokenJumps",
 }
 

@@ -3,8 +3,24 @@
 from dataclasses import dataclass
 
 from lightning_hstats.records.base import Array, Record
+from lightning_hstats.records.signals import Signal
 
 ARMED_AT = 100  # steps judged before any alert but `non_finite` is raised
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """One signal that supports an alert's cause, before the onset and after it."""
+
+    signal: str
+    layer: int | None = None  # the block, for a signal per block
+    before: float | None = None
+    after: float | None = None
+
+    def __str__(self) -> str:
+        where = "" if self.layer is None else f" of block {self.layer}"
+        values = " → ".join(f"{value:.4g}" for value in (self.before, self.after) if value is not None)
+        return f"{self.signal}{where} {values}".rstrip()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +46,10 @@ class Alert:
     checkpoint: str | None = None  # the last one from before the onset that still exists
     batch_file: str | None = None
     summary: str = ""  # one plain sentence, without training text
+    # The likely cause: "data", "rank", "attention", "learning_rate", "optimizer", "weights", "router" or "resume".
+    cause: str | None = None  # None where the evidence singles out none
+    evidence: tuple[Evidence, ...] = ()
+    advice: str = ""  # one or two sentences
 
     def __str__(self) -> str:
         return describe(self)
@@ -45,6 +65,12 @@ class Signals(Record):
     per_step: dict[str, Array]  # "loss", "grad_norm", "learning_rate", ...: [steps]
     alerts: int = 0  # raised so far in this run
     largest_ids: Array | None = None  # [steps, 3, layers]: the tokens behind "norm_max", "jump_max" and "first_norm"
+    declared: tuple[Signal, ...] = ()  # empty in records of 0.1.0
+    layers: tuple[tuple[int, int], ...] | None = None  # (block, call) of each column; None where they are the blocks
+    # [steps]: 0 where the step was not judged, 1 where only gross changes and non-finite values could raise an alert,
+    # and 2 where all rules applied. None in records of 0.1.0, which applied all rules from the `ARMED_AT`-th step.
+    judged: Array | None = None
+    ignored: tuple[str, ...] = ()  # the kinds and signals that could raise no alert
 
     def scalars(self) -> dict[str, float]:
         return {"hstats_alerts/count": self.alerts}

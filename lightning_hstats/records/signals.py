@@ -1,0 +1,95 @@
+"""How a monitor declares a signal: a number per step, or per step and block, that is stored, drawn and judged."""
+
+import math
+import re
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from lightning_hstats.errors import SetupError
+from lightning_hstats.records.base import Array
+
+_CHOICES = {
+    "per": ("step", "block"),
+    "merge": ("mean", "geometric_mean", "sum", "root_of_sum", "max", "min"),
+    "bad": ("high", "low", "either", None),
+    "scale": ("log", "linear", "asinh"),
+}
+_ASINH_UNIT = 0.5  # below it that scale is linear
+
+
+@dataclass(frozen=True)
+class Signal:
+    """Declares a number that a monitor measures during training.
+
+    Args:
+        name: A Python identifier, unique in the run. Alerts, ``ignore=`` and stored records use it.
+        per: "step" for one value per step, or "block" for one per step and block.
+        merge: How the values of tokens, micro-batches and ranks become one: "mean", "geometric_mean", "sum",
+            "root_of_sum" (for squares that add up to a squared norm), "max" or "min".
+        bad: The direction that raises an alert: "high", "low" or "either". With ``None`` the signal is only stored
+            and drawn.
+        least_change: The smallest sudden change that raises an alert, however steady the signal is. It is a factor
+            above 1, or a difference on the linear scale. With ``None``, no single step raises one.
+        scale: "log" for a positive signal whose noise grows with its size, "linear" for one that may be zero or
+            negative, or "asinh", which is linear near zero and logarithmic beyond.
+        least_lasting: As ``least_change``, for a change that lasts several values in a row.
+        least_drift: As ``least_change``, for a change that builds up over many steps.
+        limit: A value beyond which the signal raises an alert, however slowly it got there.
+        tag: The scalar under which the latest value is logged, of the worst block. It defaults to
+            ``hstats_signal/<name>``; with "" none is logged.
+        label: What figures call the signal, with its unit. It defaults to the name.
+
+    >>> Signal("kurtosis", per="block", bad="high", least_change=1.5).scalar_tag
+    'hstats_signal/kurtosis'
+    """
+
+    name: str
+    _: KW_ONLY
+    per: str = "step"
+    merge: str = "mean"
+    bad: str | None = "high"
+    least_change: float | None = 1.5
+    scale: str = "log"
+    least_lasting: float | None = None
+    least_drift: float | None = None
+    limit: float | None = None
+    tag: str | None = None
+    label: str = ""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.fullmatch(r"[^\W\d]\w{0,63}", self.name):
+            raise SetupError(f'A signal\'s name must be an identifier, such as "kurtosis", but is {self.name!r:.80}.')
+        for field, allowed in _CHOICES.items():
+            if (value := getattr(self, field)) not in allowed:
+                choices = ", ".join(map(repr, allowed))
+                raise SetupError(f"`{field}` of signal {self.name!r} takes one of {choices}, but is {value!r:.60}.")
+        floor, what = (0, "a difference above 0") if self.scale == "linear" else (1, "a factor above 1")
+        for field in ("least_change", "least_lasting", "least_drift"):
+            value = getattr(self, field)
+            if value is not None and not (isinstance(value, int | float) and floor < value < math.inf):
+                raise SetupError(f"`{field}` of signal {self.name!r} must be {what}, or None, but is {value!r:.60}.")
+        if self.limit is not None and not (isinstance(self.limit, int | float) and self.bad in ("high", "low")):
+            raise SetupError(f'`limit` of signal {self.name!r} must be a number, and needs bad="high" or "low".')
+
+    @property
+    def scalar_tag(self) -> str:
+        """The tag of the logged scalar, or "" if there is none."""
+        return f"hstats_signal/{self.name}" if self.tag is None else self.tag
+
+    def scaled(self, values: Array) -> Array:
+        """Put values on the signal's scale, where its noise does not depend on its size."""
+        if self.scale == "linear":
+            return values
+        result: Array = np.log(np.maximum(values, 1e-30)) if self.scale == "log" else np.arcsinh(values / _ASINH_UNIT)
+        return result
+
+    def unscaled(self, value: float) -> float:
+        """Undo `scaled`."""
+        if self.scale == "linear":
+            return float(value)
+        return float(np.exp(value) if self.scale == "log" else np.sinh(value) * _ASINH_UNIT)
+
+    def distance(self, change: float | None) -> float:
+        """Return how far apart a ``least_*`` change puts two values on the signal's scale; infinity for ``None``."""
+        return math.inf if change is None else change if self.scale == "linear" else math.log(change)
