@@ -9,7 +9,7 @@ from fsspec.core import url_to_fs
 
 from lightning_hstats.alerts.journal import Journal
 from lightning_hstats.alerts.notifier import Notifier
-from lightning_hstats.errors import warn
+from lightning_hstats.errors import WarnOnce
 from lightning_hstats.records.alerts import Alert, describe, headline
 from lightning_hstats.records.base import Origin
 
@@ -31,7 +31,7 @@ class Delivery:
         self._directory, self._journal = directory, Journal(directory, origin)
         self._title = f"HStats[{origin.name}]" if origin.name else "HStats"
         self._say, self._on_alert, self._notifier, self._notify_on = say, on_alert, notifier, notify_on
-        self._warned: set[str] = set()
+        self._warn = WarnOnce()
         self.held: list[str] | None = None  # the title and body that go out if the latest incident persists
 
     def tell(self, alert: Alert, batches: list[dict[str, Any]]) -> Alert:
@@ -66,9 +66,7 @@ class Delivery:
         try:
             yield
         except Exception as error:
-            if loss not in self._warned:
-                self._warned.add(loss)
-                warn(f"{loss}: {error!r:.300}. Training goes on.")
+            self._warn(loss, error)
 
 
 def last_checkpoint(checkpoints: Sequence[tuple[int, str]], onset: int) -> str | None:

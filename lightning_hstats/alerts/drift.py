@@ -1,35 +1,31 @@
 """Slow change: what a smoothed signal has gained since it was lowest, beyond what ordinary training explains."""
 
-import math
-
 import numpy as np
 
-from lightning_hstats.alerts import features
+from lightning_hstats.alerts.columns import Columns
 from lightning_hstats.records.base import Array
 
 POWER = 1.5  # norms may grow or shrink as this power of the step, and twice it during warm-up
 SIGMAS = 8.0
 
-_LEAST = {"loss": 1.25, "norm": 1.35}
-_SMOOTHING = {"loss": 32, "norm": 8}  # steps
+_SMOOTHING = {"step": 32, "block": 8}  # values
 _LEAK = 1e-4  # of the change, per step: what takes much longer than a few thousand steps is not drift
 
 
 class Trend:
-    """Per feature, the smoothed value and the excess of its rise (row 0) and of its fall (row 1)."""
+    """Per column, the smoothed value and the excess of its rise (row 0) and of its fall (row 1)."""
 
     ARRAYS = ("smooth", "excess", "since", "start")
 
-    def __init__(self, layers: int) -> None:
-        width = features.first_of(layers)
+    def __init__(self, columns: Columns) -> None:
+        width = len(columns.signals)
         self.smooth = np.full(width, np.nan)
         self.excess = np.zeros((2, width))
         self.since = np.zeros((2, width))  # the last step without excess
         self.start = np.zeros((2, width))  # the smoothed value then
-        self._weight = 1 / features.by_signal(_SMOOTHING, layers)
-        self._least = np.stack([features.by_signal({name: math.log(f) for name, f in _LEAST.items()}, layers)] * 2)
-        self._least[1, 0] = np.inf  # a loss is meant to fall
-        self._grows = features.by_signal({"norm": 1}, layers) == 1
+        self._weight = 1 / columns.each(lambda signal: _SMOOTHING[signal.per])
+        self._least = columns.least("least_drift")
+        self._grows = columns.each(lambda signal: signal.scale == "log")
 
     def add(self, step: int, row: Array, age: int, *, warming_up: bool) -> None:
         """``age`` counts the steps that have been judged."""
@@ -42,7 +38,7 @@ class Trend:
         self.since, self.start = np.where(calm, step, self.since), np.where(calm, self.smooth, self.start)
 
     def limits(self, variance: Array) -> Array:
-        """``[2, features]``, given the variance of single steps."""
+        """``[2, columns]``, given the variance of single steps."""
         limits: Array = np.maximum(self._least, SIGMAS * np.sqrt(variance * self._weight / 2))
         return limits
 

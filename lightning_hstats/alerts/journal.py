@@ -29,11 +29,13 @@ class Journal:
         line = json.dumps({"version": VERSION, **asdict(self._origin), **fields}).encode() + b"\n"
         files, path = url_to_fs(f"{self._directory}/alerts.jsonl")
         if not isinstance(files, LocalFileSystem):  # some object stores overwrite when they are asked to append
-            files.pipe_file(path, (files.cat_file(path) if files.exists(path) else b"") + line)
+            earlier = files.cat_file(path) if files.exists(path) else b""
+            files.pipe_file(path, earlier + _line_end(earlier) + line)
             return
         files.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path, "ab") as file:
-            file.write(line)
+        with open(path, "a+b") as file:
+            file.seek(max(0, file.tell() - 1))
+            file.write(_line_end(file.read()) + line)
             file.flush()
             os.fsync(file.fileno())
 
@@ -48,3 +50,8 @@ class Journal:
         content = {"version": VERSION, "step": step, "rank": rank, "batches": batches}
         files.pipe_file(f"{path}/{name}", json.dumps(content, separators=(",", ":")).encode())
         return f"{folder}/{name}"
+
+
+def _line_end(earlier: bytes) -> bytes:
+    """Return the newline that the file lacks if a kill or a full disk cut its last line short."""
+    return b"" if earlier[-1:] in (b"", b"\n") else b"\n"

@@ -7,18 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from lightning_hstats.alerts import features
+from lightning_hstats.alerts.builtin import BUILT_IN
+from lightning_hstats.alerts.columns import Columns
 from lightning_hstats.alerts.drift import Trend
 from lightning_hstats.alerts.loud_tokens import LoudTokens
 from lightning_hstats.alerts.sudden import ARMED_AFTER, LASTING, Baseline
 from lightning_hstats.records.alerts import ARMED_AT, Signals
 from lightning_hstats.records.base import Array
+from lightning_hstats.records.signals import Signal
 
 KINDS = ("spike", "drop", "drift", "non_finite")
 PERSISTS_AFTER = 8  # unusual steps in one incident
 _OVER_AFTER = (10, 100)  # usual steps in a row that end a passing and a persistent incident
 _MOST_OVERFLOWS = 32  # in a row; a loss scaler halves its scale on each
-_STIRRING, _LONGEST_RUN_UP = 0.4, 4  # of its limit; steps
+_NEAR, _LONGEST_RUN_UP = 0.4, 4  # of its limit; steps
 _MOVED = 0.6  # of its limit: enough for an earlier block to count as the first that moved
 
 
@@ -60,18 +62,18 @@ class Judge:
     def __init__(self, sensitivity: float = 1.0, ignore: Collection[str] = (), always: Collection[str] = ()) -> None:
         self.sensitivity, self._ignore, self._always = sensitivity, ignore, {"non_finite", *always}
         self._course, self._loud = _Course(), LoudTokens()
-        self._resize(0)
+        self._resize(Columns(BUILT_IN, 0), {})
 
     def judge(self, signals: Signals) -> list[Finding | Persists]:
         """Take in the steps that follow those already judged."""
-        if (layers := signals.per_layer["norm"].shape[1]) > self._layers:
-            self._resize(layers, self._arrays())
-        facts = (signals.per_step[name].tolist() for name in ("tokens", "learning_rate", "loss_scaled", "same_layers"))
+        declared = signals.declared or BUILT_IN
+        layers = max([self._columns.layers, *(values.shape[1] for values in signals.per_layer.values())])
+        if (declared, layers) != (self._columns.declared, self._columns.layers):
+            self._resize(Columns(declared, layers), self._by_name())
+        facts = (signals.per_step[name].tolist() for name in ("tokens", "learning_rate", "loss_scaled"))
         found: list[Finding | Persists] = []
-        table = features.rows(signals, self._layers)
-        for index, (step, tokens, rate, scaled, same) in enumerate(zip(signals.steps.tolist(), *facts, strict=True)):
-            if not math.isnan(same):  # from there on, a layer is no longer the block that it was
-                self._resize(self._layers, self._arrays(), keep=features.first_of(int(same)))
+        table, _ = self._columns.table(signals)
+        for index, (step, tokens, rate, scaled) in enumerate(zip(signals.steps.tolist(), *facts, strict=True)):
             ids = None if signals.largest_ids is None else signals.largest_ids[index]
             finding = self._examine(step, table[index], ids, tokens, rate, bool(scaled))
             if found and isinstance(last := found[-1], Finding) and last.raised_at == step - 1:
@@ -80,29 +82,32 @@ class Judge:
         return found
 
     def state_dict(self) -> dict[str, Any]:
-        arrays = {name: array.tolist() for name, array in self._arrays().items()}
         return {
-            "layers": self._layers,
-            "arrays": arrays,
+            "layers": self._columns.layers,
+            "declared": [asdict(signal) for signal in self._columns.declared],
+            "signals": self._by_name(),
             "course": asdict(self._course),
             "loud": dict(self._loud.heights),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._resize(state["layers"], {name: np.array(values) for name, values in state["arrays"].items()})
+        self._resize(Columns([Signal(**each) for each in state["declared"]], state["layers"]), state["signals"])
         self._course, self._loud.heights = _Course(**state["course"]), dict(state["loud"])
 
     def _arrays(self) -> dict[str, Array]:
         return {name: getattr(part, name) for part in (self._baseline, self._trend) for name in part.ARRAYS}
 
-    def _resize(self, layers: int, arrays: dict[str, Array] | None = None, keep: int | None = None) -> None:
-        """Start afresh, but for the first ``keep`` features of ``arrays``, or all of them."""
-        self._layers, self._baseline, self._trend = layers, Baseline(layers), Trend(layers)
-        for name, fresh in self._arrays().items() if arrays else ():
-            old = (arrays or {})[name][..., :keep]
-            fresh[..., : old.shape[-1]] = old
-        ignored = [*self._ignore, *["gain"] * ("norm" in self._ignore)]
-        self._heeded = features.by_signal(dict.fromkeys(ignored, 0.0), layers) > 0
+    def _by_name(self) -> dict[str, dict[str, Any]]:
+        return {n: {k: a[..., at].tolist() for k, a in self._arrays().items()} for n, at in self._columns.of.items()}
+
+    def _resize(self, columns: Columns, by_name: dict[str, dict[str, Any]]) -> None:
+        """Start afresh, but for the signals in ``by_name``."""
+        self._columns, self._baseline, self._trend = columns, Baseline(columns), Trend(columns)
+        for name in by_name.keys() & columns.of.keys():
+            for key, fresh in self._arrays().items():
+                old = np.array(by_name[name][key])
+                fresh[..., columns.of[name]][..., : old.shape[-1]] = old
+        self._heeded = columns.each(lambda s: ("norm" if s.name == "gain" else s.name) not in self._ignore)
 
     def _examine(
         self, step: int, row: Array, ids: Array | None, tokens: float, rate: float, scaled: bool
@@ -116,7 +121,7 @@ class Judge:
         course.overflows = course.overflows + 1 if broken[1] else 0
         broken[1] &= not scaled or course.overflows > _MOST_OVERFLOWS
         if (broken := broken & self._heeded).any():
-            return Finding(step, step, "non_finite", *features.named(_earliest(broken)), math.inf, None)
+            return Finding(step, step, "non_finite", *self._named(self._earliest(broken)), math.inf, None)
 
         limits = baseline.limits()
         course.tokens += (tokens - course.tokens) / min(course.age, 64)
@@ -125,11 +130,12 @@ class Judge:
         scores = np.array([change, -change]) / limits * (self._heeded * (self.sensitivity / noisier))
         if ids is not None and course.age > 1:
             # Where the whole batch is loud, the token is not to blame.
-            as_usual = not (features.by_layer(scores[0])[:, 0] > 1).any()
-            self._loud.excuse(row, np.where(baseline.count > 0, baseline.level, np.inf), ids, learn=as_usual)
+            as_usual = not (scores[0, self._columns.of["norm"]] > 1).any()
+            level = np.where(baseline.count > 0, baseline.level, np.inf)
+            self._loud.excuse(self._columns, row, level, ids, learn=as_usual)
         scores = np.where(np.isnan(row) | (course.age < ARMED_AT), 0.0, scores)
         finding = self._sudden(step, row, scores) if scores.max() > 1 else self._lasting(step, row)
-        baseline.stirring = (baseline.stirring + 1) * (scores.max(0) > _STIRRING)
+        baseline.near_limit = (baseline.near_limit + 1) * (scores.max(0) > _NEAR)
         shifted = course.unusual >= PERSISTS_AFTER and not course.drifting
         baseline.note(row, limits)
         if finding is None or course.unusual >= PERSISTS_AFTER:
@@ -144,20 +150,20 @@ class Judge:
 
     def _sudden(self, step: int, row: Array, scores: Array) -> Finding:
         best = scores.max(0)
-        column = _earliest(best > 1)
-        if column >= features.first_of(0):
-            earlier = _earliest(best > _MOVED)
-            column = earlier if features.named(earlier)[1] != features.named(column)[1] else column
+        column = self._earliest(best > 1)
+        if self._columns.layer[column] >= 0:
+            earlier = self._earliest(best > _MOVED)
+            column = earlier if self._named(earlier)[1] != self._named(column)[1] else column
         # What only just passes its limit may have been on its way for a few steps.
-        onset = step - (min(int(self._baseline.stirring[column]), _LONGEST_RUN_UP) if best.max() < 3 else 0)
-        return _finding(onset, step, column, row, self._baseline.level)
+        onset = step - (min(int(self._baseline.near_limit[column]), _LONGEST_RUN_UP) if best.max() < 3 else 0)
+        return self._finding(onset, step, column, row, self._baseline.level)
 
     def _lasting(self, step: int, row: Array) -> Finding | None:
         level, scores = self._baseline.lasting(row)
         over = (scores.max(0) * self.sensitivity > 1) & self._heeded
         if self._course.age < ARMED_AT or not over.any():
             return None
-        return replace(_finding(step - LASTING + 1, step, _earliest(over), row, level), lasts=True)
+        return replace(self._finding(step - LASTING + 1, step, self._earliest(over), row, level), lasts=True)
 
     def _drift(self, step: int, share: float) -> Finding | None:
         trend, baseline = self._trend, self._baseline
@@ -165,9 +171,11 @@ class Judge:
         over &= self._heeded & (baseline.count >= ARMED_AFTER)
         if not over.any() or "drift" in self._ignore:
             return None
-        column = _earliest(over[0] | over[1])
-        side, (signal, layer) = int(over[:, column].argmax()), features.named(column)
-        value, start = (features.unscaled(signal, each[column]) for each in (trend.smooth, trend.start[side]))
+        column = self._earliest(over[0] | over[1])
+        side, (signal, layer) = int(over[:, column].argmax()), self._named(column)
+        value, start = (
+            self._columns.signals[column].unscaled(each[column]) for each in (trend.smooth, trend.start[side])
+        )
         onset = int(trend.since[side, column]) + 1
         trend.forget(step)
         return Finding(onset, step, "drift", signal, layer, value, start)
@@ -190,16 +198,18 @@ class Judge:
         if course.kinds and course.unusual >= PERSISTS_AFTER and (raised or before < PERSISTS_AFTER):
             yield Persists()
 
+    def _finding(self, onset: int, step: int, column: int, row: Array, levels: Array) -> Finding:
+        (name, layer), value, change = self._named(column), row[column], row[column] - levels[column]
+        if name == "gain" and layer is not None:  # told as the norm, against what the block before it led to expect
+            name, value = "norm", row[self._columns.of["norm"]][layer]
+        value, level = map(self._columns.signals[column].unscaled, (value, value - change))
+        return Finding(onset, step, "spike" if change > 0 else "drop", name, layer, value, level)
 
-def _finding(onset: int, step: int, column: int, row: Array, levels: Array) -> Finding:
-    (signal, layer), value, change = features.named(column), row[column], row[column] - levels[column]
-    if signal == "gain" and layer is not None:  # told as the norm, against what the block before it led to expect
-        signal, value = "norm", row[features.first_of(layer)]
-    value, level = features.unscaled(signal, value), features.unscaled(signal, value - change)
-    return Finding(onset, step, "spike" if change > 0 else "drop", signal, layer, value, level)
+    def _named(self, column: int) -> tuple[str, int | None]:
+        layer = int(self._columns.layer[column])
+        return self._columns.signals[column].name, None if layer < 0 else layer
 
-
-def _earliest(marked: Array) -> int:
-    """The first marked feature of the first block that has one; the loss and the gradients come after all blocks."""
-    start = features.first_of(0)
-    return start + int(marked[start:].argmax()) if marked[start:].any() else int(marked.argmax())
+    def _earliest(self, marked: Array) -> int:
+        """The first marked column of the first block that has one; the loss and the gradients come after all blocks."""
+        in_blocks = marked & (self._columns.layer >= 0)
+        return int((in_blocks if in_blocks.any() else marked).argmax())

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from lightning_hstats.alerts import features
+from lightning_hstats.alerts.columns import Columns
 from lightning_hstats.records.base import Array
 
 _LOUD = math.log(2.5)  # above the level of the largest norm
@@ -12,23 +12,25 @@ _MOST = 256
 
 
 class LoudTokens:
+    """Remembers how far above the usual largest norm each such token has been."""
+
     def __init__(self) -> None:
         self.heights: dict[int, float] = {}  # by id, the most recently heard last
 
-    def excuse(self, row: Array, level: Array, ids: Array, *, learn: bool) -> None:
+    def excuse(self, columns: Columns, row: Array, level: Array, ids: Array, *, learn: bool) -> None:
         """Blank the largest values of ``row`` that are a known token's, and no larger than it has been.
 
         ``ids`` is ``[3, layers]``, as in `Signals.largest_ids`.
         """
-        values, levels = features.by_layer(row), features.by_layer(level)
         heard: dict[int, float] = {}
         # The largest jump leads to the loud token or away from it.
-        for kind, columns in ((0, [2, 3]), (2, [4])):
-            heights = values[:, columns[0]] - levels[:, columns[0]]
+        for kind, names in ((0, ("norm_max", "jump_max")), (2, ("first_norm",))):
+            heights = (row - level)[columns.of[names[0]]]
             for layer in np.flatnonzero(heights > _LOUD):
                 token, height = int(ids[kind, layer]), float(heights[layer])
                 if height < self.heights.get(token, -math.inf) + _LOUD:
-                    values[layer, columns] = np.nan
+                    for name in names:
+                        row[columns.of[name]][layer] = np.nan
                 heard[token] = max(height, heard.get(token, 0.0))
         for token, height in heard.items() if learn else ():
             self.heights[token] = max(height, self.heights.pop(token, 0.0))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from threading import Thread
 
-from lightning_hstats.errors import SetupError, warn
+from lightning_hstats.errors import SetupError, WarnOnce
 
 TIME_LIMIT = 30.0  # seconds for one message
 _AT_ONCE = 4
@@ -25,7 +25,7 @@ class Notifier:
             raise SetupError("`notify` needs Apprise: pip install 'lightning-hstats[notify]'.")
         self._urls = tuple(urls)
         self._sending: list[Thread] = []
-        self._warned: set[str] = set()
+        self._warn = WarnOnce()
 
     def __reduce__(self) -> tuple[type, tuple[tuple[str, ...]]]:
         return Notifier, (self._urls,)
@@ -63,10 +63,10 @@ class Notifier:
         """Send a message from another thread. A failure is a warning."""
         self._sending = [thread for thread in self._sending if thread.is_alive()]
         if len(self._sending) >= _AT_ONCE:
-            self._warn_once(f"A message to `notify` was dropped, since {_AT_ONCE} others are still on their way.")
+            self._warn(f"A message to `notify` was dropped, since {_AT_ONCE} others are still on their way")
             return
         message = {"title": title, "body": body}
-        thread = Thread(target=lambda: self._warn_once(self.problem(message)), name="hstats-notify")
+        thread = Thread(target=self._deliver, args=(message,), name="hstats-notify")
         thread.start()
         self._sending.append(thread)
 
@@ -75,7 +75,6 @@ class Notifier:
         while self._sending:
             self._sending.pop().join()
 
-    def _warn_once(self, problem: str | None) -> None:
-        if problem and problem not in self._warned:
-            self._warned.add(problem)
-            warn(problem)
+    def _deliver(self, message: dict[str, str]) -> None:
+        if problem := self.problem(message):
+            self._warn(problem.rstrip("."))

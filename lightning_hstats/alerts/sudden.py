@@ -4,53 +4,45 @@ import math
 
 import numpy as np
 
-from lightning_hstats.alerts import features
+from lightning_hstats.alerts.columns import Columns
 from lightning_hstats.records.base import Array
 
 SIGMAS, LASTING_SIGMAS = 7.0, 4.5
 LASTING = 4  # steps
 MARGIN = 1.5  # over the highest one-step excursion so far
-ARMED_AFTER = 64  # values of a feature
+ARMED_AFTER = 64  # values of a column
 
-# The least change that counts, however steady a signal is. What has no entry is not judged in that direction.
-_EITHER_WAY = {"norm": 1.3, "jump": 1.5, "gain": 1.2}
-_RISE = _EITHER_WAY | {"loss": 1.25, "grad_norm": 20, "norm_max": 2.5, "jump_max": 2.5, "first_norm": 2.5}
-_FALL = _EITHER_WAY
-# The same for a change that lasts. One odd batch can do as much, but not several in a row.
-_LASTING_RISE, _LASTING_FALL = {"gain": 1.05}, {"gain": 1.05, "loss": 4}
+_LOSS_FALL = 4  # a loss is meant to fall, but not by this factor within a few steps
 _LEVEL_STEPS, _NOISE_STEPS, _EXCURSION_STEPS = 4, 128, 2000  # how long each is remembered
-_LARGEST, _FIRST = map(features.PER_LAYER.index, ("norm_max", "first_norm"))
 _SETTLING = 16  # the first values of a run teach no excursion
 
 
 class Baseline:
-    """Per feature, a level, its noise, and its largest excursions. Row 0 of a pair is upwards and row 1 downwards."""
+    """Per column, a level, its noise, and its largest excursions. Row 0 of a pair is upwards and row 1 downwards."""
 
-    ARRAYS = ("count", "level", "variance", "excursion", "previous", "before", "stirring")
+    ARRAYS = ("count", "level", "variance", "excursion", "previous", "before", "near_limit")
 
-    def __init__(self, layers: int) -> None:
-        width = features.first_of(layers)
+    def __init__(self, columns: Columns) -> None:
+        width, self._of = len(columns.signals), columns.of
         self.count, self.level, self.variance = np.zeros((3, width))
-        self.stirring = np.zeros(width)  # the latest steps in a row that came near a limit
+        self.near_limit = np.zeros(width)  # the latest steps in a row that came near a limit
         self.excursion = np.zeros((2, width))
         self.previous = np.full((LASTING - 1, width), np.nan)  # the last rows, oldest first
         self.before = np.full((LASTING - 1, 2, width), np.nan)  # the level and the variance that each of them met
-        self._least, self._least_lasting = (
-            np.log([features.by_signal(each, layers) for each in pair])
-            for pair in ((_RISE, _FALL), (_LASTING_RISE, _LASTING_FALL))
-        )
+        self._least, self._least_lasting = columns.least("least_change"), columns.least("least_lasting")
+        self._least_lasting[1, self._of["loss"]] = math.log(_LOSS_FALL)
 
     def limits(self) -> Array:
-        """``[2, features]``: how far above and below its level a value may lie."""
+        """``[2, columns]``: how far above and below its level a value may lie."""
         usual = np.maximum(SIGMAS * np.sqrt(self.variance), MARGIN * self.excursion)
         limits = np.where(self.count >= ARMED_AFTER, np.maximum(usual, self._least), np.inf)
         # A first token may be as large as the others' largest, since any of them can come first.
-        levels, first = features.by_layer(self.level), features.by_layer(limits[0])[:, _FIRST]
-        np.maximum(first, levels[:, _LARGEST] - levels[:, _FIRST] + math.log(_RISE["norm_max"]), out=first)
+        first, largest = self._of["first_norm"], self._of["norm_max"]
+        limits[0, first] = np.maximum(limits[0, first], (self.level + self._least[0])[largest] - self.level[first])
         return limits
 
     def lasting(self, row: Array) -> tuple[Array, Array]:
-        """The level from before the last `LASTING` rows, and ``[2, features]``: how many limits all lie beyond it."""
+        """The level from before the last `LASTING` rows, and ``[2, columns]``: how many limits all lie beyond it."""
         (level, variance), rows = self.before[0], np.concatenate([self.previous, row[None]])
         limits = np.maximum(LASTING_SIGMAS * np.sqrt(variance), self._least_lasting)
         scores = np.array([rows.min(0) - level, level - rows.max(0)]) / limits

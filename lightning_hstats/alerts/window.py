@@ -1,89 +1,111 @@
 """The steps that wait to be judged, in a form that merges over ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from lightning_hstats.alerts.readings import LARGEST, TYPICAL, StepReading, typical
+from lightning_hstats.alerts.collector import LOG_UNIT, StepSummary
 from lightning_hstats.metrics.mergeable import Mergeable
-from lightning_hstats.records.alerts import Signals
 from lightning_hstats.records.base import Array
+from lightning_hstats.records.signals import Signal
 
-_SCALARS = ("loss", "grad_square", "learning_rate")
-_DEEPEST = 2**20  # a minimum over ranks is taken as the maximum of the distance to this
+_ID_BITS = 31
+
+
+def finish(merge: str, totals: Any, weights: Any) -> Array:
+    """Turn sums into a signal's values: NaN where nothing was added, and +inf where a term was not finite."""
+    with np.errstate(all="ignore"):
+        values = np.sqrt(totals) if merge == "root_of_sum" else totals if merge == "sum" else totals / weights
+        if merge in ("geometric_mean", "norm_ratio"):
+            values = np.sqrt(values) if merge == "norm_ratio" else np.expm1(values) * LOG_UNIT
+    return np.where(weights == 0, np.nan, np.where(np.isfinite(values), values, np.inf))
 
 
 class SignalWindow(Mergeable):
-    """Step ``s`` lives in slot ``s % slots``, so the window holds any ``slots`` consecutive steps."""
+    """Signals that are all per step (in row 0) or all per block, for any ``slots`` consecutive steps."""
 
-    layer_sums: torch.Tensor  # [layers, slots, 5]: the logarithms of TYPICAL, then the counts of LARGEST
-    layer_peaks: torch.Tensor  # [layers, slots, LARGEST]: a value's float32 bits, then its token's id
-    step_sums: torch.Tensor  # [slots, _SCALARS, 2]: the sum over ranks, and how many ranks had a value
-    step_peaks: torch.Tensor  # [slots, 3]: the step plus one, whether the loss is scaled, where the depth changed
+    steps: torch.Tensor  # [slots]: the step plus one; step `s` lives in slot `s % slots`
+    sums: torch.Tensor  # [rows, slots, signals that add up, 2]: a total and its weight
+    peaks: torch.Tensor  # [rows, slots, maxima and minima]: see `_keys`; 0 where nothing was measured
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, signals: Sequence[Signal], slots: int) -> None:
         super().__init__()
-        self.declare("layer_sums", (0, slots, len(TYPICAL) + len(LARGEST)), "sum")
-        self.declare("layer_peaks", (0, slots, len(LARGEST)), "max", torch.int64)
-        self.declare("step_sums", (slots, len(_SCALARS), 2), "sum")
-        self.declare("step_peaks", (slots, 3), "max", torch.int64)
+        self._extremes = [signal for signal in signals if signal.merge in ("max", "min")]
+        self._additive = [signal for signal in signals if signal not in self._extremes]
+        self.declare("steps", (slots,), "max", torch.int64)
+        self.declare("sums", (0, slots, len(self._additive), 2), "sum")
+        self.declare("peaks", (0, slots, len(self._extremes)), "max", torch.int64)
 
-    def update(self, steps: Sequence[StepReading]) -> None:
-        """Add steps of this rank."""
-        self.grow(max((len(p.order) for step in steps for p in step.passes), default=0), "layer_sums", "layer_peaks")
-        states = [self.layer_sums, self.layer_peaks, self.step_sums, self.step_peaks]
-        added: list[Array] = [np.zeros(state.shape, _dtype(state)) for state in states]
-        layer_sums, layer_peaks, step_sums, step_peaks = added
+    def update(self, steps: Sequence[StepSummary], rows: int) -> None:
+        """Add steps of this rank, which hold no row from ``rows`` on."""
+        self.grow(rows, "sums", "peaks")
+        numbers, sums = np.zeros(self.steps.shape, np.int64), np.zeros(self.sums.shape)
+        peaks = np.zeros(self.peaks.shape, np.int64)
         for step in steps:
-            slot = step.index % len(step_peaks)
-            changed = [_DEEPEST - p.same_layers for p in step.passes if p.same_layers is not None]
-            step_peaks[slot] = step.index + 1, step.loss_scaled, max(changed, default=0)
-            step_sums[slot] = [(step.scalars.get(name, 0), name in step.scalars) for name in _SCALARS]
-            for reading in step.passes:
-                sums, peaks = layer_sums[: len(reading.order), slot], layer_peaks[: len(reading.order), slot]
-                sums[:, :2] += reading.log_sums.sum(2).T
-                sums[:, 2:] += reading.counts.sum(1)
-                bits = np.fmin(reading.peaks, np.inf).astype(np.float32).view(np.int32).astype(np.int64)  # NaN: +inf
-                np.maximum(peaks, (bits << 32 | reading.peak_ids.astype(np.int64) & 0xFFFFFFFF).T, out=peaks)
-        for state, new in zip(states, added, strict=True):
-            merge = torch.add if state.is_floating_point() else torch.maximum
-            merge(state, torch.from_numpy(new).to(state.device), out=state)
+            numbers[step.index % len(numbers)] = step.index + 1
+        for signal in (*self._additive, *self._extremes):
+            if not (terms := list(_terms(signal, steps))):
+                continue
+            indices, *columns = zip(*terms, strict=True)
+            layers, values, others = map(np.concatenate, columns)
+            slots = np.repeat(indices, [len(each) for each in columns[0]]) % len(numbers)
+            kept = ~np.isnan(values)
+            at, values, others = (layers[kept].astype(int), slots[kept]), values[kept], others[kept]
+            if signal in self._extremes:
+                keys = _keys(-values if signal.merge == "min" else values, others)
+                np.maximum.at(peaks[..., self._extremes.index(signal)], at, keys)
+            else:
+                np.add.at(sums[:, :, self._additive.index(signal)], at, np.stack([values, others], 1))
+        self.sums += torch.from_numpy(sums).to(self.device)
+        for state, new in ((self.steps, numbers), (self.peaks, peaks)):
+            torch.maximum(state, torch.from_numpy(new).to(self.device), out=state)
 
     def compute(self) -> dict[str, Any]:
-        """The fields of `signals`, since torchmetrics cannot return a frozen dataclass."""
-        return vars(signals) if (signals := self.signals()) else {}
+        return dict(zip(("steps", "values", "ids"), self.read(), strict=True))
 
-    def signals(self) -> Signals | None:
-        """The signals of the steps in the window, if it has any."""
-        step_peaks = self.step_peaks.cpu().numpy()
-        slots = np.argsort(step_peaks[:, 0])[np.count_nonzero(step_peaks[:, 0] == 0) :]
-        if not len(slots):
-            return None
-        steps, loss_scaled, changed = step_peaks[slots].T
-        sums = self.layer_sums.cpu().numpy()[:, slots].T  # [5, steps, layers]
-        keys = self.layer_peaks.cpu().numpy()[:, slots].T  # [LARGEST, steps, layers]
-        totals, ranks = self.step_sums.cpu().numpy()[slots].T  # [_SCALARS, steps]
-
-        counts = sums[2:]
-        peaks = np.where(counts > 0, (keys >> 32).astype(np.int32).view(np.float32), np.nan)
-        per_layer = dict(zip(TYPICAL + LARGEST, [*typical(sums[:2], counts[:2]), *peaks], strict=True))
-        scalars = totals / np.maximum(ranks, 1)
-        scalars[1] = np.sqrt(totals[1])
-        scalars = np.where(ranks > 0, np.where(np.isfinite(scalars), scalars, np.inf), np.nan)
-        per_step = dict(zip(("loss", "grad_norm", "learning_rate"), scalars, strict=True))
-        per_step["tokens"] = (counts[0] + counts[2]).max(1, initial=0)
-        per_step["loss_scaled"] = loss_scaled
-        per_step["same_layers"] = np.where(changed > 0, _DEEPEST - changed, np.nan)
-        return Signals(
-            step=int(steps[-1]) - 1,
-            steps=steps - 1,
-            per_layer={name: values.astype(np.float32) for name, values in per_layer.items()},
-            per_step={name: values.astype(np.float32) for name, values in per_step.items()},
-            largest_ids=(keys & 0xFFFFFFFF).astype(np.int32).transpose(1, 0, 2),
-        )
+    def read(self) -> tuple[Array, dict[str, Array], dict[str, Array]]:
+        """Return the steps in order, each signal's ``[steps, rows]`` values, and the token ids behind the extremes."""
+        numbers = self.steps.cpu().numpy()
+        slots = np.argsort(numbers)[np.count_nonzero(numbers == 0) :]
+        sums, peaks = (state.cpu().numpy()[:, slots].T for state in (self.sums, self.peaks))
+        values = {s.name: finish(s.merge, *sums[:, column]) for column, s in enumerate(self._additive)}
+        ids = {}
+        for signal, keys in zip(self._extremes, peaks, strict=True):
+            bits = (keys >> _ID_BITS) - 2**31
+            found = np.where(bits < 0, bits ^ 0x7FFFFFFF, bits).astype(np.int32).view(np.float32)
+            found = np.where(np.isfinite(found), -found if signal.merge == "min" else found, np.inf)
+            values[signal.name], ids[signal.name] = np.where(keys > 0, found, np.nan), keys % 2**_ID_BITS
+        with np.errstate(over="ignore"):
+            return numbers[slots] - 1, {name: each.astype(np.float32) for name, each in values.items()}, ids
 
 
-def _dtype(state: torch.Tensor) -> type:
-    return np.float64 if state.is_floating_point() else np.int64
+def _terms(signal: Signal, steps: Sequence[StepSummary]) -> Iterator[tuple[int, Any, Any, Any]]:
+    """Yield a step, some rows, and for each row a total and its weight, or an extreme and its token's id."""
+    extreme = signal.merge in ("max", "min")
+    for step in steps:
+        if (given := step.values.get(signal.name)) is not None:
+            if signal.merge == "norm_ratio":
+                values, weights = np.reshape(given, (2, -1))
+            else:
+                values = np.array(given, float, ndmin=1)
+                values = np.log1p(values / LOG_UNIT) if signal.merge == "geometric_mean" else values
+                weights = np.full(len(values), float(not extreme))
+            yield step.index, np.arange(len(values)), values, weights
+        for summary in step.passes:
+            if (tokens := summary.signals.get(signal.name)) and (count := tokens.counts.sum()):
+                values = np.fmin(tokens.peaks if extreme else tokens.totals.sum(1), np.inf)  # NaN becomes +inf
+                yield step.index, summary.rows, values, tokens.ids if extreme else np.full(len(values), count)
+            elif signal.name == "depth":
+                yield step.index, summary.rows, np.arange(len(summary.rows)), np.ones(len(summary.rows))
+            elif signal.name == "tokens":
+                yield step.index, [0], [sum(summary.signals[n].counts.sum() for n in ("norm", "first_norm"))], [1]
+
+
+def _keys(values: Array, ids: Array) -> Array:
+    """Pack float32 values and ids into positive integers that are ordered as the values are, non-finite ones last."""
+    with np.errstate(over="ignore"):
+        bits = np.where(np.isfinite(values), values, np.inf).astype(np.float32).view(np.int32).astype(np.int64)
+    keys: Array = (np.where(bits < 0, bits ^ 0x7FFFFFFF, bits) + 2**31) << _ID_BITS | ids.astype(int) % 2**_ID_BITS
+    return keys

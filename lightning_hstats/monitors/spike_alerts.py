@@ -2,30 +2,32 @@
 
 import math
 import socket
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from lightning_hstats.alerts import culprit, features
+from lightning_hstats.alerts import culprit
+from lightning_hstats.alerts.builtin import BUILT_IN
 from lightning_hstats.alerts.delivery import PERSISTENT, Delivery, last_checkpoint
-from lightning_hstats.alerts.judge import KINDS, Finding, Judge
+from lightning_hstats.alerts.judge import KINDS, Finding, Judge, Persists
+from lightning_hstats.alerts.migration import from_version_1
 from lightning_hstats.alerts.notifier import Notifier
-from lightning_hstats.alerts.readings import Readings, StepReading
 from lightning_hstats.alerts.recent import Recent
-from lightning_hstats.alerts.window import SignalWindow
 from lightning_hstats.errors import SetupError
-from lightning_hstats.metrics.mergeable import Mergeable
-from lightning_hstats.model.seen import Pass, Step
-from lightning_hstats.monitors.base import Context, Monitor
+from lightning_hstats.monitors.base import Context
+from lightning_hstats.monitors.signal_log import SignalLog
 from lightning_hstats.records.alerts import Alert, Incident, Signals, describe
 from lightning_hstats.records.base import Record
 from lightning_hstats.records.reading import History
 
+STATE_VERSION = 2
 
-class SpikeAlerts(Monitor):
+
+class SpikeAlerts(SignalLog):
     """Watches each block's norms and jumps, the loss and the gradient norm, on every step.
 
     Args:
@@ -37,9 +39,6 @@ class SpikeAlerts(Monitor):
         notify: Apprise URLs. "env:NAME" stands for the URL in that environment variable.
         notify_on: the kinds that are sent at once, and "persistent" for any incident that does not pass by itself.
     """
-
-    wants = frozenset({"norms", "gradients"})
-    reports_before_saving = True
 
     def __init__(
         self,
@@ -58,7 +57,7 @@ class SpikeAlerts(Monitor):
         if isinstance(sensitivity, bool) or not isinstance(sensitivity, int | float) or not 0 < sensitivity < math.inf:
             raise SetupError(f"`sensitivity` must be a number above 0, but is {sensitivity!r:.60}.")
         self.on_alert, self.sensitivity = on_alert, float(sensitivity)
-        self.ignore = _choices("ignore", ignore, KINDS + features.SIGNALS)
+        self.ignore = _choices("ignore", ignore, KINDS + tuple(signal.name for signal in BUILT_IN))
         self.stop_on = _choices("stop_on", stop_on, KINDS)
         self.notify_on = _choices("notify_on", notify_on, (*KINDS, PERSISTENT))
         if both := set(self.stop_on) & set(self.ignore):
@@ -66,7 +65,7 @@ class SpikeAlerts(Monitor):
         self._notifier = Notifier(notify or ())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in super().__getstate__().items() if k == "_notifier" or not k.startswith("_")}
+        return super().__getstate__() | {"_notifier": self._notifier}
 
     def replay(self, run: History) -> list[Alert]:
         """The alerts that these settings would have raised on a run from `read_run`, without their places."""
@@ -82,8 +81,8 @@ class SpikeAlerts(Monitor):
 
     def start(self, context: Context) -> None:
         super().start(context)
-        self._readings, self._recent, self._judge = Readings(), Recent(), self._new_judge()
-        self._window = SignalWindow(self.every_n_steps).to(context.device)
+        self._recent, self._judge = Recent(), self._new_judge()
+        self._found: list[Finding | Persists] = []
         self._count = 0
         context.may_stop |= bool(self.stop_on)
         self._delivery = Delivery(
@@ -94,85 +93,82 @@ class SpikeAlerts(Monitor):
         if self._notifier and self.context.ranks.rank == 0 and (problem := self._notifier.problem()):
             raise SetupError(problem)
 
-    def observe(self, seen: Pass) -> None:
-        self._readings.add_pass(seen)
-
-    def end_step(self, step: Step) -> None:
-        self._readings.add_step(step)
-
-    def flush(self) -> None:
-        self._window.update(self._readings.collect(self.context.device))
-
-    def windows(self) -> Mapping[str, Mergeable]:
-        return {"signals": self._window}
+    def exchange(self) -> dict[int, tuple[float, culprit.Culprit]]:
+        """Judge the merged steps, and return this rank's candidate for the culprit of each finding."""
+        self._latest = self._signals()
+        self._found = self._judge.judge(self._latest) if self._latest else []
+        steps, declared = {step.index: step for step in self._collected}, {s.name: s for s in self._declared}
+        self._collected, candidates = [], {}
+        for key, finding in enumerate(self._found):
+            # At an earlier onset, little had moved.
+            if isinstance(finding, Finding) and (step := steps.get(finding.raised_at)):
+                rank, vocabulary = self.context.ranks.rank, self.context.vocabulary
+                with suppress(Exception):  # an alert without a place is still an alert
+                    if own := culprit.find(finding, declared[finding.signal], step, rank, vocabulary):
+                        candidates[key] = own.moved, own
+        return candidates
 
     def report(self, step: int) -> Iterable[Record]:
-        context = self.context
-        return self._judged(
-            self._judge, lambda found: culprit.gather(found, self._at(found), context.ranks, context.vocabulary)
-        )
+        own, ranks, elected = self.exchange(), self.context.ranks, {}
+        for key in range(len(self._found)):
+            score, mine = own.get(key, (0.0, None))
+            if (worst := ranks.elect(mine, score)) is not None:
+                other = score if mine and mine.rank != worst.rank else None
+                second = ranks.elect(other, score)
+                elected[key] = replace(worst, alone=second is not None and second < worst.moved / 3)
+        return self._tell(elected)
 
     def report_alone(self, step: int) -> Iterable[Record]:
-        ranks, judge = self.context.ranks, self._judge
+        size, judge = self.context.ranks.size, self._judge
         self.flush()
-        if ranks.size > 1:  # one rank's share is noisier than the baseline, and its gradient norm is only a part
-            judge = deepcopy(judge)
-            judge.sensitivity /= math.sqrt(ranks.size)
-        records = self._judged(
-            judge,
-            lambda found: culprit.own_evidence(found, self._at(found), ranks.rank, self.context.vocabulary),
-            alone=True,
-        )
-        self._window.reset()
-        return [record for record in records if ranks.size == 1 or isinstance(record, Incident)]
+        if size > 1:  # one rank's share is noisier than the baseline, and its gradient norm is only a part
+            self._judge = deepcopy(judge)
+            self._judge.sensitivity /= math.sqrt(size)
+        records = self._tell({key: own for key, (_, own) in self.exchange().items()}, alone=True)
+        self._judge = judge
+        for window in self._windows.values():
+            window.reset()
+        return [record for record in records if size == 1 or isinstance(record, Incident)]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"judge": self._judge.state_dict(), "count": self._count, "held": self._delivery.held}
+        judge = self._judge.state_dict()
+        return {"version": STATE_VERSION, "judge": judge, "count": self._count, "held": self._delivery.held}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = state if "version" in state else from_version_1(state)
         self._judge.load_state_dict(state["judge"])
         self._count, self._delivery.held = state["count"], state["held"]
 
     def close(self) -> None:
+        super().close()
         self._notifier.close()
-        self._readings, self._recent = Readings(), Recent()
+        self._recent = Recent()
 
     def _new_judge(self) -> Judge:
         return Judge(self.sensitivity, self.ignore, always=self.stop_on)
 
-    def _at(self, finding: Finding) -> StepReading | None:
-        """The step to look for a culprit in. At an earlier onset, little had moved."""
-        return self._readings.at(finding.raised_at)
-
-    def _judged(
-        self, judge: Judge, locate: Callable[[Finding], culprit.Evidence | None], *, alone: bool = False
-    ) -> list[Record]:
-        signals = self._window.signals()
-        if signals is None:
+    def _tell(self, culprits: dict[int, culprit.Culprit], *, alone: bool = False) -> list[Record]:
+        """Deliver what `exchange` found, and return the records."""
+        if (signals := self._latest) is None:
             return []
         self._recent.add(signals)
-        # All collectives come first, so that no rank waits for rank 0's disk or handler.
-        found = [(each, locate(each) if isinstance(each, Finding) else None) for each in judge.judge(signals)]
-        self._readings.forget()
-        first_rank = self.context.ranks.rank == 0
         records: list[Record] = []
-        for finding, evidence in found:
+        for key, finding in enumerate(self._found):
             if not isinstance(finding, Finding):
                 self._delivery.persists()
                 continue
             self._count += 1
             self.context.stop |= finding.kind in self.stop_on
-            if first_rank:
-                around = self._recent.around(finding.step, finding.raised_at)
-                alert = self._placed(finding, evidence, around)
-                alert = self._delivery.tell(alert, evidence.batches if evidence and alert.kind != "drift" else [])
+            blamed, around = culprits.get(key), self._recent.around(finding.step, finding.raised_at)
+            if self.context.ranks.rank == 0:
+                alert = self._placed(finding, blamed, around)
+                alert = self._delivery.tell(alert, blamed.batches if blamed and alert.kind != "drift" else [])
                 records.append(Incident(step=finding.raised_at, alert=alert, signals=around))
             elif alone:
-                alert = self._placed(finding, evidence, signals)
-                self.context.say(f"HStats alert: {describe(alert)}")
-        return [*records, replace(signals, alerts=self._count)]
+                self.context.say(f"HStats alert: {describe(self._placed(finding, blamed, around))}")
+        return [*records, replace(signals, alerts=self._count, judged=None, ignored=self.ignore)]
 
-    def _placed(self, finding: Finding, evidence: culprit.Evidence | None, around: Signals) -> Alert:
+    def _placed(self, finding: Finding, evidence: culprit.Culprit | None, around: Signals) -> Alert:
         rates = around.per_step["learning_rate"][: np.searchsorted(around.steps, finding.step) + 1][-6:].tolist()
         rate = rates[-1] if rates and math.isfinite(rates[-1]) else None
         place = {**evidence.place, "rank": evidence.rank} if evidence else {}

@@ -71,6 +71,7 @@ class Signals(Record):
     # and 2 where all rules applied. None in records of 0.1.0, which applied all rules from the `ARMED_AT`-th step.
     judged: Array | None = None
     ignored: tuple[str, ...] = ()  # the kinds and signals that could raise no alert
+    depths: Array | None = None  # [steps, layers]: how many blocks ran before each; None where that is its column
 
     def scalars(self) -> dict[str, float]:
         return {"hstats_alerts/count": self.alerts}

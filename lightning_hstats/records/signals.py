@@ -11,7 +11,7 @@ from lightning_hstats.records.base import Array
 
 _CHOICES = {
     "per": ("step", "block"),
-    "merge": ("mean", "geometric_mean", "sum", "root_of_sum", "max", "min"),
+    "merge": ("mean", "geometric_mean", "sum", "root_of_sum", "norm_ratio", "max", "min"),
     "bad": ("high", "low", "either", None),
     "scale": ("log", "linear", "asinh"),
 }
@@ -26,7 +26,8 @@ class Signal:
         name: A Python identifier, unique in the run. Alerts, ``ignore=`` and stored records use it.
         per: "step" for one value per step, or "block" for one per step and block.
         merge: How the values of tokens, micro-batches and ranks become one: "mean", "geometric_mean", "sum",
-            "root_of_sum" (for squares that add up to a squared norm), "max" or "min".
+            "root_of_sum" (for squares that add up to a squared norm), "max" or "min". With "norm_ratio",
+            `measure_step` stacks two sums of squares, and the signal is the root of the ratio of their totals.
         bad: The direction that raises an alert: "high", "low" or "either". With ``None`` the signal is only stored
             and drawn.
         least_change: The smallest sudden change that raises an alert, however steady the signal is. It is a factor

@@ -1,0 +1,29 @@
+"""The signals that every run has: of each block's states, and of each step."""
+
+from functools import partial
+
+from lightning_hstats.records.signals import Signal
+
+_typical = partial(Signal, per="block", merge="geometric_mean", bad="either", tag="")  # a few huge tokens hardly count
+_largest = partial(Signal, per="block", merge="max", least_change=2.5, tag="")
+
+TYPICAL = (_typical("norm", least_change=1.3, least_drift=1.35), _typical("jump", least_change=1.5))
+LARGEST = (_largest("norm_max"), _largest("jump_max"), _largest("first_norm"))
+STATES = TYPICAL + LARGEST
+BUILT_IN = (
+    *STATES,
+    Signal("loss", scale="asinh", least_change=1.25, least_drift=1.25, tag=""),
+    Signal("grad_norm", merge="root_of_sum", least_change=20, tag=""),
+    Signal("learning_rate", bad=None, tag=""),
+)
+
+# A block's typical norm over that of the block before it. What a batch does to all blocks cancels in it.
+GAIN = Signal("gain", per="block", bad="either", least_change=1.2, least_lasting=1.05)
+
+# What the rules need to know about a step. These are stored, but neither judged nor drawn.
+FACTS = (
+    Signal("tokens", merge="sum", bad=None),
+    Signal("loss_scaled", merge="max", bad=None),
+    Signal("depth", per="block", bad=None),  # how many blocks ran before this one in its pass
+)
+RESERVED = frozenset(signal.name for signal in (*BUILT_IN, GAIN, *FACTS))

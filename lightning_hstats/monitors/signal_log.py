@@ -1,0 +1,92 @@
+"""`SignalLog`: collects every step's signals, merges them over ranks and stores them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from lightning_hstats.alerts.builtin import BUILT_IN, FACTS, LARGEST
+from lightning_hstats.alerts.collector import Collector, StepSummary
+from lightning_hstats.alerts.window import SignalWindow
+from lightning_hstats.errors import whole_number
+from lightning_hstats.metrics.mergeable import Mergeable
+from lightning_hstats.model.seen import Pass, Step
+from lightning_hstats.monitors.base import Context, Monitor
+from lightning_hstats.records.alerts import Signals
+from lightning_hstats.records.base import Record
+
+MOST_STEPS = 10_000  # in one window, which is allocated at the start
+
+
+class SignalLog(Monitor):
+    """Stores the built-in signals and those that monitors declare as `Signals` records, and judges nothing.
+
+    Args:
+        every_n_steps: How often the recorded steps are brought to the host; at most 10,000.
+    """
+
+    wants = frozenset({"norms", "gradients"})
+    reports_before_saving = True
+
+    def __init__(self, *, every_n_steps: int = 25) -> None:
+        super().__init__(every_n_steps=whole_number("every_n_steps", every_n_steps, most=MOST_STEPS))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if not name.startswith("_")}
+
+    def start(self, context: Context) -> None:
+        super().start(context)
+        self._declared = BUILT_IN
+        self._collector = Collector(self._declared)
+        self._collected: list[StepSummary] = []  # this rank's share of the windows
+        self._windows = {
+            per: SignalWindow([s for s in (*self._declared, *FACTS) if s.per == per], self.every_n_steps)
+            for per in ("step", "block")
+        }
+        for window in self._windows.values():
+            window.to(context.device)
+
+    def observe(self, seen: Pass) -> None:
+        self._collector.add_pass(seen)
+
+    def end_step(self, step: Step) -> None:
+        self._collector.add_step(step, {})
+
+    def flush(self) -> None:
+        if steps := self._collector.collect(self.context.device):
+            self._collected = steps
+            rows = max((max(summary.rows) + 1 for step in steps for summary in step.passes), default=0)
+            self._windows["step"].update(steps, 1)
+            self._windows["block"].update(steps, max(rows, len(self.context.blocks)))
+
+    def windows(self) -> Mapping[str, Mergeable]:
+        return self._windows
+
+    def report(self, step: int) -> Iterable[Record]:
+        self._collected = []
+        return [signals] if (signals := self._signals()) else []
+
+    def report_alone(self, step: int) -> Iterable[Record]:
+        self.flush()
+        return self.report(step) if self.context.ranks.size == 1 else []
+
+    def close(self) -> None:
+        self._collector, self._collected = Collector(self._declared), []
+
+    def _signals(self) -> Signals | None:
+        """Return what the windows hold, if they hold a step."""
+        steps, per_step, _ = self._windows["step"].read()
+        if not len(steps):
+            return None
+        _, per_layer, ids = self._windows["block"].read()
+        depths = per_layer.pop("depth")
+        return Signals(
+            step=int(steps[-1]),
+            steps=steps,
+            per_layer=per_layer,
+            per_step={name: values[:, 0] for name, values in per_step.items()},
+            largest_ids=np.stack([ids[signal.name] for signal in LARGEST], 1).astype(np.int32),
+            declared=self._declared,
+            judged=np.zeros(len(steps), np.int8),
+            depths=None if (depths == np.arange(depths.shape[1])).all() else depths,
+        )
