@@ -9,9 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.request import urlopen
 
-import google_crc32c
-from tensorboard.compat.tensorflow_stub import pywrap_tensorflow
-
 from tests.outputs import made_up
 from tests.support import board, logs
 
@@ -51,7 +48,6 @@ def main():
     code = "import time, tensorboard.main; t = time.time(); import lightning_hstats.dashboard.plugin"
     code += "; print(time.time() - t)"
     print(f"loading the plugin: {float(subprocess.check_output([sys.executable, '-c', code])):.3f} s")
-    pywrap_tensorflow.crc32c = google_crc32c.value  # TensorBoard's own is written in Python
     with tempfile.TemporaryDirectory() as directory, board.browser() as chromium:
         size = logs.write(Path(directory), records()).stat().st_size
         with board.tensorboard(directory) as url:

@@ -2,6 +2,8 @@
 
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral
 
 log = logging.getLogger("lightning.pytorch.hstats")  # a child of Lightning's logger, so it shows where that does
@@ -36,6 +38,14 @@ class WarnOnce:
             self._told.add(key)
             cause = "" if error is None else f": {type(error).__name__}: {error!s:.300}".rstrip(". ")
             warn(f"{loss}{cause}. Training goes on.")
+
+    @contextmanager
+    def guard(self, loss: str) -> Iterator[None]:
+        """Turn an exception in the ``with`` block into a warning that ``loss`` happened."""
+        try:
+            yield
+        except Exception as error:
+            self(loss, error)
 
 
 def whole_number(name: str, value: object, least: int = 1, most: int | None = None) -> int:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from lightning_hstats.callback import older_name
 from lightning_hstats.callback import trainer_facts as facts
 from lightning_hstats.callback.checkpoints import CheckpointGuard
+from lightning_hstats.callback.destination import log_directory
 from lightning_hstats.model.gradients import loss_scale
 from lightning_hstats.model.options import Options
 from lightning_hstats.model.tokens import Tokens
@@ -188,13 +189,11 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         if trainer.fast_dev_run and log_dir is None:  # type: ignore[attr-defined]
             self._scratch = tempfile.TemporaryDirectory(prefix="hstats-rehearsal-")
             log_dir = self._scratch.name
-        target = facts.destination(trainer, log_dir)
         host = Host(
             stage=stage,
             step=step,
             device=trainer.strategy.root_device,
             optimised={id(p) for optimizer in trainer.optimizers for g in optimizer.param_groups for p in g["params"]},
-            file_writer=target.file_writer,
             rehearsal=bool(trainer.fast_dev_run),  # type: ignore[attr-defined]
         )
         tokenizer = tokenizer_of(
@@ -205,9 +204,9 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
             self._monitors,
             replace(self._options, tokenizer=tokenizer),
             host,
-            log_dir=target.directory,
+            log_dir=log_directory(trainer, log_dir),
             name=self._name,
-            loggers=target.loggers,
+            loggers=trainer.loggers,
             earlier=self._state,
         )
         if stage == "fit":

@@ -1,17 +1,9 @@
 """What is needed of a Trainer beyond its hooks. Its private attributes are read here and nowhere else."""
 
-import os
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import lightning.pytorch as pl
 from torch import nn
-
-from lightning_hstats.callback import older_name
-
-_TENSORBOARD = (pl.loggers.TensorBoardLogger, older_name.TensorBoardLogger)
 
 
 def logger_step(trainer: pl.Trainer) -> int:
@@ -51,23 +43,3 @@ def loader_count(trainer: pl.Trainer) -> int:
     sanity = trainer.sanity_checking
     batches = trainer.num_sanity_val_batches if sanity else trainer.num_test_batches if trainer.testing else None
     return len(trainer.num_val_batches if batches is None else batches)
-
-
-@dataclass(frozen=True)
-class Destination:
-    directory: str
-    file_writer: Any  # the TensorBoard logger's own, if it writes to that directory
-    loggers: Sequence[Any]  # the others
-
-
-def destination(trainer: pl.Trainer, log_dir: str | None) -> Destination:
-    """Where rank 0 writes: beside the TensorBoard logger's events, else in a logger's folder, else in a new one."""
-    if not trainer.is_global_zero:
-        return Destination("", None, ())
-    board = next((logger for logger in trainer.loggers if isinstance(logger, _TENSORBOARD)), None)
-    if board is not None and log_dir in (None, board.log_dir):
-        others = [logger for logger in trainer.loggers if logger is not board]
-        return Destination(board.log_dir, board.experiment._get_file_writer(), others)
-    own = next(filter(None, (getattr(logger, "log_dir", None) for logger in trainer.loggers)), None)
-    fresh = os.path.join(trainer.default_root_dir, "hstats_logs", time.strftime("%Y%m%d-%H%M%S"))
-    return Destination(log_dir or (own if isinstance(own, str) else fresh), None, trainer.loggers)

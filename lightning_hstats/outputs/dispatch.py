@@ -1,18 +1,24 @@
 """Hands each record to the event file, to the other loggers and to the figures."""
 
 import io
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 from PIL import Image
 
-from lightning_hstats.outputs.gallery import Subject
+from lightning_hstats.errors import WarnOnce
+from lightning_hstats.outputs.event_files import EventFile, open_event_file
+from lightning_hstats.outputs.loggers import LoggerFile, is_a, log_metrics, store_appends
 from lightning_hstats.outputs.stills import Stills
-from lightning_hstats.outputs.summaries import image_summary
-from lightning_hstats.outputs.worker import Losses
-from lightning_hstats.outputs.writer import Writer
-from lightning_hstats.records.base import Origin, Record
+from lightning_hstats.outputs.summaries import image_summary, stock_summary
+from lightning_hstats.outputs.writer import Item, Writer
+from lightning_hstats.records.alerts import Incident
+from lightning_hstats.records.base import End, Origin, Record, Start
+from lightning_hstats.records.codec import record_summary
 
 _CLOSING_PATIENCE = 120.0  # seconds, for each thread
 
@@ -23,21 +29,22 @@ class Outputs:
     Args:
         directory: A path or an fsspec URL.
         origin: The run that the records come from.
-        file_writer: The `FileWriter` of a TensorBoardLogger that logs to ``directory``. TensorBoard's Python loader
-            follows only a directory's newest event file, so we share the logger's. Without it we write our own.
-        loggers: The other Lightning loggers. They need not be thread-safe: only `emit` and `close` call them.
+        loggers: Lightning or Fabric loggers. They need not be thread-safe: only `emit` and `close` call them.
     """
 
-    def __init__(self, directory: str, origin: Origin, *, file_writer: Any = None, loggers: Sequence[Any] = ()) -> None:
-        self._directory = str(directory)
+    def __init__(self, directory: str, origin: Origin, *, loggers: Sequence[Any] = ()) -> None:
+        self._directory, self._origin = str(directory), origin
         self._prefix = f"{origin.name}/" if origin.name else ""
-        self._loggers = tuple(loggers)
-        self._image_loggers = [logger for logger in self._loggers if callable(getattr(logger, "log_image", None))]
+        self._warn_once = WarnOnce()
+        self._loggers = list(loggers)  # those that are handed scalars
+        self._boards = [
+            (each, LoggerFile(each, self._warn_once)) for each in loggers if is_a(each, "TensorBoardLogger")
+        ]
+        self._image_loggers = [logger for logger in loggers if callable(getattr(logger, "log_image", None))]
         self._images: dict[str, tuple[int, bytes]] = {}  # drawn, and not yet given to those loggers
-        self._closed = False
-        self._losses = Losses()
-        self._writer = Writer(self._directory, origin, self._prefix, file_writer, self._losses)
-        self._stills = Stills(self._take_image, self._losses)
+        self._writes_scalars, self._closed = True, False
+        self._writer = Writer(self._directory, self._choose_file(), self._warn_once)
+        self._stills = Stills(self._take_image, self._warn_once)
 
     @property
     def busy_seconds(self) -> float:
@@ -48,48 +55,75 @@ class Outputs:
         """Give the records' scalars to the loggers, and queue the rest. Their arrays must not change afterwards."""
         if self._closed:
             return
+        for _, file in self._boards:
+            with self._warn_once.guard("The TensorBoardLogger's file cannot be opened"):
+                file.attach()
         scalars: dict[int, dict[str, float]] = {}
         for record in records:
-            with self._guard(f"Some outputs of a {type(record).__name__} record are lost"):
-                self._writer.put(record, record.step)
-                self._stills.add(record)
+            with self._warn_once.guard(f"A monitor's {type(record).__name__} is lost"):
+                self._queue(record)
                 if self._loggers and (values := record.scalars()):
                     scalars.setdefault(record.step, {}).update({self._prefix + k: float(v) for k, v in values.items()})
         for logger in self._loggers:
             for step, values in scalars.items():
-                with self._guard(f"{type(logger).__name__} did not take some scalars"):
-                    logger.log_metrics(dict(values), step)
+                with self._warn_once.guard(f"{type(logger).__name__} did not take some scalars"):
+                    log_metrics(logger, values, step)
         self._log_images()
 
     def close(self) -> None:
-        """Draw the last figures, write what is left, and end both threads."""
+        """Draw the last figures, write what is left, end both threads, and let go of the loggers."""
         if self._closed:
             return
         self._closed = True
         try:
             if not self._stills.close(_CLOSING_PATIENCE):
-                self._losses.tell("Drawing does not end: the last figures are lost")
+                self._warn_once("Drawing does not end: the last figures are lost")
         finally:  # also after a second Ctrl+C
-            if not self._writer.close(_CLOSING_PATIENCE):
-                self._losses.tell(f"Writing to {self._directory} does not end: the last records are lost")
+            if self._writer.close(_CLOSING_PATIENCE):
+                for _, file in self._boards:
+                    file.detach()
+            else:
+                self._warn_once(f"Writing to {self._directory} does not end: the last records are lost")
         self._log_images()
 
-    def _take_image(self, subject: Subject, png: bytes) -> None:
-        tag = self._prefix + subject.tag
-        self._writer.put(image_summary(tag, png), subject.step)
+    def _choose_file(self) -> Callable[[], EventFile]:
+        """TensorBoard's Python loader follows one file per directory, so a logger's file there must stay that one."""
+        for logger, file in self._boards:
+            with self._warn_once.guard("The TensorBoardLogger's file cannot be opened"):
+                filesystem, folder = url_to_fs(self._directory)
+                if (filesystem, folder) != url_to_fs(logger.log_dir):
+                    continue
+                if isinstance(filesystem, LocalFileSystem):
+                    file.attach()
+                    self._loggers.remove(logger)
+                    return lambda file=file: file  # type: ignore[misc]
+                # Records would make each of the logger's uploads large, so on a store it only gets the scalars.
+                if store_appends(self._directory):
+                    self._writes_scalars = False
+                    return partial(open_event_file, self._directory, sorts_first=True)
+                self._loggers.remove(logger)
+        return partial(open_event_file, self._directory)
+
+    def _queue(self, record: Record) -> None:
+        if not isinstance(record, Record):
+            raise TypeError("`report` must return records, such as `Scalars` or `Chart`; declare a `Signal` for alerts")
+        # Alerts are why one looks, and without its `Start` a resumed run cannot be joined to its past.
+        vital, name = isinstance(record, Incident | Start | End), type(record).__name__
+        for what, make in (
+            (f"A {name} record", partial(record_summary, record, self._origin)),
+            (f"The charts of a {name} record", partial(stock_summary, record, self._prefix, self._writes_scalars)),
+        ):
+            self._writer.put(Item(what, make, record.step, time.time(), vital))
+        self._stills.add(record)
+
+    def _take_image(self, tag: str, step: int, png: bytes) -> None:
+        self._writer.put(Item("A figure", partial(image_summary, self._prefix + tag, png), step, time.time()))
         if self._image_loggers:
-            self._images[tag] = subject.step, png
+            self._images[self._prefix + tag] = step, png
 
     def _log_images(self) -> None:
         for tag in list(self._images):
             step, png = self._images.pop(tag)
             for logger in self._image_loggers:
-                with self._guard(f"{type(logger).__name__} did not take some figures"):
+                with self._warn_once.guard(f"{type(logger).__name__} did not take some figures"):
                     logger.log_image(tag, [Image.open(io.BytesIO(png))], step)
-
-    @contextmanager
-    def _guard(self, loss: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._losses.tell(loss, error)

@@ -1,96 +1,100 @@
-"""Three ways to get events into a directory. Each leaves whole events behind when the process is killed."""
+"""Event files of our own. They hold whole events only, also after a failed write."""
 
-import io
 import itertools
 import os
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.summary.writer.record_writer import RecordWriter
+
+from lightning_hstats.records.frames import framed
 
 _PART_BYTES = 2 << 20
 _numbers = itertools.count()
 
 
 class EventFile(Protocol):
-    """Both methods may raise."""
+    """Where the writer puts events. Both methods may raise, and may be called again afterwards."""
 
-    patience: float  # seconds for which events should gather between two writes
+    patience: float  # seconds for which events should gather between two flushes
 
-    def write(self, events: Sequence[Event]) -> None:
-        """Store the events where a reader can see them."""
+    def append(self, frame: bytes) -> None:
+        """Add one framed event, or nothing of it."""
 
-
-class LoggerFile:
-    """The event file of the user's TensorBoardLogger, which opens and closes it."""
-
-    patience = 0.0
-
-    def __init__(self, file_writer: Any) -> None:
-        self._writer = file_writer
-
-    def write(self, events: Sequence[Event]) -> None:
-        for event in events:
-            self._writer.add_event(event, walltime=event.wall_time)
-        self._writer.flush()
+    def flush(self) -> None:
+        """Make what was added visible to readers."""
 
 
 class LocalFile:
-    """An event file of our own, which grows at its end."""
+    """A file that grows at its end."""
 
     patience = 0.0
 
     def __init__(self, folder: str) -> None:
-        os.makedirs(folder, exist_ok=True)
         self._path = _new_path(folder)
-        self.write([_header()])
 
-    def write(self, events: Sequence[Event]) -> None:
-        with open(self._path, "ab") as file:
-            file.write(_framed(events))
+    def append(self, frame: bytes) -> None:
+        os.makedirs(os.path.dirname(self._path), exist_ok=True)
+        with all_or_nothing(self._path), open(self._path, "ab") as file:
+            file.write(frame if file.tell() else _header() + frame)
+
+    def flush(self) -> None:
+        """Each event is flushed as it is added."""
 
 
 class RemoteFile:
-    """Object stores cannot append, so each write stores the current part anew, and a full part is left for good."""
+    """Object stores cannot append, so each flush stores the current part anew, and a full part is left for good."""
 
     patience = 30.0
 
-    def __init__(self, filesystem: Any, folder: str) -> None:
-        filesystem.makedirs(folder, exist_ok=True)
-        self._filesystem, self._folder = filesystem, folder
-        self._path, self._part = "", b""
+    def __init__(self, filesystem: Any, folder: str, sorts_first: bool) -> None:
+        self._filesystem, self._folder, self._sorts_first = filesystem, folder, sorts_first
+        self._path, self._part, self._stored = "", b"", 0
 
-    def write(self, events: Sequence[Event]) -> None:
+    def append(self, frame: bytes) -> None:
         if not 0 < len(self._part) < _PART_BYTES:
-            self._path, self._part = _new_path(self._folder), _framed([_header()])
-        self._part += _framed(events)
-        self._filesystem.pipe_file(self._path, self._part)
+            self.flush()
+            self._filesystem.makedirs(self._folder, exist_ok=True)
+            self._path, self._part, self._stored = _new_path(self._folder, self._sorts_first), _header(), 0
+        self._part += frame
+
+    def flush(self) -> None:
+        if len(self._part) > self._stored:
+            self._filesystem.pipe_file(self._path, self._part)
+            self._stored = len(self._part)
 
 
-def open_event_file(directory: str) -> EventFile:
-    """A new event file under a path or an fsspec URL."""
+def open_event_file(directory: str, sorts_first: bool = False) -> EventFile:
+    """Make a new event file under a path or an fsspec URL.
+
+    TensorBoard's Python loader follows only the file whose name sorts last. ``sorts_first`` leaves that place to a
+    logger's file on an object store.
+    """
     filesystem, folder = url_to_fs(directory)
-    return LocalFile(folder) if isinstance(filesystem, LocalFileSystem) else RemoteFile(filesystem, folder)
+    return LocalFile(folder) if isinstance(filesystem, LocalFileSystem) else RemoteFile(filesystem, folder, sorts_first)
 
 
-def _new_path(folder: str) -> str:
-    """TensorBoard reads files in the order of their names."""
+@contextmanager
+def all_or_nothing(path: str) -> Iterator[None]:
+    """Cut off what a failed append leaves in a local file: nobody reads past half an event."""
+    size = os.path.getsize(path) if os.path.isfile(path) else 0
+    try:
+        yield
+    except Exception:
+        with suppress(OSError):
+            os.truncate(path, size)
+        raise
+
+
+def _new_path(folder: str, sorts_first: bool = False) -> str:
     maker = f"{socket.gethostname()}.{os.getpid()}.hstats{next(_numbers):05d}"
-    return f"{folder}/events.out.tfevents.{int(time.time()):010d}.{maker}"
+    return f"{folder}/events.out.tfevents.{'0.' * sorts_first}{int(time.time()):010d}.{maker}"
 
 
-def _header() -> Event:
-    return Event(wall_time=time.time(), file_version="brain.Event:2")
-
-
-def _framed(events: Sequence[Event]) -> bytes:
-    buffer = io.BytesIO()
-    writer = RecordWriter(buffer)
-    for event in events:
-        writer.write(event.SerializeToString())
-    return buffer.getvalue()
+def _header() -> bytes:
+    return framed(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())

@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable
 from importlib import import_module
 
+from lightning_hstats.errors import WarnOnce
 from lightning_hstats.outputs.gallery import Gallery, Subject
 from lightning_hstats.outputs.summaries import alert_tag
-from lightning_hstats.outputs.worker import Losses, Worker
+from lightning_hstats.outputs.worker import Worker
 from lightning_hstats.records.alerts import Incident
 from lightning_hstats.records.base import Record
 
@@ -38,15 +39,15 @@ def pause(cpu_seconds: float, age: float) -> float:
 class Stills(Worker):
     """Draws the figures whose data changed: now and then, and when it is closed. Alerts have a faster lane."""
 
-    def __init__(self, deliver: Callable[[Subject, bytes], None], losses: Losses) -> None:
-        self._deliver, self._losses = deliver, losses
+    def __init__(self, deliver: Callable[[str, int, bytes], None], warn_once: WarnOnce) -> None:
+        self._deliver = deliver
         self._gallery = Gallery()
         self._stale: dict[str, Subject] = {}
         self._alerts: list[Subject] = []
         self._alerts_left = _ALERTS_IN_ALL
         self._born = time.monotonic()
         self._next_figures, self._next_alerts = self._born + _SHORTEST_PAUSE, self._born
-        super().__init__("hstats-stills")
+        super().__init__("hstats-stills", warn_once)
 
     def add(self, record: Record) -> None:
         """Note what a record changes."""
@@ -81,7 +82,7 @@ class Stills(Worker):
         for subject in subjects:
             try:
                 if png := draw(subject):
-                    self._deliver(subject, png)
+                    self._deliver(subject.tag, subject.step, png)
             except Exception as error:
-                self._losses.tell(f"The figure {subject.figure} could not be drawn; its record is kept", error)
+                self._warn_once(f"The figure {subject.figure} could not be drawn; its record is kept", error)
         return time.thread_time() - start

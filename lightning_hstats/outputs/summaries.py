@@ -20,9 +20,10 @@ _BLOCKS = 4  # that get a stock histogram; the record holds all
 _BUCKETS = 64  # TensorBoard draws 30
 
 
-def stock_summary(record: Record, prefix: str) -> Summary:
+def stock_summary(record: Record, prefix: str, with_scalars: bool = True) -> Summary:
     """A record's scalars, and its histograms, text or layout."""
-    values = [Summary.Value(tag=prefix + tag, simple_value=value) for tag, value in record.scalars().items()]
+    scalars = record.scalars() if with_scalars else {}
+    values = [Summary.Value(tag=prefix + tag, simple_value=value) for tag, value in scalars.items()]
     if isinstance(record, Jumps):
         values += [Summary.Value(tag=prefix + tag, histo=histogram) for tag, histogram in _histograms(record)]
     elif isinstance(record, Incident):

@@ -3,27 +3,14 @@
 import threading
 import time
 
-from lightning_hstats.errors import warn
-
-
-class Losses:
-    """Warns once of each kind of loss."""
-
-    def __init__(self) -> None:
-        self._told: set[str] = set()
-
-    def tell(self, what: str, error: BaseException | None = None) -> None:
-        if what not in self._told:
-            self._told.add(what)
-            cause = "" if error is None else f" Cause: {type(error).__name__}: {error}"
-            warn(f"{what}. Training goes on.{cause}")
+from lightning_hstats.errors import WarnOnce
 
 
 class Worker:
     """A thread that sleeps until it has work. Subclasses guard their state with `_changed`."""
 
-    def __init__(self, name: str) -> None:
-        self.busy_seconds = 0.0
+    def __init__(self, name: str, warn_once: WarnOnce) -> None:
+        self.busy_seconds, self._warn_once = 0.0, warn_once
         self._changed = threading.Condition()
         self._closing = False
         # A daemon, so that a stuck file system cannot keep the process from ending.
@@ -43,12 +30,13 @@ class Worker:
         raise NotImplementedError
 
     def _work(self) -> None:
-        """Take what is due, and deal with it. It must not raise."""
+        """Take what is due, and deal with it. It takes its items first, so that one which raises is gone."""
         raise NotImplementedError
 
     def _run(self) -> None:
         while self._wait():
-            self._work()
+            with self._warn_once.guard(f"Some work of the thread {self._thread.name} is lost"):
+                self._work()
             self.busy_seconds = time.thread_time()
 
     def _wait(self) -> bool:

@@ -1,103 +1,92 @@
 """The thread that turns records into events and stores them."""
 
 import time
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from lightning_hstats.outputs.event_files import EventFile, LoggerFile, open_event_file
-from lightning_hstats.outputs.summaries import stock_summary
-from lightning_hstats.outputs.worker import Losses, Worker
-from lightning_hstats.records.alerts import Incident
-from lightning_hstats.records.base import Origin, Record, Start
-from lightning_hstats.records.codec import record_summary
+from lightning_hstats.errors import WarnOnce
+from lightning_hstats.outputs.event_files import EventFile
+from lightning_hstats.outputs.worker import Worker
+from lightning_hstats.records.frames import framed
 
-_ROOM = 128  # records that may wait
+_ROOM = 256  # items that may wait, and as many that are kept while writing fails
+_KEPT_BYTES = 64 << 20
 _LONGEST_WAIT = 2.0  # seconds that training waits for room, once per stall
-_FIRST_RETRY = 30.0  # seconds; it doubles with each failure
-_LONGEST_RETRY = 3600.0
+_FIRST_RETRY = 1.0  # seconds; it doubles with each failure
+_LONGEST_RETRY = 60.0
 
 
-class _Item(NamedTuple):
-    content: Record | Summary
+class Item(NamedTuple):
+    """One event that is yet to be made."""
+
+    name: str  # for a warning
+    make: Callable[[], Summary]
     step: int
     time: float
-
-    @property
-    def vital(self) -> bool:
-        """Alerts are why one looks, and without its `Start` a resumed run cannot be joined to its past."""
-        return isinstance(self.content, Incident | Start)
+    vital: bool = False  # never dropped for lack of room
 
 
 class Writer(Worker):
-    """Stores what it is given, in order. After a failure it tries a new file, at growing intervals."""
+    """Stores what it is given, in order. What cannot be written is kept, within limits, and tried again."""
 
-    def __init__(self, directory: str, origin: Origin, prefix: str, file_writer: Any, losses: Losses) -> None:
-        self._directory, self._origin, self._prefix, self._losses = directory, origin, prefix, losses
-        self._file: EventFile | None = None if file_writer is None else LoggerFile(file_writer)
-        self._waiting: list[_Item] = []
-        self._owed: list[_Item] = []  # vital, and lost to a failure
+    def __init__(self, directory: str, open_file: Callable[[], EventFile], warn_once: WarnOnce) -> None:
+        self._directory, self._open_file = directory, open_file
+        self._file: EventFile | None = None
+        self._waiting: list[Item] = []
+        self._unwritten: deque[tuple[bytes, bool]] = deque()  # frames, and whether each is vital
         self._stalled = False
         self._next_write = 0.0
-        self._next_try, self._retry = 0.0, _FIRST_RETRY
-        super().__init__("hstats-writer")
+        self._next_try: float | None = None  # after a failure
+        self._retry = _FIRST_RETRY
+        super().__init__("hstats-writer", warn_once)
 
-    def put(self, content: Record | Summary, step: int) -> None:
-        """Queue a record or a finished summary. When the queue stays full, all but vital records are dropped."""
-        item = _Item(content, step, time.time())
+    def put(self, item: Item) -> None:
+        """Queue an event. When the queue stays full, all but vital ones are dropped."""
         with self._changed:
             if not item.vital:
                 patience = 0 if self._stalled else _LONGEST_WAIT
                 self._stalled = not self._changed.wait_for(lambda: len(self._waiting) < _ROOM, patience)
                 if self._stalled:
-                    self._losses.tell(f"Writing to {self._directory} is too slow: some records are lost, but no alert")
+                    self._warn_once(f"Writing to {self._directory} is too slow: some records are lost, but no alert")
                     return
             self._waiting.append(item)
             self._changed.notify_all()
 
     def _due(self) -> float | None:
         if not self._waiting:
-            return self._next_try if self._owed else None
+            return self._next_try
         urgent = len(self._waiting) >= _ROOM // 2 or any(item.vital for item in self._waiting)
         return 0.0 if urgent else self._next_write
 
     def _work(self) -> None:
         with self._changed:
-            items, self._owed, self._waiting, last = self._owed + self._waiting, [], [], self._closing
+            items, self._waiting, last = self._waiting, [], self._closing
             self._changed.notify_all()
-        may_try = last or time.monotonic() >= self._next_try
-        if not (may_try and self._store(items)) and not last:
-            self._owed = [item for item in items if item.vital][:_ROOM]
+        for item in items:
+            with self._warn_once.guard(f"{item.name} could not be stored"):
+                if (summary := item.make()).value:
+                    event = Event(wall_time=item.time, step=item.step, summary=summary)
+                    self._unwritten.append((framed(event.SerializeToString()), item.vital))
+        if last or time.monotonic() >= (self._next_try or 0):
+            self._store()
+        if last:
+            self._next_try = None
+        while len(self._unwritten) > _ROOM or sum(len(frame) for frame, _ in self._unwritten) > _KEPT_BYTES:
+            del self._unwritten[next((i for i, (_, vital) in enumerate(self._unwritten) if not vital), -1)]
 
-    def _store(self, items: list[_Item]) -> bool:
-        events = [event for item in items for event in self._events(item)]
+    def _store(self) -> None:
         try:
-            self._file = self._file or open_event_file(self._directory)
-            self._file.write(events)
+            self._file = self._file or self._open_file()
+            while self._unwritten:
+                self._file.append(self._unwritten[0][0])
+                self._unwritten.popleft()
+            self._file.flush()
         except Exception as error:
-            self._file = None  # it may end in half an event, past which nobody reads
             self._next_try, self._retry = time.monotonic() + self._retry, min(2 * self._retry, _LONGEST_RETRY)
-            self._losses.tell(
-                f"Cannot write to {self._directory}: records, charts and figures are lost until that works again", error
-            )
-            return False
-        self._next_write = time.monotonic() + self._file.patience
-        return True
-
-    def _events(self, item: _Item) -> Iterator[Event]:
-        if not isinstance(item.content, Record):
-            yield Event(wall_time=item.time, step=item.step, summary=item.content)
-            return
-        record = item.content
-        for part, make in (
-            ("stored form", lambda: record_summary(record, self._origin)),
-            ("charts", lambda: stock_summary(record, self._prefix)),
-        ):
-            try:
-                summary = make()  # type: ignore[no-untyped-call]
-                if summary.value:
-                    yield Event(wall_time=item.time, step=item.step, summary=summary)
-            except Exception as error:
-                self._losses.tell(f"The {part} of a {type(record).__name__} record could not be made", error)
+            self._warn_once(f"Cannot write to {self._directory}; the latest records are kept until that works", error)
+        else:
+            self._next_write, self._next_try, self._retry = time.monotonic() + self._file.patience, None, _FIRST_RETRY

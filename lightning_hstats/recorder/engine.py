@@ -49,7 +49,6 @@ class Host:
     step: int | None = None
     device: torch.device | None = None
     optimised: Collection[int] = ()
-    file_writer: Any = None
     rehearsal: bool = False  # everything is due on every step
 
 
@@ -117,7 +116,7 @@ class Engine:
         self._capture.end_segments_at(boundaries, device)
         self._outputs = None
         if ranks.rank == 0:
-            self._outputs = Outputs(directory, context.origin, file_writer=host.file_writer, loggers=loggers)
+            self._outputs = Outputs(directory, context.origin, loggers=loggers)
         start = Start(
             step=self.step,
             parent=earlier.get("branch"),

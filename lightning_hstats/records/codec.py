@@ -45,7 +45,7 @@ KINDS: dict[str, type[Record]] = {
     )
 }
 
-_MAGIC = b"HSTATS"
+MAGIC = b"HSTATS"
 _FRONT = struct.Struct("<6sHI")
 _SIZE = struct.Struct("<I")
 
@@ -79,7 +79,7 @@ def encode(record: Record, origin: Origin) -> bytes:
     header = zlib.compress(header, 1)
     body = _SIZE.pack(len(header)) + header + chunks
     check_size(_FRONT.size + len(body))
-    return _FRONT.pack(_MAGIC, VERSION, zlib.crc32(body)) + body
+    return _FRONT.pack(MAGIC, VERSION, zlib.crc32(body)) + body
 
 
 def decode(blob: bytes) -> tuple[Origin, Record]:
@@ -123,7 +123,7 @@ class Packed:
         check_size(len(blob))
         with _as_damage():
             magic, version, checksum = _FRONT.unpack_from(blob)
-            if magic != _MAGIC:
+            if magic != MAGIC:
                 raise ValueError("it does not begin like a record")
             if version > VERSION:
                 raise RecordError(

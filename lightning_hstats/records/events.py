@@ -3,7 +3,6 @@
 import os
 import posixpath
 import re
-import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -14,13 +13,11 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 
 from lightning_hstats.records.base import Origin
-from lightning_hstats.records.codec import MAX_BYTES, TAG_PREFIX, Packed, RecordError, check_size
+from lightning_hstats.records.codec import MAGIC, MAX_BYTES, TAG_PREFIX, VERSION, Packed, RecordError, check_size
+from lightning_hstats.records.frames import HEAD, TAIL, checksum
 
-# A frame is: size u64 | CRC of the size u32 | an Event | CRC of the Event u32. The last is slow to check in Python,
-# and a record has its own.
-_HEAD = struct.Struct("<QI")
-_TAIL = 4
-_OURS = TAG_PREFIX.encode()
+# One flipped byte cannot hide both marks of a record.
+_OURS = TAG_PREFIX.encode(), MAGIC + VERSION.to_bytes(2, "little")
 _LIKE_A_FRAME = re.compile(rb"(?=.{4}\0{4}.{4}\x09)", re.DOTALL)  # an Event begins with its time
 _SEARCH_BYTES = 1 << 20
 _MOST_MESSAGES = 100  # for one file
@@ -82,6 +79,9 @@ class EventFile:
         self.size = size
 
     def _take(self, start: int, data: bytes) -> None:
+        data, tail = data[: -TAIL.size], data[-TAIL.size :]
+        if TAIL.unpack(tail)[0] != checksum(data):
+            raise RecordError("the record is damaged: its event's checksum does not match")
         try:
             values = Event.FromString(data).summary.value
         except DecodeError as error:
@@ -98,25 +98,25 @@ class EventFile:
 
     def _our_events(self, stream: IO[bytes], size: int) -> Iterator[tuple[int, bytes]]:
         stream.seek(self.offset)
-        while self.offset + _HEAD.size <= size:
-            length = _length(stream.read(_HEAD.size))
+        while self.offset + HEAD.size <= size:
+            length = _length(stream.read(HEAD.size))
             if length is None:
                 self.skip(f"byte {self.offset:,}", "the file is damaged there")
                 self.offset = stream.seek(_next_frame(stream, self.offset + 1, size))
                 continue
-            start = self.offset + _HEAD.size
-            end = start + length + _TAIL
+            start = self.offset + HEAD.size
+            end = start + length + TAIL.size
             if end > size:
                 return  # cut off, or still being written
             if length > MAX_BYTES + 4096:
                 try:
-                    if _OURS in stream.read(4096):
+                    if _OURS[0] in stream.read(4096):
                         check_size(length)
                 except RecordError as error:
                     self.skip(f"byte {start:,}", error)
                 stream.seek(end)
-            elif _OURS in (data := stream.read(length + _TAIL)):
-                yield start, data[:length]
+            elif _OURS[0] in (data := stream.read(end - start)) or _OURS[1] in data:
+                yield start, data
             self.offset = end
 
 
@@ -169,24 +169,18 @@ class LogDirectory:
 @lru_cache(maxsize=4096)
 def _length(head: bytes) -> int | None:
     """The size that a frame's head states, if its masked CRC-32C holds."""
-    if len(head) < _HEAD.size:
+    if len(head) < HEAD.size:
         return None
-    length, stated = _HEAD.unpack(head)
-    crc = 0xFFFFFFFF
-    for byte in head[:8]:
-        crc ^= byte
-        for _ in range(8):
-            crc = (crc >> 1) ^ (0x82F63B78 if crc & 1 else 0)
-    crc ^= 0xFFFFFFFF
-    return int(length) if (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF == stated else None
+    length, stated = HEAD.unpack(head)
+    return int(length) if checksum(head[:8]) == stated else None
 
 
 def _next_frame(stream: IO[bytes], start: int, size: int) -> int:
     """Where the first frame after some damage begins, or ``size``."""
     for base in range(start, size, _SEARCH_BYTES):
         stream.seek(base)
-        data = stream.read(_SEARCH_BYTES + _HEAD.size)
+        data = stream.read(_SEARCH_BYTES + HEAD.size)
         for match in _LIKE_A_FRAME.finditer(data):
-            if _length(data[match.start() : match.start() + _HEAD.size]) is not None:
+            if _length(data[match.start() : match.start() + HEAD.size]) is not None:
                 return base + match.start()
     return size

@@ -8,10 +8,10 @@ import sys
 import threading
 
 import pytest
-from torch.utils.tensorboard import FileWriter
 
 from lightning_hstats.errors import HStatsWarning
 from lightning_hstats.outputs import Outputs, dispatch, event_files, stills, writer
+from lightning_hstats.records.alerts import Alert
 from lightning_hstats.records.base import Record, Scalars
 from lightning_hstats.records.reading import read_run
 from tests.outputs import made_up
@@ -58,7 +58,7 @@ def test_writing_resumes_with_the_alerts_once_there_is_room(tmp_path, monkeypatc
     monkeypatch.setattr(writer, "_FIRST_RETRY", 0.01)
     outputs = Outputs(str(tmp_path), ORIGIN)
     with monkeypatch.context() as disk:
-        disk.setattr(event_files.LocalFile, "write", full)
+        disk.setattr(event_files.LocalFile, "append", full)
         outputs.emit([START, made_up.incident(150)])
         eventually(lambda: told(recwarn))
     eventually(lambda: values(tmp_path, "tensor"))
@@ -71,28 +71,23 @@ def test_writing_resumes_with_the_alerts_once_there_is_room(tmp_path, monkeypatc
     assert "No space left" in message
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-@pytest.mark.parametrize("death", ["closed", "its thread failed"])
-def test_a_dead_file_writer_hangs_nothing_and_loses_no_alert(tmp_path, recwarn, death):
-    file_writer = FileWriter(tmp_path)
-    if death == "closed":
-        file_writer.close()
-    else:
-        file_writer.event_writer._async_writer._writer.write = full
-    outputs = Outputs(str(tmp_path), ORIGIN, file_writer=file_writer)
-    outputs.emit([START, *map(tick, range(50)), made_up.incident(150)])
+@pytest.mark.parametrize(
+    "item", [Alert(step=1, kind="spike", signal="mine"), None, Scalars(step="one", values={"a": 1})]
+)
+def test_no_item_stops_a_worker(tmp_path, recwarn, item):
+    outputs = Outputs(str(tmp_path), ORIGIN)
+    outputs.emit([START, item])
     eventually(lambda: told(recwarn))
+    outputs.emit([made_up.jumps(49)])
     outputs.close()
-    file_writer.close()
 
-    assert len(told(recwarn)) == 1
-    assert [alert.step for alert in read_run(tmp_path).alerts] == [150]
-    assert not our_threads()
+    assert type(item).__name__ in told(recwarn)[0]
+    assert (len(read_run(tmp_path).jumps), list(values(tmp_path, "image"))) == (1, ["hstats_jump/cdf"])
 
 
 def test_a_stuck_disk_bounds_the_queue_and_drops_no_alert(tmp_path, monkeypatch, recwarn):
-    free, write = threading.Event(), event_files.LocalFile.write
-    monkeypatch.setattr(event_files.LocalFile, "write", lambda *arguments: free.wait() and write(*arguments))
+    free, write = threading.Event(), event_files.LocalFile.append
+    monkeypatch.setattr(event_files.LocalFile, "append", lambda *arguments: free.wait() and write(*arguments))
     monkeypatch.setattr(writer, "_LONGEST_WAIT", 0.05)
     outputs = Outputs(str(tmp_path), ORIGIN)
     outputs.emit([START, *map(tick, range(2000)), made_up.incident(2000)])
@@ -107,7 +102,7 @@ def test_a_stuck_disk_bounds_the_queue_and_drops_no_alert(tmp_path, monkeypatch,
 
 def test_closing_gives_up_on_a_disk_that_stays_stuck(tmp_path, monkeypatch):
     free = threading.Event()
-    monkeypatch.setattr(event_files.LocalFile, "write", lambda *_: free.wait())
+    monkeypatch.setattr(event_files.LocalFile, "append", lambda *_: free.wait())
     monkeypatch.setattr(dispatch, "_CLOSING_PATIENCE", 0.5)
     outputs = Outputs(str(tmp_path), ORIGIN)
     outputs.emit([START])

@@ -11,7 +11,6 @@ import pytest
 from PIL import Image
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
-from torch.utils.tensorboard import FileWriter
 
 from lightning_hstats.outputs import Outputs, event_files
 from lightning_hstats.records.base import Scalars
@@ -110,15 +109,6 @@ def test_training_text_stays_text(tmp_path):
     assert re.findall(r"<(\w+)", page) == ["h3", "p", "pre", "code"]
     assert html.unescape(page).count(marked_up) == 2
     assert r"\n\n# i\n```\n⟦\x1b[31m⟧\r| j |" in page
-
-
-def test_the_loggers_event_file_is_shared_and_left_open(tmp_path):
-    writer = FileWriter(tmp_path)
-    write(tmp_path, [made_up.jumps()], file_writer=writer)
-    assert len(list(tmp_path.iterdir())) == 1
-    assert len(read_run(tmp_path).jumps) == 1
-    writer.flush()
-    writer.close()
 
 
 def test_a_remote_directory_shows_records_before_the_end(tmp_path, monkeypatch):

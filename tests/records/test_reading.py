@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from tensorboard.summary.writer import record_writer
 
 from lightning_hstats import SetupError, read_run
 from lightning_hstats.records import codec
@@ -70,9 +69,7 @@ def test_a_file_cut_off_anywhere_gives_the_whole_records(tmp_path):
         (lambda blob: blob + bytes(codec.MAX_BYTES), "oversized.*the limit is 128 MiB"),
     ],
 )
-def test_a_bad_record_is_skipped_with_its_cause(tmp_path, monkeypatch, spoil, cause):
-    # TensorBoard's own checksum, which is not read, would take a minute over the oversized record.
-    monkeypatch.setattr(record_writer, "masked_crc32c", lambda data, whole=record_writer.masked_crc32c: whole(data[:8]))
+def test_a_bad_record_is_skipped_with_its_cause(tmp_path, spoil, cause):
     for step in range(3):
         logs.write(tmp_path, [made_up.loss(step)], spoil=spoil if step == 1 else None)
     run = read_run(tmp_path)
@@ -92,6 +89,15 @@ def test_random_damage_never_raises_and_never_gives_a_wrong_record(tmp_path, see
     assert len(found) >= 4
     for record in found:
         logs.assert_same(record, records[record.step])
+
+
+def test_a_flipped_byte_anywhere_in_an_alerts_event_is_reported(tmp_path):
+    start = logs.write(tmp_path, [logs.start()]).stat().st_size
+    path = logs.write(tmp_path, [made_up.incident(layers=1, steps=1)])
+    data = path.read_bytes()
+    for at in range(start, len(data)):
+        path.write_bytes(data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :])
+        assert read_run(tmp_path).skipped, at
 
 
 def test_no_run_and_several_runs_get_clear_messages(tmp_path):

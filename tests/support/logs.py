@@ -4,26 +4,25 @@ from dataclasses import replace
 
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from lightning_hstats.records.base import Origin
 from lightning_hstats.records.codec import record_summary
+from lightning_hstats.records.frames import framed
 from tests.outputs import made_up
 
 
-def write(directory, records, run_id="run", branch="first", spoil=None):
+def write(directory, records, run_id="run", branch="first", spoil=None, time=1):
     """Append to a branch's file, and return its path. `spoil` changes each blob."""
     directory.mkdir(parents=True, exist_ok=True)
     path = directory / f"events.out.tfevents.1.{branch}"
     with path.open("ab") as file:
-        writer = RecordWriter(file)
         if not file.tell():
-            writer.write(Event(file_version="brain.Event:2").SerializeToString())
+            file.write(framed(Event(file_version="brain.Event:2").SerializeToString()))
         for record in records:
             summary = record_summary(record, Origin(run_id=run_id, branch=branch))
             blobs = summary.value[0].tensor.string_val
             blobs[0] = spoil(blobs[0]) if spoil else blobs[0]
-            writer.write(Event(wall_time=1, step=record.step, summary=summary).SerializeToString())
+            file.write(framed(Event(wall_time=time, step=record.step, summary=summary).SerializeToString()))
     return path
 
 
