@@ -19,12 +19,13 @@ if TYPE_CHECKING:
     from lightning_hstats.monitors.trajectories import Trajectories
     from lightning_hstats.recorder import Recorder
     from lightning_hstats.records.alerts import Alert
-    from lightning_hstats.records.base import Scalars
+    from lightning_hstats.records.base import Chart, Scalars
     from lightning_hstats.records.reading import Run, read_run
     from lightning_hstats.records.signals import Signal
 
 __all__ = [
     "Alert",
+    "Chart",
     "DecodingTrace",
     "HStats",
     "HStatsWarning",
@@ -45,6 +46,7 @@ __all__ = [
 
 _HOMES = {
     "Alert": "records.alerts",
+    "Chart": "records.base",
     "DecodingTrace": "monitors.decoding_trace",
     "HStats": "callback",
     "HStatsWarning": "errors",

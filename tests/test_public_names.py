@@ -8,8 +8,8 @@ from tests.support.models import Lit, token_batches
 from tests.support.runs import fit, scalars
 
 NAMES = {
-    lightning_hstats: "Alert DecodingTrace HStats HStatsWarning JumpNorms LayerJSD Monitor PositionLoss Recorder Run "
-    "Scalars SetupError Signal SpikeAlerts Tokens Trajectories read_run",
+    lightning_hstats: "Alert Chart DecodingTrace HStats HStatsWarning JumpNorms LayerJSD Monitor PositionLoss Recorder "
+    "Run Scalars SetupError Signal SpikeAlerts Tokens Trajectories read_run",
     metrics: "DeepThinking LogHistogram LossByPosition TokenJumps",
 }
 

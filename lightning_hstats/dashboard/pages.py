@@ -1,31 +1,41 @@
 """A view of some runs, as the data that the browser draws."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from lightning_hstats.dashboard.cards import Card, Choices
+from lightning_hstats.dashboard import incident, overview
 from lightning_hstats.dashboard.runs import Logs, Shown
-from lightning_hstats.dashboard.views import decoding, incident, jumps, layers, loss, overview, trajectories
-from lightning_hstats.records.alerts import plain
+from lightning_hstats.figures.interactive import plotly_json
+from lightning_hstats.figures.style import visible
+from lightning_hstats.records.base import KINDS, Record
+from lightning_hstats.records.views import Card, Choices, View
 
-TABS = {
-    "overview": overview,
-    "jumps": jumps,
-    "loss": loss,
-    "layers": layers,
-    "trajectories": trajectories,
-    "decoding": decoding,
-}
-VIEWS = TABS | {"incident": incident}
+Cards = Callable[[Sequence[Shown], Choices], Iterable[Card]]
+
+
+def _record_cards(kind: type[Record], runs: Sequence[Shown], choices: Choices) -> Iterable[Card]:
+    every = [run.snapshots(kind, named=len(runs) > 1) for run in runs]
+    if not any(run.items for run in every):
+        return ()
+    choices.notices += [run.says("not drawn, since it has logged none.") for run in every if not run.items]
+    return kind.cards([run for run in every if run.items], choices)
+
+
+def views() -> dict[str, tuple[View, Cards]]:
+    """Find the pages: the overview, one for each kind of record that has a `VIEW`, and that of an alert."""
+    found: list[tuple[View, Cards]] = [(overview.VIEW, overview.cards), (incident.VIEW, incident.cards)]
+    found += [(kind.VIEW, partial(_record_cards, kind)) for kind in KINDS.values() if kind.VIEW]
+    return {view.name: (view, cards) for view, cards in sorted(found, key=lambda pair: pair[0].order)}
 
 
 def index(logs: Logs) -> dict[str, Any]:
-    """What there is to see."""
+    """Say what there is to see."""
+    had = {kind.VIEW for kind in KINDS.values() if any(run.history.of(kind) for run in logs.runs)}
+    tabs = [view for view, _ in views().values() if (view.missing or view in had) and view is not incident.VIEW]
     return {
         "revision": logs.revision,
-        "views": [[name, view.TITLE] for name, view in TABS.items()],
+        "views": [[view.name, view.title] for view in tabs],
         "runs": [_named(run) | {"abandoned": run.run is None, "alerts": run.alert_count} for run in logs.runs],
         "skipped": logs.skipped,
         "empty": None if logs.runs else logs.why_empty,
@@ -33,26 +43,36 @@ def index(logs: Logs) -> dict[str, Any]:
 
 
 def page(name: str, runs: Sequence[Shown], query: Mapping[str, str]) -> dict[str, Any]:
-    """A view's controls and cards. With ``moved`` in the query, only the cards that follow the slider have content."""
-    view, choices = VIEWS[name], Choices(query)
+    """Give a view's controls and cards. With ``moved`` in the query, only cards that follow the slider have content."""
+    (view, make), choices = views()[name], Choices(query)
     try:
-        cards = list(view.cards(runs, choices))
-        note = None if cards else view.MISSING if runs else "Tick a run to see it."
+        cards = list(make(runs, choices))
+        note = None if cards else (view.missing or "The ticked runs have none.") if runs else "Tick a run to see it."
     except Exception as error:  # a record can pass its checksum and still make no sense
         cards, note = [], _failure(error)
-    boxes = [drawn(card, card.moves or "moved" not in query) for card in cards]
-    return {"guide": view.GUIDE, "controls": choices.controls, "cards": boxes, "note": note}
+    controls = [
+        control | ({"options": [(key, visible(text)) for key, text in options]} if options else {})
+        for control in choices.controls
+        if len(options := control.get("options", ())) > 1 or "steps" in control
+    ]
+    boxes = [drawn(card, runs, card.moves or "moved" not in query) for card in cards]
+    notices = [visible(notice) for notice in dict.fromkeys(choices.notices)]
+    return {"guide": view.guide, "controls": controls, "cards": boxes, "note": note, "notices": notices}
 
 
-def drawn(card: Card, draw: bool = True) -> dict[str, Any]:
-    """A card as the browser gets it."""
-    run = card.run and _named(card.run)
+def drawn(card: Card, runs: Sequence[Shown], draw: bool = True) -> dict[str, Any]:
+    """Give a card as the browser gets it."""
+    content: dict[str, Any] = {}
     try:
-        with np.errstate(all="ignore"):  # a broken run's zeros and NaNs become gaps
-            content = card.draw() if draw else None
+        if draw:
+            content |= card.extras()  # first, since alerts must be listed whatever is wrong with the figure
+            figure = card.figure()
+            content |= {"subtitle": visible(figure.subtitle), "note": visible(figure.note.strip())}
+            content["figure"] = plotly_json(figure) if figure.panels else None
     except Exception as error:
-        content = {"note": _failure(error)}
-    return {"title": card.title, "run": run, "wide": card.wide, "content": content}
+        content["note"] = _failure(error)
+    run = next((_named(run) for run in runs if run.key == card.run), None)
+    return {"title": visible(card.title), "run": run, "wide": card.wide, "content": content or None}
 
 
 def _named(run: Shown) -> dict[str, Any]:
@@ -60,4 +80,4 @@ def _named(run: Shown) -> dict[str, Any]:
 
 
 def _failure(error: Exception) -> str:
-    return plain(f"This could not be drawn ({type(error).__name__}: {error!s:.300}).")
+    return visible(f"This could not be drawn ({type(error).__name__}: {error!s:.300}).")

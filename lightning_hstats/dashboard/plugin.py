@@ -60,7 +60,8 @@ class HStatsPlugin(TBPlugin):  # type: ignore[misc]
             return Respond(request, {"error": f"{type(error).__name__}: {error}"}, "application/json")
 
     def _answer(self, name: str, request: Request) -> str:
-        from lightning_hstats.dashboard import pages, plots, runs
+        from lightning_hstats.dashboard import pages, runs
+        from lightning_hstats.figures.interactive import to_json
 
         with self._lock:
             if self._logs is None:
@@ -68,6 +69,6 @@ class HStatsPlugin(TBPlugin):  # type: ignore[misc]
         if name == "runs" or not self._logs.revision:
             self._logs.refresh()
         if name == "runs":
-            return plots.to_json(pages.index(self._logs))
+            return to_json(pages.index(self._logs))
         chosen = [run for run in self._logs.runs if run.key in request.args.getlist("run")]
-        return plots.to_json(pages.page(request.args.get("view", "overview"), chosen, request.args))
+        return to_json(pages.page(request.args.get("view", "overview"), chosen, request.args))

@@ -7,10 +7,10 @@ from typing import Any
 
 import fsspec
 
-from lightning_hstats.dashboard import pages, plots, summary
+from lightning_hstats.dashboard import incident, pages, summary
 from lightning_hstats.dashboard.plugin import asset
 from lightning_hstats.dashboard.runs import Logs, Shown
-from lightning_hstats.dashboard.views import incident
+from lightning_hstats.figures.interactive import to_json
 from lightning_hstats.records.alerts import Alert, headline, plain
 
 DEFAULT_OUTPUT = "hstats_report.html"
@@ -74,20 +74,23 @@ def html(logs: Logs) -> str:
     """Every view of every run at its latest snapshot, with nothing left to fetch."""
     runs = [run for run in logs.runs if run.run]
     views = {}
-    for name in pages.TABS:
+    index = pages.index(logs)
+    for name, _ in index["views"]:
         views[name] = _still(name, runs, {})
         for control in views[name]["controls"]:
             others = [value for value, _ in control["options"] if value != control["value"]]
             views |= {f"{name} {value}": _still(name, runs, {control["name"]: value}) for value in others}
     incidents = {}
     for run in runs:
-        for count, (entry, alert, abandoned) in enumerate(summary.alerts_of(run)):
+        for count, (entry, alert, abandoned) in enumerate(run.alerts):
             card = incident.card(run, entry, alert, abandoned, brief=count >= _DRAWN_ALERTS)
-            incidents[incident.alert_key(entry)] = {"guide": incident.GUIDE, "cards": [pages.drawn(card)]}
-    index = pages.index(logs)
+            incidents[incident.alert_key(entry, alert)] = {
+                "guide": incident.VIEW.guide,
+                "cards": [pages.drawn(card, runs)],
+            }
     index["runs"] = [run for run in index["runs"] if not run["abandoned"]]
     index["views"] = [view for view in index["views"] if views[view[0]]["cards"]]
-    data = plots.to_json({"index": index, "views": views, "incidents": incidents}).replace("<", "\\u003c")
+    data = to_json({"index": index, "views": views, "incidents": incidents}).replace("<", "\\u003c")
     return _PAGE.format(style=asset("style.css"), plotly=asset("plotly.min.js"), app=asset("index.js"), data=data)
 
 

@@ -3,21 +3,17 @@
 import os
 import re
 import threading
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
-from typing import Any
 
-from lightning_hstats.dashboard.plots import RUN_COLOURS
-from lightning_hstats.records.alerts import Incident, plain
+from lightning_hstats.figures.style import distinct_colour
+from lightning_hstats.records.alerts import Alert, Incident, plain
 from lightning_hstats.records.base import Record
-from lightning_hstats.records.codec import RecordError
 from lightning_hstats.records.events import Entry, LogDirectory
+from lightning_hstats.records.fields import fields
 from lightning_hstats.records.reading import History, Run, join_runs, no_runs
-
-_CACHE_BYTES = 256 << 20
+from lightning_hstats.records.views import Snapshots
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +28,16 @@ class Shown:
 
     def of(self, kind: type[Record], series: str | None = None) -> list[Entry]:
         return [entry for entry in self.history.of(kind) if series in (None, entry.series)]
+
+    def snapshots(self, kind: type[Record], named: bool = False) -> Snapshots:
+        return self.history.snapshots(kind, key=self.key, name=self.label * named, colour=self.colour)
+
+    @cached_property
+    def alerts(self) -> list[tuple[Entry, Alert, bool]]:
+        """Every alert by onset, with its record and whether a rollback abandoned it."""
+        histories = [self.history, *(self.run.abandoned.values() if self.run else ())]
+        found = [(e, a, each is not self.run) for each in histories for e, a in fields(each.of(Incident), "alert")]
+        return sorted(found, key=lambda item: item[1].step)
 
     @cached_property
     def alert_count(self) -> int:
@@ -81,7 +87,7 @@ class Logs:
             yield Shown(f"{key}:{branch}", f"{label}, abandoned {steps}", self._colour(f"{key}:{branch}"), history)
 
     def _colour(self, key: str) -> str:
-        return self._colours.setdefault(key, RUN_COLOURS[len(self._colours) % len(RUN_COLOURS)])
+        return self._colours.setdefault(key, distinct_colour(len(self._colours)))
 
 
 def parse_spec(spec: str) -> dict[str, str]:
@@ -95,54 +101,3 @@ def parse_spec(spec: str) -> dict[str, str]:
         named = None if os.path.splitdrive(part)[0] else re.fullmatch(r"([^/:]+):(?!//)(.+)", part)
         prefixes[named[2] if named else part] = f"{named[1]}/" if named else ""
     return prefixes
-
-
-class _Cache(dict[Any, tuple[Any, ...]]):
-    """Forgets everything when it is full: what is on screen comes back with the next page."""
-
-    size = 0
-
-    def add(self, key: Any, values: tuple[Any, ...]) -> tuple[Any, ...]:
-        if self.size > _CACHE_BYTES:
-            self.clear()
-            self.size = 0
-        self.size += sum(getattr(value, "nbytes", 0) + 512 for value in values)
-        self[key] = values
-        return values
-
-
-_cache = _Cache()
-
-
-def fields(entries: Iterable[Entry], *paths: str) -> list[tuple[Any, ...]]:
-    """A row per readable record: its entry, then its values at dotted paths. Nothing else is decoded."""
-    rows = []
-    for file, together in groupby(entries, lambda entry: entry.file):
-        with ExitStack() as streams:
-            stream = None
-            for entry in together:
-                values = _cache.get((entry, paths))
-                if values is None:
-                    try:
-                        # Opening a file costs more than reading a record. Read-ahead would fetch a remote one whole.
-                        stream = stream or streams.enter_context(file.fs.open(file.path, "rb", cache_type="none"))
-                        packed = entry.packed(stream)
-                        values = _cache.add((entry, paths), tuple(packed.get(*path.split(".")) for path in paths))
-                    except (RecordError, OSError) as error:
-                        entry.skip(error)
-                        continue
-                rows.append((entry, *values))
-    return rows
-
-
-def record_at(entries: Sequence[Entry], step: int) -> Any:
-    """The last record up to ``step``, or else the first."""
-    return next((entry for entry in reversed(entries) if entry.step <= step), entries[0]).packed().get()
-
-
-def thinned(entries: Sequence[Entry], most: int = 400) -> list[Entry]:
-    """Every 2nd, 4th, … record and the last. As a run grows the choice stays the same, and so stays cached."""
-    stride = 1
-    while len(entries) > most * stride:
-        stride *= 2
-    return [*entries[:-1:stride], *entries[-1:]]

@@ -3,11 +3,11 @@
 from dataclasses import asdict
 from typing import Any
 
-from lightning_hstats.dashboard.plots import number
-from lightning_hstats.dashboard.runs import Shown, fields
-from lightning_hstats.records.alerts import ARMED_AT, Alert, Incident, Signals, headline, plain
+from lightning_hstats.dashboard.runs import Shown
+from lightning_hstats.figures.style import number
+from lightning_hstats.records.alerts import ARMED_AT, Alert, Signals, headline, plain
 from lightning_hstats.records.base import Start
-from lightning_hstats.records.events import Entry
+from lightning_hstats.records.fields import fields
 from lightning_hstats.records.jsd import JSDSnapshot
 from lightning_hstats.records.loss import LossCurve, PowerLaw
 
@@ -19,20 +19,9 @@ _WITHOUT_ALERTS = {
 }
 
 
-def alerts_of(run: Shown) -> list[tuple[Entry, Alert, bool]]:
-    """Every alert by onset, with its record and whether a rollback abandoned it."""
-    histories = [run.history, *(run.run.abandoned.values() if run.run else ())]
-    found = [
-        (entry, alert, history is not run.run)
-        for history in histories
-        for entry, alert in fields(history.of(Incident), "alert")
-    ]
-    return sorted(found, key=lambda item: item[1].step)
-
-
 def summarise(run: Shown) -> dict[str, Any]:
     """What ``report --json`` prints for a run."""
-    alerts = alerts_of(run)
+    alerts = run.alerts
     kept = [alert for _, alert, abandoned in alerts if not abandoned or run.run is None]
     latest = {entry.series: entry for entry in run.of(LossCurve)}
     jsd = fields(run.of(JSDSnapshot)[-1:], "deep_thinking_ratio", "settling_depth")
@@ -89,13 +78,9 @@ def facts(summary: dict[str, Any]) -> list[tuple[str, str]]:
     if summary["blocks"]:
         rows.append(("model", f"{summary['blocks']} blocks, {summary['parameters']:,} parameters"))
     for split, curve in summary["loss"].items():
-        fit = formula(PowerLaw(**curve["fit"])) if curve["fit"] else "no fit"
+        fit = f"L(T) = {PowerLaw(**curve['fit']).formula}" if curve["fit"] else "no fit"
         rows.append((plain(f"{split} loss"), f"{number(curve['mean'])} nats; {fit}"))
     if summary["deep_thinking_ratio"] is not None:
         depth = number(summary["settling_depth"])
         rows.append(("deep-thinking ratio", f"{number(summary['deep_thinking_ratio'])}; settling depth {depth}"))
     return rows
-
-
-def formula(fit: PowerLaw) -> str:
-    return f"L(T) = {fit.floor:.2f} + {fit.scale:.2f}·T^−{fit.alpha:.2f} (α ± {fit.alpha_error:.2f})"

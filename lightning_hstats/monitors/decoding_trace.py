@@ -149,6 +149,7 @@ class DecodingTrace(Monitor):
 
         record = replace(
             record,
+            answers=tuple(vocabulary.decode(self._answers[i, a:b].tolist()) for i, (a, b) in enumerate(self._spans)),
             answer_spans=torch.tensor(self._spans, device="cpu").numpy(),
             right=right.numpy(),
             settled=settled.numpy(),

@@ -4,16 +4,21 @@ All drawing goes through `draw`. A test that looks at no figure can skip it:
 ``monkeypatch.setattr("lightning_hstats.outputs.stills.draw", lambda subject: None)``.
 """
 
+import io
 import time
 from collections.abc import Callable
-from importlib import import_module
+
+from PIL import Image
 
 from lightning_hstats.errors import WarnOnce
-from lightning_hstats.outputs.gallery import Gallery, Subject
+from lightning_hstats.figures.static import render
+from lightning_hstats.outputs.gallery import Subject, extended, subjects
 from lightning_hstats.outputs.summaries import alert_tag
+from lightning_hstats.outputs.text import alert_title
 from lightning_hstats.outputs.worker import Worker
 from lightning_hstats.records.alerts import Incident
 from lightning_hstats.records.base import Record
+from lightning_hstats.records.views import Card
 
 _SHORTEST_PAUSE = 60.0  # seconds
 _PAUSE_PER_CPU_SECOND = 200  # so drawing takes 0.5% of the time at most
@@ -22,9 +27,17 @@ _ALERTS_IN_ALL = 200
 
 
 def draw(subject: Subject) -> bytes | None:
-    """One figure as a PNG file."""
-    figures = import_module("lightning_hstats.outputs.figures")  # matplotlib loads slowly, and may never be needed
-    return bytes(getattr(figures, subject.figure)(subject.data).png())
+    """Draw a subject's cards as one PNG file; ``None`` if they are empty."""
+    figures = [figure for card in subject.cards if (figure := card.figure()).panels]
+    files = [render(figure) for figure in figures]
+    if len(files) < 2:
+        return next(iter(files), None)
+    images = [Image.open(io.BytesIO(file)) for file in files]
+    stacked, file = Image.new("RGB", (images[0].width, sum(image.height for image in images))), io.BytesIO()
+    for index, image in enumerate(images):
+        stacked.paste(image, (0, sum(above.height for above in images[:index])))
+    stacked.save(file, "png")
+    return file.getvalue()
 
 
 def pause(cpu_seconds: float, age: float) -> float:
@@ -41,8 +54,8 @@ class Stills(Worker):
 
     def __init__(self, deliver: Callable[[str, int, bytes], None], warn_once: WarnOnce) -> None:
         self._deliver = deliver
-        self._gallery = Gallery()
-        self._stale: dict[str, Subject] = {}
+        self._histories: dict[tuple[type, str], list[Record]] = {}  # by kind and series
+        self._stale: dict[tuple[type, str], list[Record]] = {}
         self._alerts: list[Subject] = []
         self._alerts_left = _ALERTS_IN_ALL
         self._born = time.monotonic()
@@ -51,17 +64,19 @@ class Stills(Worker):
 
     def add(self, record: Record) -> None:
         """Note what a record changes."""
-        subjects = self._gallery.add(record)
         with self._changed:
-            self._stale |= {subject.tag: subject for subject in subjects}
-            if isinstance(record, Incident) and self._alerts_left and len(self._alerts) < _ALERTS_WAITING:
+            if record.VIEW:
+                key = type(record), record.series
+                self._stale[key] = self._histories[key] = extended(self._histories.get(key, ()), record)
+            elif isinstance(record, Incident) and self._alerts_left and len(self._alerts) < _ALERTS_WAITING:
                 self._alerts_left -= 1
-                self._alerts.append(Subject(alert_tag(record.alert), record.step, "alert_signals", record))
+                card = Card(alert_title(record.alert), record.figure)
+                self._alerts.append(Subject(alert_tag(record.alert), record.step, [card]))
             self._changed.notify_all()
 
     def _due(self) -> float | None:
         lanes = (self._next_figures, self._stale), (self._next_alerts, self._alerts)
-        return min((due for due, subjects in lanes if subjects), default=None)
+        return min((due for due, waiting in lanes if waiting), default=None)
 
     def _work(self) -> None:
         alerts, figures = [], []
@@ -74,15 +89,18 @@ class Stills(Worker):
         if alerts:
             self._next_alerts = now + _PAUSE_PER_CPU_SECOND * self._draw(alerts)
         if figures:
-            self._next_figures = now + pause(self._draw(figures), now - self._born)
+            self._next_figures = now + pause(sum(map(self._draw_history, figures)), now - self._born)
 
-    def _draw(self, subjects: list[Subject]) -> float:
-        """Returns the CPU time that it took."""
+    def _draw_history(self, history: list[Record]) -> float:
+        with self._warn_once.guard(f"The figures of a {type(history[-1]).__name__} could not be drawn; it is kept"):
+            return self._draw(subjects(history))
+        return 0.0
+
+    def _draw(self, waiting: list[Subject]) -> float:
+        """Return the CPU time that it took."""
         start = time.thread_time()
-        for subject in subjects:
-            try:
+        for subject in waiting:
+            with self._warn_once.guard(f"The figure {subject.tag} could not be drawn; its record is kept"):
                 if png := draw(subject):
                     self._deliver(subject.tag, subject.step, png)
-            except Exception as error:
-                self._warn_once(f"The figure {subject.figure} could not be drawn; its record is kept", error)
         return time.thread_time() - start

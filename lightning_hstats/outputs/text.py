@@ -1,21 +1,9 @@
-"""Users' text, made safe to show, and an alert in TensorBoard's Markdown."""
+"""An alert in TensorBoard's Markdown, in which users' text stays text."""
 
 import re
-from collections.abc import Container
 
+from lightning_hstats.figures.style import visible
 from lightning_hstats.records.alerts import Alert, place
-
-
-def visible(text: str, drawable: Container[int] | None = None) -> str:
-    r"""One line in which control characters, and code points outside ``drawable``, are spelled out.
-
-    >>> print(visible("a\n\x1b[0m"))
-    a\n\x1b[0m
-    """
-    return "".join(
-        c if c.isprintable() and (drawable is None or ord(c) in drawable) else c.encode("unicode_escape").decode()
-        for c in text
-    )
 
 
 def alert_title(alert: Alert) -> str:
@@ -28,6 +16,8 @@ def alert_markdown(alert: Alert) -> str:
     """The alert as Markdown. Its details are an indented code block, inside which nothing is markup."""
     details = {
         "kind": alert.kind,
+        "likely cause": alert.cause,
+        "evidence": "; ".join(map(str, alert.evidence)) or None,
         "onset step": alert.step,
         "raised at step": alert.raised_at,
         "value": alert.value,
@@ -44,7 +34,7 @@ def alert_markdown(alert: Alert) -> str:
         for name, value in details.items()
         if value is not None
     ]
-    return "\n".join([f"### {_plain(alert_title(alert))}", "", _plain(alert.summary), "", *lines])
+    return "\n".join([f"### {_plain(alert_title(alert))}", "", _plain(f"{alert.summary} {alert.advice}"), "", *lines])
 
 
 def _plain(text: str) -> str:

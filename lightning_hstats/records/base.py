@@ -1,29 +1,76 @@
 """What all records share, and those that belong to no monitor."""
 
-from dataclasses import dataclass
-from importlib import import_module
-from typing import Any, ClassVar
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any, ClassVar, Self
 
+import numpy as np
 from numpy.typing import NDArray
+
+from lightning_hstats.errors import SetupError
+from lightning_hstats.figures import Figure
+from lightning_hstats.figures.interactive import plotly_figure
+from lightning_hstats.records.views import Card, Choices, Snapshots, View
 
 Array = NDArray[Any]
 
+KINDS: dict[str, type["Record"]] = {}  # each class that names a `KIND` enters itself
+
+
+class Brief:
+    """Gives a dataclass a repr that fits on a screen: an array shows its shape, and a long list its start."""
+
+    def __init_subclass__(cls) -> None:
+        cls.__repr__ = Brief.__repr__  # type: ignore[method-assign]  # `dataclass` leaves a class's own in place
+
+    def __repr__(self) -> str:
+        shown = (f"{field.name}={_brief(getattr(self, field.name))}" for field in fields(self))  # type: ignore[arg-type]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Record:
-    """One result at one step. Outputs draw on records and compute no statistic of their own."""
+class Record(Brief):
+    """One result at one step. A subclass with a `KIND` is stored and read back; with a `VIEW` it gets a page."""
 
     KIND: ClassVar[str]
+    VIEW: ClassVar[View | None] = None
     step: int
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "KIND" in vars(cls):
+            KINDS.setdefault(cls.KIND, cls)
+
+    @property
+    def series(self) -> str:
+        """What tells apart records of one kind at one step, such as a loss curve's split."""
+        return ""
+
     def scalars(self) -> dict[str, float]:
-        """The record's headline values by tag."""
+        """Return the record's headline values by tag."""
         return {}
 
+    def block_values(self) -> dict[str, Array]:
+        """Return the record's ``[blocks]`` arrays by name, for tables."""
+        return {}
+
+    @classmethod
+    def cards(cls, runs: Sequence[Snapshots], choices: Choices) -> Iterable[Card]:
+        """Describe the figures of such records, for one or several runs."""
+        return ()
+
+    def slimmed(self) -> Self | None:
+        """Return what the Images tab's figures over training need of this record; ``None`` if nothing."""
+        return None
+
     def figures(self, **choices: object) -> list[Any]:
-        """The record's Plotly figures. ``choices`` stand for the tab's controls, such as ``block=3``."""
-        # By name, since the dashboard builds on the records.
-        return list(import_module("lightning_hstats.dashboard.notebook").figures(self, **choices))
+        """Draw the record as Plotly figures.
+
+        Args:
+            choices: The tab's controls, such as ``block=3``. An unknown one raises `SetupError`.
+        """
+        return plotly_figures(type(self), [Snapshots([self])], choices, one_record=True)
 
     def _repr_html_(self) -> str | None:
         parts = (f.to_html(full_html=False, include_plotlyjs=not i) for i, f in enumerate(self.figures()))
@@ -65,17 +112,82 @@ class End(Record):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Scalars(Record):
-    """Plain values by tag: the monitoring cost, and what a user's own monitor reports."""
+    """Plain values that a monitor reports. They go to TensorBoard and to every logger.
+
+    Args:
+        step: The step that `Monitor.report` was given.
+        values: By tag, a number or a tensor or array with one element.
+
+    >>> Scalars(step=9, values={"mine/mean": np.float32(0.5)}).values
+    {'mine/mean': 0.5}
+    """
 
     KIND = "scalars"
     values: dict[str, float]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "values", {tag: _one_number(tag, value) for tag, value in self.values.items()})
 
     def scalars(self) -> dict[str, float]:
         return dict(self.values)
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Chart(Record):
+    """A figure that a monitor reports. It is stored as data, so the tab and the report need none of your code.
+
+    Args:
+        step: The step that `Monitor.report` was given.
+        tag: Its name in the Images tab. It must differ from the tags of your scalars.
+        figure: A `lightning_hstats.figures.Figure`.
+
+    >>> from lightning_hstats.figures import Line, Panel
+    >>> figure = Figure([Panel([Line([0, 1], [3.1, 3.4])], x="block", y="kurtosis")], "Kurtosis by block")
+    >>> Chart(step=9, tag="mine/by_block", figure=figure).figures()[0].data[0].y.tolist()
+    [3.1, 3.4]
+    """
+
+    KIND = "chart"
+    VIEW = View("charts", "Your charts", 90, "The figures that your own monitors reported.")
+    tag: str
+    figure: Figure
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.figure, Figure):
+            raise SetupError(f"`figure` must be a lightning_hstats.figures.Figure, but is {self.figure!r:.60}.")
+
+    @property
+    def series(self) -> str:
+        return self.tag
+
+    @classmethod
+    def cards(cls, runs: Sequence[Snapshots], choices: Choices) -> Iterator[Card]:
+        def draw(chart: Chart) -> Figure:
+            subtitle = "; ".join(filter(None, [chart.figure.subtitle, f"step {chart.step:,}"]))
+            return replace(chart.figure, subtitle=subtitle)
+
+        each = [run.only(tag) for run in runs for tag in sorted({item.series for item in run.items})]
+        for run, chart in choices.snapshot(each).items():
+            yield Card(chart.figure.title or chart.tag, partial(draw, chart), run.key, moves=True, tag=chart.tag)
+
+
+def plotly_figures(kind: type[Record], runs: list[Snapshots], asked: dict[str, Any], *, one_record: bool) -> list[Any]:
+    """Draw a kind's cards for a notebook. One record has no figures over training."""
+    choices, names = Choices({name: str(value) for name, value in asked.items()}), {run.key: run for run in runs}
+    cards = list(kind.cards(runs, choices))
+    cards = [card for card in cards if card.moves and one_record] or cards
+    choices.refuse_unknown()
+    drawn = []
+    for card in cards:
+        if (figure := card.figure()).panels:
+            title = names[card.run].says(card.title) if card.run else card.title
+            subtitle = " ".join([figure.subtitle, *choices.notices])
+            drawn.append(plotly_figure(replace(figure, title=title, subtitle=subtitle)))
+    return drawn
+
+
 def shown_layers(layers: int, most: int) -> list[int]:
-    """At most ``most`` evenly spread layers with the first and the last, so that a deep model stays readable.
+    """Choose at most ``most`` evenly spread layers with the first and the last, so that a deep model stays readable.
 
     >>> shown_layers(80, 5)
     [0, 20, 40, 59, 79]
@@ -83,3 +195,19 @@ def shown_layers(layers: int, most: int) -> list[int]:
     if layers <= most:
         return list(range(layers))
     return [round(i * (layers - 1) / (most - 1)) for i in range(most)]
+
+
+def _one_number(tag: str, value: Any) -> float:
+    try:
+        return float(value.item() if hasattr(value, "item") else value + 0)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise SetupError(f"The scalar {tag!r} must be one number, but is {value!r:.60}.") from error
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"<array {list(value.shape)}>"
+    if isinstance(value, dict | tuple) and len(repr(value)) > 80:
+        return f"<{len(value)} items: {', '.join(map(repr, list(value)[:4])):.50}…>"
+    text = f"{value:.4g}" if isinstance(value, float) and abs(value) < 1e9 else repr(value)
+    return text if len(text) <= 160 else text[:160] + "…"

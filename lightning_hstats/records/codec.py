@@ -9,41 +9,25 @@ one, so that a reader inflates only those that it wants. The dataclasses' annota
 import json
 import struct
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from functools import cache
 from math import prod
 from types import NoneType, UnionType
-from typing import Any, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 from tensorboard.compat.proto import summary_pb2, types_pb2
 
-from lightning_hstats.records import alerts, arrays, decoding, jsd, jumps, loss, trajectories
-from lightning_hstats.records.base import Array, End, Origin, Record, Scalars, Start
+from lightning_hstats.records import arrays
+from lightning_hstats.records.base import KINDS, Array, Origin, Record
 
 PLUGIN = "hstats"
 TAG_PREFIX = "hstats_record/"
 VERSION = 1
 MAX_BYTES = 128 << 20  # of a blob, and of its arrays once they are decoded
 MAX_HEADER_BYTES = 16 << 20  # of all that is not an array, as JSON
-
-KINDS: dict[str, type[Record]] = {
-    kind.KIND: kind
-    for kind in (
-        Start,
-        End,
-        Scalars,
-        jumps.Jumps,
-        loss.LossCurve,
-        jsd.JSDSnapshot,
-        alerts.Signals,
-        alerts.Incident,
-        trajectories.Paths,
-        decoding.Decoding,
-    )
-}
 
 MAGIC = b"HSTATS"
 _FRONT = struct.Struct("<6sHI")
@@ -71,9 +55,11 @@ def encode(record: Record, origin: Origin) -> bytes:
             return value.item()
         if is_dataclass(value):
             return {field.name: getattr(value, field.name) for field in fields(value)}
+        if isinstance(value, Sequence):
+            return list(value)
         raise TypeError(f"A record cannot hold a {type(value).__name__}.")
 
-    tree = {"origin": origin, "kind": record.KIND, "series": series_of(record), "record": record}
+    tree = {"origin": origin, "kind": record.KIND, "series": record.series, "record": record}
     header = json.dumps(tree, default=plain, separators=(",", ":")).encode()
     check_size(len(header), MAX_HEADER_BYTES)
     header = zlib.compress(header, 1)
@@ -88,14 +74,9 @@ def decode(blob: bytes) -> tuple[Origin, Record]:
     return packed.origin, packed.get()
 
 
-def series_of(record: Record) -> str:
-    """What tells apart records of one kind at one step: a loss curve's split, or a path's axis."""
-    return str(getattr(record, "split", None) or getattr(record, "axis", ""))
-
-
 def record_tag(record: Record, origin: Origin) -> str:
     """The TensorBoard tag of a record."""
-    return TAG_PREFIX + "/".join(filter(None, [origin.name, record.KIND, series_of(record), origin.branch]))
+    return TAG_PREFIX + "/".join(filter(None, [origin.name, record.KIND, record.series, origin.branch]))
 
 
 def record_summary(record: Record, origin: Origin) -> Any:
@@ -162,14 +143,20 @@ class Packed:
         if hint is Any or (value is None and NoneType in get_args(hint)):
             return value
         hint = _required(hint)
-        if hint == Array:
+        if get_origin(hint) in (Union, UnionType):  # the dataclass that has most of the fields, or else a plain type
+            keys = set(value) if isinstance(value, dict) else set()
+            shared = {kind: len(keys & set(getattr(kind, "__dataclass_fields__", ()))) for kind in get_args(hint)}
+            hint = max(shared, key=lambda kind: (shared[kind], not is_dataclass(kind)))
+        if get_origin(hint) is Annotated or hint == Array:
             return self._array(*value)
         container, inner = _parts(hint)
         if container in (dict, Mapping):
             return {inner[0](key): self._build(item, inner[1]) for key, item in value.items()}
-        if container in (tuple, list):
+        if container in (tuple, list, Sequence):
             each = inner if container is tuple and inner[-1] is not ... else inner[:1] * len(value)
-            return container(self._build(item, kind) for item, kind in zip(value, each, strict=True))
+            return (list if container is list else tuple)(
+                self._build(item, kind) for item, kind in zip(value, each, strict=True)
+            )
         if isinstance(hint, type) and is_dataclass(hint):
             # A field that this version does not know is left out, and one that the blob lacks takes its default.
             known = _hints(hint)
@@ -189,7 +176,7 @@ class Packed:
 
 @cache
 def _hints(kind: Any) -> dict[str, Any]:
-    hints = get_type_hints(kind)
+    hints = get_type_hints(kind, include_extras=True)
     return {field.name: hints[field.name] for field in fields(kind)}
 
 

@@ -37,11 +37,15 @@ class Entry:
     blob: bytes | None  # if it is kept in memory
 
     def packed(self, stream: IO[bytes] | None = None) -> Packed:
-        """``stream`` is the record's file, if that is open already."""
+        """Read the record's header. ``stream`` is its file, if that is open already."""
         if stream is None:
             return Packed(self.blob or self.file.fs.cat_file(self.file.path, self.start, self.stop))
         stream.seek(self.start)
         return Packed(stream.read(self.stop - self.start))
+
+    def load(self) -> Any:
+        """Decode the whole record. Raises `RecordError` or `OSError`."""
+        return self.packed().get()
 
     def skip(self, error: Exception) -> None:
         """Note that this record turned out to be unreadable."""

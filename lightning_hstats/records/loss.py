@@ -1,8 +1,29 @@
 """Loss against position, and its power-law fit."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
-from lightning_hstats.records.base import Array, Record
+import numpy as np
+
+from lightning_hstats.figures import Axis, Figure, Line, Panel
+from lightning_hstats.figures.style import number, ramp
+from lightning_hstats.records.base import Array, Record, shown_layers
+from lightning_hstats.records.views import (
+    Card,
+    Choices,
+    Snapshots,
+    View,
+    over_training,
+    shown_steps,
+    thinning,
+)
+
+# Where each group of positions starts: single ones at first, then four groups to a doubling.
+_GROUP_STARTS: Array = np.unique(np.round(2 ** (np.arange(129) / 4)))
+_POSITION, _LOSS = Axis("T, tokens of context", log=True), Axis("loss, nats")
+_BARS = "Dots are means over neighbouring positions, and bars two standard errors."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,12 +42,24 @@ class PowerLaw:
         loss: Array = self.floor + self.scale * positions.astype(float) ** -self.alpha
         return loss
 
+    @property
+    def formula(self) -> str:
+        return f"{self.floor:.2f} + {self.scale:.2f}·T^−{self.alpha:.2f} (α ± {self.alpha_error:.2f})"
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class LossCurve(Record):
     """One window of `PositionLoss`."""
 
     KIND = "loss"
+    VIEW = View(
+        "loss",
+        "Loss by position",
+        30,
+        "L(T) is the loss of predictions made from T tokens of context. A model that uses its context has a falling "
+        "curve: dots are measured, and the line is the fit floor + scale · T^−α. Bars that overlap may be noise.",
+        "No loss curves were logged. Add PositionLoss() to the monitors.",
+    )
     split: str  # "train", "val", "val_1", "test", ...
     positions: Array  # [points]: the context lengths T, from 1, that had predictions
     loss: Array  # [points], nats
@@ -35,9 +68,10 @@ class LossCurve(Record):
     log_z: float
     non_finite: int
     fit: PowerLaw | None
-    no_fit: str | None  # why the data fix no exponent
+    no_fit: str | None  # why there is no fit
     in_context: float | None
     in_context_positions: tuple[int, int] | None  # (early, late)
+    spread: float | None = None  # the standard deviation of one prediction's loss, where it is known
 
     def scalars(self) -> dict[str, float]:
         values = {"tokens": float(self.counts.sum())}
@@ -50,3 +84,95 @@ class LossCurve(Record):
         if self.in_context is not None:
             values["in_context"] = self.in_context
         return {f"hstats_loss/{self.split}/{name}": value for name, value in values.items()}
+
+    @property
+    def series(self) -> str:
+        return self.split
+
+    def slimmed(self) -> "LossCurve":
+        positions, loss, counts, _ = _pooled(self.positions, self.loss, self.counts, 0.0)
+        return replace(self, positions=positions, loss=loss, counts=counts, spread=self.token_spread)
+
+    @property
+    def token_spread(self) -> float:
+        """The standard deviation of one prediction's loss, in nats: `spread`, or an estimate from the curve."""
+        return _spread(self.loss, self.counts) if self.spread is None else self.spread
+
+    @classmethod
+    def cards(cls, runs: Sequence[Snapshots], choices: Choices) -> Iterator[Card]:
+        runs = choices.series("split", "Data", runs, "val")
+        split, records = runs[0].items[0].series, choices.snapshot(runs)
+        yield Card(f"Loss by position ({split})", partial(_snapshot, records, split), moves=True, wide=True)
+        for run in runs:
+            tag = f"hstats_loss/{split}/by_"
+            yield Card("The curve as training goes on", partial(_snapshots, run), run.key, tag=f"{tag}position")
+            tag = f"{tag}step" if len(run.items) > 1 else ""
+            yield Card("Each position over training", partial(_positions, run, split), run.key, tag=tag)
+        yield over_training(f"Exponent α of the fit ({split})", runs, "α", **{"fit.alpha": "α"})
+        yield over_training(f"In-context score ({split})", runs, "nats", in_context="late loss minus early loss")
+
+
+def _spread(loss: Array, counts: Array) -> float:
+    """Past its steep start the curve is smooth, so neighbouring positions differ by noise alone."""
+    squares = (np.diff(loss) ** 2 / (1 / counts[1:] + 1 / counts[:-1]))[min(4, len(loss) // 4) :]
+    return float(np.sqrt(squares.mean())) if squares.size else np.nan
+
+
+def _pooled(positions: Array, loss: Array, counts: Array, spread: float) -> tuple[Array, Array, Array, Array]:
+    """Average neighbouring positions by their counts. Return positions, losses, counts and two standard errors."""
+    group = np.unique(np.searchsorted(_GROUP_STARTS, positions, side="right"), return_inverse=True)[1]
+    total = np.bincount(group, counts)
+    means = (np.bincount(group, counts * values.astype(float)) / total for values in (positions, loss))
+    return next(means), next(means), total, 2 * spread / np.sqrt(total)
+
+
+def _curve(record: LossCurve, name: str, colour: str, key: str) -> list[Line]:
+    x, y, counts, error = _pooled(record.positions, record.loss, record.counts, record.token_spread)
+    text = [f"from {count:,.0f} predictions" for count in counts]
+    if record.fit is None:
+        return [Line(x, y, f"{name}: no fit", colour, dash="dot", marker="dot", error=error, text=text, key=key)]
+    smooth = np.geomspace(x[0], x[-1], 64)
+    return [
+        Line(x, y, "", colour, dash="none", error=error, text=text, key=key),
+        Line(smooth, record.fit(smooth), f"{name}: {record.fit.formula}", colour, key=key),
+    ]
+
+
+def _snapshot(records: Mapping[Snapshots, LossCurve], split: str) -> Figure:
+    lines, notes = [], [_BARS]
+    for run, record in records.items():
+        lines += _curve(record, run.name or f"step {record.step:,}", run.colour, run.key or "curve")
+        said = [f"{record.counts.sum():,} predictions, mean loss {number(record.mean)}"]
+        said += [f"{record.non_finite:,} more are not finite"] if record.non_finite else []
+        said += [f"R² {record.fit.r2:.3f}" if record.fit else f"no fit: {(record.no_fit or 'unknown').rstrip('.')}"]
+        if record.in_context is not None and record.in_context_positions:
+            early, late = record.in_context_positions
+            said += [f"in-context score L({late}) − L({early}) = {number(record.in_context)}"]
+        notes.append(run.says("; ".join(said) + "."))
+    subtitle = f"{split} data; {'mean over ' * (split == 'train')}{shown_steps(records, windows=split == 'train')}"
+    return Figure([Panel(lines, _POSITION, _LOSS)], subtitle=subtitle, note=" ".join(notes))
+
+
+def _snapshots(run: Snapshots) -> Figure:
+    records = [record for _, record in run.read([run.items[i] for i in shown_layers(len(run.items), 6)], "")]
+    curves = [_curve(r, f"step {r.step:,}", ramp(i, len(records)), str(r.step)) for i, r in enumerate(records)]
+    reasons = {r.no_fit.rstrip("."): r.step for r in records if r.no_fit}
+    note = " ".join([_BARS, *(f"No fit at step {step:,}: {reason}." for reason, step in reasons.items())])
+    panel = Panel([line for curve in curves for line in curve], _POSITION, _LOSS)
+    return Figure([panel], subtitle=f"{records[0].split} data", note=note)
+
+
+def _positions(run: Snapshots, split: str) -> Figure:
+    points = defaultdict(list)  # by doubling of the position
+    for step, positions, loss, counts, spread in run.fields("positions", "loss", "counts", "spread"):
+        doubling, noise = np.log2(positions).astype(int), _spread(loss, counts) if spread is None else spread
+        totals, sums = np.bincount(doubling, counts), np.bincount(doubling, counts * loss)
+        for power in np.flatnonzero(totals).tolist():  # step 0 has no place on a log axis
+            points[power].append((step + 1, sums[power] / totals[power], 2 * noise / np.sqrt(totals[power])))
+    lines = []
+    for index, power in enumerate(sorted(points)):
+        x, y, error = np.array(points[power]).T
+        name = f"T = {2**power:,}–{2 ** (power + 1) - 1:,}" if power else "T = 1"
+        lines.append(Line(x, y, name, ramp(index, len(points)), error=error, size=0.8))
+    note = "Bars are two standard errors." + thinning([run])
+    return Figure([Panel(lines, Axis("steps trained", log=True), _LOSS)], subtitle=f"{split} data", note=note)

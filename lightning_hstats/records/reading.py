@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from math import inf
 from typing import Any, TypeVar, overload
@@ -12,14 +12,15 @@ import numpy as np
 
 from lightning_hstats.errors import SetupError
 from lightning_hstats.records.alerts import Alert, Incident, Signals
-from lightning_hstats.records.base import Array, Record, Start
-from lightning_hstats.records.codec import RecordError
+from lightning_hstats.records.base import Array, Chart, Record, Start
 from lightning_hstats.records.decoding import Decoding
 from lightning_hstats.records.events import Entry, EventFile, LogDirectory
+from lightning_hstats.records.fields import fields
 from lightning_hstats.records.jsd import JSDSnapshot
 from lightning_hstats.records.jumps import Jumps
 from lightning_hstats.records.loss import LossCurve
 from lightning_hstats.records.trajectories import Paths
+from lightning_hstats.records.views import Snapshots
 
 R = TypeVar("R", bound=Record)
 
@@ -38,7 +39,7 @@ class Records(Sequence[R]):
     @overload
     def __getitem__(self, index: slice) -> "Records[R]": ...
     def __getitem__(self, index: int | slice) -> Any:
-        return Records(self._entries[index]) if isinstance(index, slice) else self._entries[index].packed().get()
+        return Records(self._entries[index]) if isinstance(index, slice) else self._entries[index].load()
 
     def __eq__(self, other: object) -> bool:
         # Records compare by identity, so only an empty list can be equal.
@@ -53,6 +54,10 @@ class History:
 
     def __init__(self, entries: Iterable[Entry]) -> None:
         self.entries = sorted(entries, key=lambda entry: entry.step)
+        self._by_kind: dict[str, list[Entry]] = {}
+        for entry in self.entries:
+            self._by_kind.setdefault(entry.kind, []).append(entry)
+        self.charts: Sequence[Chart] = Records(self.of(Chart))
         self.jumps: Sequence[Jumps] = Records(self.of(Jumps))
         self.losses: Sequence[LossCurve] = Records(self.of(LossCurve))
         self.jsd: Sequence[JSDSnapshot] = Records(self.of(JSDSnapshot))
@@ -62,11 +67,16 @@ class History:
 
     def of(self, kind: type[Record]) -> list[Entry]:
         """Where the records of one kind are."""
-        return [entry for entry in self.entries if entry.kind == kind.KIND]
+        return self._by_kind.get(kind.KIND, [])
+
+    def snapshots(self, kind: type[Record], **shown: str) -> Snapshots:
+        """Give one kind's records as figures take them. ``shown`` is the run's ``key``, ``name`` and ``colour``."""
+        first = self.entries[0].step if self.entries and self.entries[0].kind == Start.KIND else None
+        return Snapshots(self.of(kind), fields, first_step=first, **shown)
 
     @cached_property
     def incidents(self) -> list[Incident]:
-        return [record for _, record in _readable(self.of(Incident))]
+        return [record for _, record in fields(self.of(Incident), "")]
 
     @property
     def alerts(self) -> list[Alert]:
@@ -76,7 +86,7 @@ class History:
     def scalars(self) -> dict[str, tuple[Array, Array]]:
         """Steps and values by tag. The tags lack the callback's name."""
         points = defaultdict(list)
-        for _, record in _readable(self.entries):
+        for _, record in (row for entry in self.entries for row in fields([entry], "")):
             for tag, value in record.scalars().items():
                 points[tag].append((record.step, value))
         return {
@@ -92,7 +102,7 @@ class Run(History):
         self.label = label
         self.run_id, self.name = entries[0].origin.run_id, entries[0].origin.name
         self._files = list(dict.fromkeys(entry.file for entry in entries))
-        opened = sorted(_readable(e for e in entries if e.kind == Start.KIND), key=lambda pair: pair[1].time)
+        opened = sorted(fields((e for e in entries if e.kind == Start.KIND), ""), key=lambda pair: pair[1].time)
         #: The `Start` of each branch, oldest first.
         self.branches: dict[str, Start] = {entry.origin.branch: start for entry, start in opened}
         self.starts = sorted(self.branches.values(), key=lambda start: start.step)
@@ -179,11 +189,3 @@ def _ends(branches: dict[str, Start]) -> dict[str, float]:
         if parent in fits:  # otherwise it goes on from the start before it, as a second call of `fit` does
             del fits[fits.index(parent) + 1 :]
     return ends
-
-
-def _readable(entries: Iterable[Entry]) -> Iterator[tuple[Entry, Any]]:
-    for entry in entries:
-        try:
-            yield entry, entry.packed().get()
-        except (RecordError, OSError) as error:
-            entry.skip(error)

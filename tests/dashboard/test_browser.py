@@ -97,9 +97,9 @@ def check_views(frame):
         assert frame.locator("main img, main b, main u, .chart a[href]").count() == 0
         if view == "Layer JSD":
             labels = frame.locator(".xtick").all_text_contents()
-            assert {*MARKUP[:7], r"\x1b[31m", "中文", "שלום"} <= set(labels)
+            assert {*(word.replace(" ", "␣") for word in MARKUP[:7]), r"\x1b[31m", "中文", "שלום"} <= set(labels)
         if view == "Jumps":
-            assert f"{ODD_NAME}: token (n = 200)" in frame.locator(".legendtext").all_text_contents()
+            expect(frame.locator(".legend").first).to_contain_text(f"{ODD_NAME}: token, median")
 
 
 def test_the_overview_opens_an_alert_by_keyboard_and_by_its_marker(page, url):
@@ -127,13 +127,13 @@ def test_slider_block_picker_runs_hover_zoom_and_export(page, url):
     frame = board.open_tab(page, url)
     board.show(frame, "Jumps")
     note = frame.locator(".note").first
-    expect(note).to_contain_text("plain/0: block 3, step 249")
+    expect(note).to_contain_text("block 3; plain/0: steps 200–249")
     frame.get_by_role("slider").press("ArrowLeft")
     frame.get_by_label("Block", exact=True).select_option("1")
-    expect(note).to_contain_text("plain/0: block 1, step 199")
+    expect(note).to_contain_text("block 1; plain/0: steps 150–199")
     frame.get_by_label(ODD_NAME).uncheck()
-    expect(note).to_have_text("block 1, step 199.")
-    assert traces(frame) == [f"{level} (n = 200)" for level in ("token", "step", "segment")]
+    expect(note).to_contain_text("block 1; steps 150–199")
+    assert [name.split(",")[0] for name in traces(frame) if name] == ["token", "step", "segment"]
 
     chart, x_range = frame.locator(".chart").first, "chart => chart.layout.xaxis.range"
     chart.hover()
@@ -147,7 +147,7 @@ def test_slider_block_picker_runs_hover_zoom_and_export(page, url):
     board.show(frame, "Layer JSD")
     cells = frame.locator(".card", has_text="JSD by token and block").locator(".nsewdrag")
     cells.hover(position={"x": cells.bounding_box()["width"] * 4.3 / 12, "y": 10})
-    expect(frame.locator(".hovertext")).to_contain_text("“ eggs”")
+    expect(frame.locator(".hovertext")).to_contain_text("“␣eggs”")
 
 
 def test_it_follows_tensorboards_dark_mode(chromium, url):

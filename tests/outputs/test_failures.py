@@ -114,14 +114,14 @@ def test_closing_gives_up_on_a_disk_that_stays_stuck(tmp_path, monkeypatch):
 
 def test_a_failing_figure_costs_only_itself(tmp_path, monkeypatch, recwarn):
     draw = stills.draw
-    monkeypatch.setattr(stills, "draw", lambda subject: full() if subject.figure == "jsd_by_token" else draw(subject))
+    monkeypatch.setattr(stills, "draw", lambda subject: full() if "by_token" in subject.tag else draw(subject))
     outputs = Outputs(str(tmp_path), ORIGIN)
     outputs.emit([START, made_up.jsd()])
     outputs.close()
 
     assert set(values(tmp_path, "image")) == {"hstats_jsd/by_block", "hstats_jsd/by_step"}
     [message] = told(recwarn)
-    assert "jsd_by_token" in message
+    assert "hstats_jsd/by_token" in message
 
 
 def test_a_record_that_cannot_be_stored_keeps_its_scalars(tmp_path, recwarn):

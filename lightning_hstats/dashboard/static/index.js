@@ -6,7 +6,7 @@ const THEMES = {
   light: { paper: "#ffffff", ink: "#1f2328", grid: "#e6e8eb" },
   dark: { paper: "#262626", ink: "#e8eaed", grid: "#3d3f42" },
 };
-const ALERT_COLUMNS = ["Onset", "Kind", "Signal", "Block", "Rank", "Value", "Baseline", "Text"];
+const ALERT_COLUMNS = ["Onset", "Kind", "Signal", "Block", "Rank", "Value", "Baseline", "Cause", "Text"];
 
 /** The tab. TensorBoard calls this inside an iframe. */
 export async function render() {
@@ -232,7 +232,7 @@ async function fill(box, { title, run, content }, zoom, openAlert) {
   part("facts", content.facts, (facts) =>
     make("dl", {}, ...facts.map(([name, value]) => make("div", {}, make("dt", {}, name), make("dd", {}, value)))),
   );
-  part("note", content.note, (note) => note);
+  part("note", [content.subtitle, content.note].filter(Boolean).join(". "), (note) => note);
   part("alerts", content.alerts, (alerts) => alertTable(alerts, open));
 
   const chart = box.querySelector(".chart");

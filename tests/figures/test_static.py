@@ -11,13 +11,12 @@ import matplotlib
 import numpy as np
 import pytest
 from matplotlib.colors import to_rgb
-from matplotlib.lines import Line2D
 from matplotlib.text import Text
 from PIL import Image
 
-from lightning_hstats.outputs import figures
-from lightning_hstats.outputs.figures.sheet import BLUE, HEAT, ORANGE
-from lightning_hstats.outputs.gallery import Gallery
+from lightning_hstats.figures import static
+from lightning_hstats.figures.style import BLUE
+from lightning_hstats.outputs import gallery
 from lightning_hstats.records.alerts import Incident
 from tests.outputs import made_up
 from tests.outputs.made_up import ODD_WORDS
@@ -25,23 +24,31 @@ from tests.outputs.made_up import ODD_WORDS
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-def sheets(*records):
-    gallery, subjects = Gallery(), {}
+def figures(*records):
+    """The first figure under each tag of the Images tab."""
+    histories, found = {}, {}
     for record in records:
-        subjects |= {subject.figure: subject.data for subject in gallery.add(record)}
+        histories[type(record)] = gallery.extended(histories.get(type(record), []), record)
         if isinstance(record, Incident):
-            subjects["alert_signals"] = record
-    return {name: getattr(figures, name)(data) for name, data in subjects.items()}
+            found["alert"] = record.figure()
+    found |= {each.tag: each.cards[0].figure() for history in histories.values() for each in gallery.subjects(history)}
+    return {tag: figure for tag, figure in found.items() if figure.panels}
 
 
-def texts(sheet):
-    return {text.get_text(): text for text in sheet.figure.findobj(Text)}
+def drawn(figure, width=static.PAGE):
+    made = static.matplotlib_figure(figure, width)
+    made.canvas.draw()
+    return made
 
 
-def pixel(sheet, x, y):
-    """The colour at a place given in inches."""
-    image = Image.open(io.BytesIO(sheet.png()))
-    return np.array(image.getpixel((round(x * sheet.figure.dpi), round(y * sheet.figure.dpi)))) / 255
+def legend(made):
+    return [text.get_text() for text in made.legends[0].get_texts()]
+
+
+def pixel(made, x, y):
+    """The colour at a place of the first panel."""
+    column, row = made.axes[0].transData.transform((x, y))
+    return np.asarray(made.canvas.buffer_rgba())[-round(row), round(column), :3] / 255
 
 
 def scaled(factor):
@@ -90,63 +97,56 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_every_figure_is_drawn_with_its_text_on_the_sheet(case):
+def test_every_figure_is_drawn_at_a_columns_width_with_its_text_on_the_page(case):
     with np.errstate(all="ignore"):
-        records = CASES[case]()
-    drawn = sheets(*records)
-    assert len(drawn) >= 7
-    for name, sheet in drawn.items():
-        assert Image.open(io.BytesIO(sheet.png())).width == 1024
-        for words, text in texts(sheet).items():
-            assert words.isprintable()
-            assert all(sheet.figure.bbox.contains(*corner) for corner in text.get_window_extent().corners()), (
-                name,
-                words,
-            )
+        found = figures(*CASES[case]())
+        assert len(found) >= 6
+        for tag, figure in found.items():
+            made = drawn(figure, static.COLUMN)
+            assert all(text.get_text().replace("\n", "").isprintable() for text in made.findobj(Text))
+            for part in (*made.texts, *made.legends):
+                assert all(made.bbox.padded(1).contains(*at) for at in part.get_window_extent().corners()), tag
 
 
-def test_the_cdf_reaches_one_half_at_the_median():
+def test_the_cdf_reaches_one_half_at_the_median_that_it_shows():
     record = made_up.jumps(floor=0.1)
-    sheet = sheets(record)["jump_cdf"]
-    labels = texts(sheet)
-    curve = next(line for line in sheet.figure.findobj(Line2D) if line.get_color() == BLUE)
-    half = (labels["0.4"].get_position()[1] + labels["0.6"].get_position()[1]) / 2
-    x = np.interp(-half, -curve.get_ydata(), curve.get_xdata())
-    ten, hundred = labels["10"].get_position()[0], labels["100"].get_position()[0]
-    assert 10 ** (1 + (x - ten) / (hundred - ten)) == pytest.approx(record.distance["token"].p50[-1], rel=0.01)
-    assert "16-bit rounding floor (step): 0.1" in labels
+    made, median = drawn(figures(record)["hstats_jump/cdf"]), record.distance["token"].p50[-1]
+    curve, ring = made.axes[0].lines[:2]
+    assert np.interp(0.5, curve.get_ydata(), curve.get_xdata()) == pytest.approx(median, rel=0.01)
+    assert ring.get_xydata().tolist() == [[median, 0.5]]
+    assert {f"token, median {median:.3g} (n = 2,000)", "16-bit rounding floor of step, 0.1"} <= set(legend(made))
 
 
-def test_the_legend_gives_the_fit_or_says_that_there_is_none():
-    labels = texts(sheets(made_up.loss(9, fitted=False), made_up.loss(80))["loss_by_position"])
-    assert {"step 9: the data fix no exponent", "step 80: 4.00 + 3.2 T", "−0.47 ± 0.05"} <= set(labels)
+def test_the_legend_gives_the_fit_or_the_note_says_why_there_is_none():
+    made = drawn(figures(made_up.loss(9, fitted=False), made_up.loss(80))["hstats_loss/val/by_position"])
+    assert legend(made) == ["step 9: no fit", "step 80: 4.00 + 3.20·T^−0.47 (α ± 0.05)"]
+    assert "No fit at step 9: flat." in made.texts[1].get_text().replace("\n", " ")
 
 
 def test_a_heatmap_cell_lies_at_its_token_and_block():
     record = made_up.jsd(layers=12, tokens=10)
-    sheet = sheets(record)["jsd_by_token"]
-    x, y = texts(sheet)["twelve"].get_position()[0], texts(sheet)["7"].get_position()[1]
-    assert pixel(sheet, x + 0.1, y) == pytest.approx(HEAT(record.jsd[7, 3])[:3], abs=0.01)
+    made = drawn(figures(record)["hstats_jsd/by_token"])
+    assert made.axes[0].get_xticklabels()[3].get_text() == "␣twelve"
+    assert pixel(made, 3.3, 7) == pytest.approx(matplotlib.colormaps["viridis"](record.jsd[7, 3])[:3], abs=0.01)
 
 
 def test_decoding_marks_lie_at_their_step_and_position():
-    record = made_up.decoding(prompts=1, length=5, answers=False)
     changed, committed = np.zeros((2, 1, 5, 5), dtype=bool)
     changed[0, 1, 3] = committed[0, 3, 1] = True
-    record = replace(record, predictions=np.tile(np.arange(5), (1, 5, 1)), changed=changed, committed=committed)
-    sheet = sheets(record)["decoding_trace"]
-    for word, step, colour in (("twelve", "2", ORANGE), ("farmer", "4", BLUE), ("has", "3", "white")):
-        x, y = texts(sheet)[word].get_position()[0], texts(sheet)[step].get_position()[1]
-        assert pixel(sheet, x, y) == pytest.approx(to_rgb(colour), abs=0.01)
+    record = replace(made_up.decoding(prompts=1, length=5, answers=False), changed=changed, committed=committed)
+    made = drawn(figures(record)["hstats_decoding/trace"])
+    for step, position, colour in ((2, 3, "#f0932b"), (4, 1, BLUE)):
+        assert pixel(made, step, position) == pytest.approx(to_rgb(colour), abs=0.01)
 
 
 def test_the_users_style_and_random_state_neither_matter_nor_change():
-    record = made_up.jsd(tokens=5)
-    plain = [sheet.png() for sheet in sheets(record).values()]
+    found = figures(made_up.jsd(tokens=5)).values()
+    plain = [static.render(figure) for figure in found]
+    assert Image.open(io.BytesIO(plain[0])).width == 1024
     style = {"text.usetex": True, "font.family": "serif", "text.color": "w", "figure.facecolor": "k", "font.size": 30}
-    with matplotlib.rc_context(style | {"figure.autolayout": True, "lines.linewidth": 9}):
+    with matplotlib.rc_context(style | {"figure.autolayout": True, "lines.linewidth": 9, "savefig.bbox": "tight"}):
         before = str(matplotlib.rcParams), random.getstate(), np.random.get_state()[1].tobytes()
-        assert [sheet.png() for sheet in sheets(record).values()] == plain
+        assert [static.render(figure) for figure in found] == plain
         assert (str(matplotlib.rcParams), random.getstate(), np.random.get_state()[1].tobytes()) == before
 
 
@@ -156,7 +156,7 @@ from matplotlib.figure import Figure
 from lightning_hstats.outputs import gallery, stills
 from tests.outputs import made_up
 
-[subject] = gallery.Gallery().add(made_up.jumps())
+[subject] = gallery.subjects([made_up.loss()])
 assert all(stills.draw(subject) for _ in range(int(sys.argv[1])))
 gc.collect()
 print(sum(type(thing) is Figure for thing in gc.get_objects()))

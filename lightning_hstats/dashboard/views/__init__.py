@@ -1,1 +1,0 @@
-"""A file per view. Each has `TITLE`, `GUIDE` and `cards(runs, choices)`."""
