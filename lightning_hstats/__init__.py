@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from lightning_hstats.recorder import Recorder
     from lightning_hstats.records.alerts import Alert
     from lightning_hstats.records.base import Chart, Scalars
-    from lightning_hstats.records.reading import Run, read_run
+    from lightning_hstats.records.reading import Run, Runs, read_run, read_runs
     from lightning_hstats.records.signals import Signal
 
 __all__ = [
@@ -35,6 +35,7 @@ __all__ = [
     "PositionLoss",
     "Recorder",
     "Run",
+    "Runs",
     "Scalars",
     "SetupError",
     "Signal",
@@ -42,6 +43,7 @@ __all__ = [
     "Tokens",
     "Trajectories",
     "read_run",
+    "read_runs",
 ]
 
 _HOMES = {
@@ -56,6 +58,7 @@ _HOMES = {
     "PositionLoss": "monitors.position_loss",
     "Recorder": "recorder",
     "Run": "records.reading",
+    "Runs": "records.reading",
     "Scalars": "records.base",
     "SetupError": "errors",
     "Signal": "records.signals",
@@ -63,6 +66,7 @@ _HOMES = {
     "Tokens": "model.tokens",
     "Trajectories": "monitors.trajectories",
     "read_run": "records.reading",
+    "read_runs": "records.reading",
 }
 
 

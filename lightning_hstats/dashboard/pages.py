@@ -8,18 +8,14 @@ from lightning_hstats.dashboard import incident, overview
 from lightning_hstats.dashboard.runs import Logs, Shown
 from lightning_hstats.figures.interactive import plotly_json
 from lightning_hstats.figures.style import visible
-from lightning_hstats.records.base import KINDS, Record
+from lightning_hstats.records.base import KINDS, Record, cards_of
 from lightning_hstats.records.views import Card, Choices, View
 
 Cards = Callable[[Sequence[Shown], Choices], Iterable[Card]]
 
 
 def _record_cards(kind: type[Record], runs: Sequence[Shown], choices: Choices) -> Iterable[Card]:
-    every = [run.snapshots(kind, named=len(runs) > 1) for run in runs]
-    if not any(run.items for run in every):
-        return ()
-    choices.notices += [run.says("not drawn, since it has logged none.") for run in every if not run.items]
-    return kind.cards([run for run in every if run.items], choices)
+    return cards_of(kind, [run.snapshots(kind, named=len(runs) > 1) for run in runs], choices)
 
 
 def views() -> dict[str, tuple[View, Cards]]:

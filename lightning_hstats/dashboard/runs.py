@@ -67,7 +67,9 @@ class Logs:
                     shown
                     for number, (directory, prefix) in enumerate(self._directories.items())
                     for run in join_runs(directory.files)
-                    for shown in self._histories(run, f"{number}:{run.run_id}:{run.name}", plain(prefix + run.label))
+                    for shown in self._histories(
+                        run, f"{number}:{run.run_id}:{run.name}:{run.first_branch}", plain(prefix + run.label)
+                    )
                 ]
                 self._sizes = sizes
                 self.revision += 1

@@ -171,12 +171,21 @@ class Chart(Record):
             yield Card(chart.figure.title or chart.tag, partial(draw, chart), run.key, moves=True, tag=chart.tag)
 
 
+def cards_of(kind: type[Record], runs: Sequence[Snapshots], choices: Choices) -> Iterable[Card]:
+    """Describe a kind's figures for the runs that have such records, and note those that have none."""
+    if not any(run.items for run in runs):
+        return ()
+    choices.notices += [run.says("not drawn, since it has logged none.") for run in runs if not run.items]
+    return kind.cards([run for run in runs if run.items], choices)
+
+
 def plotly_figures(kind: type[Record], runs: list[Snapshots], asked: dict[str, Any], *, one_record: bool) -> list[Any]:
     """Draw a kind's cards for a notebook. One record has no figures over training."""
     choices, names = Choices({name: str(value) for name, value in asked.items()}), {run.key: run for run in runs}
-    cards = list(kind.cards(runs, choices))
+    cards = list(cards_of(kind, runs, choices))
     cards = [card for card in cards if card.moves and one_record] or cards
-    choices.refuse_unknown()
+    if cards:
+        choices.refuse_unknown()
     drawn = []
     for card in cards:
         if (figure := card.figure()).panels:

@@ -26,6 +26,7 @@ from lightning_hstats.records.base import KINDS, Array, Origin, Record
 PLUGIN = "hstats"
 TAG_PREFIX = "hstats_record/"
 VERSION = 1
+RELEASE = "0.2"  # in each header, so that a reader can mend what a release got wrong; 0.1 wrote none
 MAX_BYTES = 128 << 20  # of a blob, and of its arrays once they are decoded
 MAX_HEADER_BYTES = 16 << 20  # of all that is not an array, as JSON
 
@@ -59,7 +60,7 @@ def encode(record: Record, origin: Origin) -> bytes:
             return list(value)
         raise TypeError(f"A record cannot hold a {type(value).__name__}.")
 
-    tree = {"origin": origin, "kind": record.KIND, "series": record.series, "record": record}
+    tree = {"origin": origin, "kind": record.KIND, "series": record.series, "record": record, "release": RELEASE}
     header = json.dumps(tree, default=plain, separators=(",", ":")).encode()
     check_size(len(header), MAX_HEADER_BYTES)
     header = zlib.compress(header, 1)
@@ -117,6 +118,7 @@ class Packed:
             end = _SIZE.size + _SIZE.unpack_from(body)[0]
             header = json.loads(arrays.inflate(body[_SIZE.size : end], MAX_HEADER_BYTES))
             self._chunks, self._tree, self._decoded_size = body[end:], header["record"], 0
+            self.checksum, self.release = int(checksum), str(header.get("release", ""))
             self.origin: Origin = self._build(header["origin"], Origin)
             self.kind, self.series, self.step = str(header["kind"]), str(header["series"]), int(self._tree["step"])
         if self.kind not in KINDS:

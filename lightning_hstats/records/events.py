@@ -31,6 +31,9 @@ class Entry:
     kind: str
     series: str
     step: int
+    checksum: int
+    release: str
+    time: float  # seconds since 1970
     file: "EventFile"
     start: int  # of the blob in the file
     stop: int
@@ -38,7 +41,7 @@ class Entry:
 
     def packed(self, stream: IO[bytes] | None = None) -> Packed:
         """Read the record's header. ``stream`` is its file, if that is open already."""
-        if stream is None:
+        if self.blob or stream is None:
             return Packed(self.blob or self.file.fs.cat_file(self.file.path, self.start, self.stop))
         stream.seek(self.start)
         return Packed(stream.read(self.stop - self.start))
@@ -87,18 +90,17 @@ class EventFile:
         if TAIL.unpack(tail)[0] != checksum(data):
             raise RecordError("the record is damaged: its event's checksum does not match")
         try:
-            values = Event.FromString(data).summary.value
+            event = Event.FromString(data)
         except DecodeError as error:
             raise RecordError("the record is damaged: its event cannot be parsed") from error
-        for value in values:
+        for value in event.summary.value:
             if str(value.tag).startswith(TAG_PREFIX):
                 blob = b"".join(value.tensor.string_val[:1])
                 packed = Packed(blob)
                 at = start + data.index(blob[:64])
                 kept = blob if self.keep else None
-                self.entries.append(
-                    Entry(packed.origin, packed.kind, packed.series, packed.step, self, at, at + len(blob), kept)
-                )
+                facts = packed.origin, packed.kind, packed.series, packed.step, packed.checksum, packed.release
+                self.entries.append(Entry(*facts, event.wall_time, self, at, at + len(blob), kept))
 
     def _our_events(self, stream: IO[bytes], size: int) -> Iterator[tuple[int, bytes]]:
         stream.seek(self.offset)
@@ -140,7 +142,13 @@ class LogDirectory:
         """Read what is new."""
         self.fs.invalidate_cache()
         files = {}
-        for path in sorted(self._event_files(self.root, ())):
+        # A file that is reached by several paths is read once, under the one that has no link if there is such.
+        paths = {path: os.path.realpath(path) for path in sorted(self._event_files(self.root, ()))}
+        root = os.path.realpath(self.root)
+        direct = [
+            path for path, real in paths.items() if os.path.relpath(real, root) == os.path.relpath(path, self.root)
+        ]
+        for path in sorted({paths[path]: path for path in [*reversed(paths), *direct]}.values()):
             fresh = EventFile(self.fs, path, posixpath.relpath(path, self.root), self._keep)
             files[path] = self._files.get(path, fresh)
             try:

@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from math import inf
 from typing import Any, TypeVar, overload
@@ -11,14 +11,17 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from lightning_hstats.errors import SetupError
+from lightning_hstats.figures.style import distinct_colour
+from lightning_hstats.records import restarts, tables
 from lightning_hstats.records.alerts import Alert, Incident, Signals
-from lightning_hstats.records.base import Array, Chart, Record, Start
+from lightning_hstats.records.base import KINDS, Array, Chart, Record, Start, plotly_figures
 from lightning_hstats.records.decoding import Decoding
 from lightning_hstats.records.events import Entry, EventFile, LogDirectory
 from lightning_hstats.records.fields import fields
 from lightning_hstats.records.jsd import JSDSnapshot
 from lightning_hstats.records.jumps import Jumps
 from lightning_hstats.records.loss import LossCurve
+from lightning_hstats.records.names import numbered, short_names
 from lightning_hstats.records.trajectories import Paths
 from lightning_hstats.records.views import Snapshots
 
@@ -86,7 +89,7 @@ class History:
     def scalars(self) -> dict[str, tuple[Array, Array]]:
         """Steps and values by tag. The tags lack the callback's name."""
         points = defaultdict(list)
-        for _, record in (row for entry in self.entries for row in fields([entry], "")):
+        for record in self._records():
             for tag, value in record.scalars().items():
                 points[tag].append((record.step, value))
         return {
@@ -94,27 +97,60 @@ class History:
             for tag, pairs in points.items()
         }
 
+    def to_pandas(self, values: str = "scalars") -> Any:
+        """Make a `pandas.DataFrame`, with NaN where a value was not logged. It needs pandas.
+
+        Args:
+            values: "scalars" for a row per step and a column per tag. "blocks" for a row per step and block, with
+                every block's jumps, norms and mean JSD. "signals" for a row per step, with a column per signal and,
+                as in ``norm/block_3``, per block.
+        """
+        return tables.table(values, self._records())
+
+    def figures(self, view: str, **choices: object) -> list[Any]:
+        """Draw a view of the tab as Plotly figures.
+
+        Args:
+            view: "signals", "jumps", "loss", "layers", "trajectories", "decoding" or "charts".
+            choices: The view's controls, such as ``step=499``, ``block=3`` or ``split="val"``.
+        """
+        return _figures({"": self}, view, choices)
+
+    def _records(self) -> Iterator[Record]:
+        return (record for entry in self.entries for _, record in fields([entry], ""))
+
 
 class Run(History):
-    """The history that led to a run's latest start. What a rollback left behind is in `abandoned`, by branch."""
+    """The history that led to a run's latest start. What a rollback left behind is in `abandoned`, by branch.
 
-    def __init__(self, entries: Sequence[Entry], label: str) -> None:
-        self.label = label
-        self.run_id, self.name = entries[0].origin.run_id, entries[0].origin.name
-        self._files = list(dict.fromkeys(entry.file for entry in entries))
-        opened = sorted(fields((e for e in entries if e.kind == Start.KIND), ""), key=lambda pair: pair[1].time)
-        #: The `Start` of each branch, oldest first.
-        self.branches: dict[str, Start] = {entry.origin.branch: start for entry, start in opened}
-        self.starts = sorted(self.branches.values(), key=lambda start: start.step)
-        ends, age = _ends(self.branches), {branch: index for index, branch in enumerate(self.branches)}
-        kept, left = [], defaultdict(list)
-        for entry in sorted(entries, key=lambda entry: age.get(entry.origin.branch, inf)):
-            if entry.step < ends.get(entry.origin.branch, inf):
-                kept.append(entry)
-            elif entry.kind != Start.KIND:
-                left[entry.origin.branch].append(entry)
+    Attributes:
+        status: How its latest fit ended: "finished", "stopped" (by ``stop_on``), "failed", or "open" for a run that
+            goes on, was killed, or was stored by 0.1.0.
+        error: The type of the exception, if it failed.
+        last_time: When its last record was written, in seconds since 1970.
+    """
+
+    def __init__(self, line: restarts.Line, files: Sequence[EventFile]) -> None:
+        kept, left = line.divide()
         super().__init__(kept)
         self.abandoned = {branch: History(entries) for branch, entries in left.items()}
+        every = [*line.fits, *line.others]
+        own = [branch for branch in every if branch not in line.borrowed]
+        started = sorted(((b.name, b.start) for b in every if b.start), key=lambda pair: pair[1].time)
+        #: The `Start` of each branch, oldest first.
+        self.branches: dict[str, Start] = dict(started)
+        self.starts = sorted(self.branches.values(), key=lambda start: start.step)
+        first = own[0].entries[0]
+        self.run_id, self.name, self.first_branch = first.origin.run_id, first.origin.name, own[0].name
+        self.label = posixpath.dirname(first.file.name) or posixpath.basename(own[0].folder)
+        self.label += f" ({self.name})" if self.name else ""
+        end = [*(line.fits or line.others)][-1].end
+        self.status: str = end.status if end else "open"
+        self.error: str | None = end.error if end else None
+        self.last_time = max(entry.time for branch in own for entry in branch.entries)
+        # A file in which nothing can be read may be anyone's in its folder.
+        used, folders = {entry.file for b in every for entry in b.entries}, {branch.folder for branch in every}
+        self._files = [f for f in files if f in used or (not f.entries and posixpath.dirname(f.path) in folders)]
 
     @property
     def skipped(self) -> list[str]:
@@ -123,7 +159,39 @@ class Run(History):
 
     def __repr__(self) -> str:
         kinds = Counter(entry.kind for entry in self.entries)
-        return f"<Run {self.label!r}: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}>"
+        return f"<Run {self.label!r}, {self.status}: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}>"
+
+
+class Runs(dict[str, Run]):
+    """Several runs by name, oldest first. Make one from any runs to compare them: ``Runs(small=a, large=b)``."""
+
+    def figures(self, view: str, **choices: object) -> list[Any]:
+        """Draw a view with all runs overlaid. The arguments are those of `Run.figures`."""
+        return _figures(dict(zip(short_names(list(self)), self.values(), strict=True)), view, choices)
+
+    def to_pandas(self, values: str = "scalars") -> Any:
+        """Join the tables of `Run.to_pandas`, with the run's name as the first level of the index."""
+        return tables.load_pandas().concat({name: run.to_pandas(values) for name, run in self.items()}, names=["run"])
+
+    def __repr__(self) -> str:
+        rows = [f"  {name}: {run.status}, {len(run.of(Incident))} alerts" for name, run in self.items()]
+        return "\n".join([f"<{len(self)} runs>", *rows[:20], *["  …"] * (len(rows) > 20)])
+
+
+def read_runs(folder: str | os.PathLike[str]) -> Runs:
+    """Read every run at or below a folder, such as a sweep's.
+
+    Args:
+        folder: A path or an fsspec URL.
+
+    Returns:
+        A dict of `Run` by name: the folder in which each began, relative to ``folder``.
+    """
+    directory = LogDirectory(folder, keep=True)
+    directory.refresh()
+    if not (runs := join_runs(directory.files)):
+        raise SetupError(no_runs(directory))
+    return Runs({run.label: run for run in runs})
 
 
 def read_run(logdir: str | os.PathLike[str], *, name: str | None = None, run_id: str | None = None) -> Run:
@@ -134,36 +202,30 @@ def read_run(logdir: str | os.PathLike[str], *, name: str | None = None, run_id:
         name: The callback's ``name``. By default the callback that had none, or the only one.
         run_id: Chooses among several runs.
     """
-    directory = LogDirectory(logdir, keep=True)
-    directory.refresh()
-    runs = join_runs(directory.files)
-    if not runs:
-        raise SetupError(no_runs(directory))
+    runs = read_runs(logdir).values()
     chosen = [run for run in runs if name in (None, run.name) and run_id in (None, run.run_id)]
     chosen = [run for run in chosen if not run.name] or chosen
     if len(chosen) != 1:
         found = "".join(f"\n  {run.label}: name={run.name!r}, run_id={run.run_id!r}" for run in runs)
-        trouble = f"{len(chosen)} unrelated runs" if chosen else f"no run with name={name!r}, run_id={run_id!r}"
-        raise SetupError(f"{logdir} holds {trouble}. Pass one run's directory, or its `name` and `run_id`:{found}")
+        kind = "forks of one run" if len({(run.run_id, run.name) for run in chosen}) == 1 else "unrelated runs"
+        trouble = f"{len(chosen)} {kind}" if chosen else f"no run with name={name!r}, run_id={run_id!r}"
+        advice = "Pass one run's directory, or its `name` and `run_id`, or use `read_runs`"
+        raise SetupError(f"{logdir} holds {trouble}. {advice}:{found}")
     return chosen[0]
 
 
-def join_runs(files: Iterable[EventFile]) -> list[Run]:
-    """The runs in some event files. Each is labelled with the directory in which it began."""
-    groups = defaultdict(list)
-    for file in files:
+def join_runs(files: Sequence[EventFile]) -> list[Run]:
+    """Find the runs in some event files, oldest first. Each is labelled with the directory in which it began."""
+    groups: defaultdict[tuple[str, str], dict[object, Entry]] = defaultdict(dict)
+    # A record counts once, however often it was copied. The fullest file is the likeliest original.
+    for file in sorted(files, key=lambda file: (-len(file.entries), len(file.name))):
         for entry in file.entries:
-            groups[entry.origin.run_id, entry.origin.name].append(entry)
-    runs = [Run(entries, "") for entries in groups.values()]
-    runs.sort(key=lambda run: min((start.time for start in run.starts), default=inf))
-    taken: Counter[str] = Counter()
-    for run in runs:
-        entries, oldest = groups[run.run_id, run.name], next(iter(run.branches), None)
-        file = next((entry for entry in entries if entry.origin.branch == oldest), entries[0]).file
-        label = posixpath.dirname(file.name) or posixpath.basename(posixpath.dirname(file.path))
-        label += f" ({run.name})" if run.name else ""
-        taken[label] += 1
-        run.label = label if taken[label] == 1 else f"{label} #{taken[label]}"
+            same = entry.origin.branch, entry.kind, entry.step, entry.checksum
+            groups[entry.origin.run_id, entry.origin.name].setdefault(same, entry)
+    runs = [Run(line, files) for entries in groups.values() for line in restarts.lines(entries.values())]
+    runs.sort(key=lambda run: (getattr(run.branches.get(run.first_branch), "time", inf), run.label))
+    for run, label in zip(runs, numbered([run.label for run in runs]), strict=True):
+        run.label = label
     return runs
 
 
@@ -176,16 +238,13 @@ def no_runs(directory: LogDirectory) -> str:
     return " ".join([f"No HStats runs were found in {directory.root}.", *(skipped[:3] or [advice])])
 
 
-def _ends(branches: dict[str, Start]) -> dict[str, float]:
-    """The step from which each training branch was abandoned. Validation and test runs neither end nor are ended."""
-    fits = [branch for branch, start in branches.items() if start.stage == "fit"]
-    ends = dict.fromkeys(fits, -inf)
-    end = inf
-    while fits:
-        branch = fits.pop()
-        ends[branch] = end
-        end = min(end, branches[branch].step)
-        parent = branches[branch].parent
-        if parent in fits:  # otherwise it goes on from the start before it, as a second call of `fit` does
-            del fits[fits.index(parent) + 1 :]
-    return ends
+def _figures(runs: dict[str, History], view: str, choices: dict[str, Any]) -> list[Any]:
+    kinds = {name: kind for kind in KINDS.values() if kind.VIEW for name in (kind.KIND, kind.VIEW.name)}
+    if view not in kinds:
+        views = ", ".join(repr(kind.VIEW.name) for kind in KINDS.values() if kind.VIEW)
+        raise SetupError(f"`view` takes one of {views}, but is {view!r:.60}.")
+    every = [
+        run.snapshots(kinds[view], key=name, name=name, colour=distinct_colour(index))
+        for index, (name, run) in enumerate(runs.items())
+    ]
+    return plotly_figures(kinds[view], every, choices, one_record=False)

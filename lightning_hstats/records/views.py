@@ -62,9 +62,9 @@ class Snapshots:
 
     def window(self, step: int) -> str:
         """Say which steps the record at ``step`` covers, for a kind that covers all since the one before."""
-        if self.first_step is None:
+        first = max((item.step + 1 for item in self.items if item.step < step), default=0)
+        if self.first_step is None or first < self.first_step:  # a resumed window began before the restart
             return f"the steps up to {step:,}"
-        first = max((item.step + 1 for item in self.items if item.step < step), default=self.first_step)
         return f"steps {first:,}–{step:,}" if first < step else f"step {step:,}"
 
     def line(self, x: Any, y: Any, name: str, role: str = "", **style: Any) -> Line:

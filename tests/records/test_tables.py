@@ -1,0 +1,70 @@
+"""Runs as tables, and sweeps."""
+
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from lightning_hstats import SetupError, read_run, read_runs
+from lightning_hstats.records.names import LONGEST, short_names
+from tests.outputs import made_up
+from tests.support import logs
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    for index, name in enumerate(("small", "large")):
+        records = [logs.start(time=index), *logs.snapshots(49), *logs.snapshots(99, factor=1 + index)]
+        logs.write(tmp_path / name, records, name)
+    return read_runs(tmp_path)
+
+
+def test_the_tables_hold_the_records_values(sweep):
+    run = sweep["large"]
+    scalars, blocks, signals = (run.to_pandas(values) for values in ("scalars", "blocks", "signals"))
+    assert (scalars.index.tolist(), set(scalars)) == ([49, 99], set(run.scalars))
+    assert scalars.loc[99, "hstats_jump/token/p99"] == run.jumps[1].distance["token"].p99[-1]
+    assert blocks.loc[99, "hstats_jump/step/p50"].tolist() == run.jumps[1].distance["step"].p50.tolist()
+    assert blocks.loc[(49, 2), "hstats_jsd/mean"] == run.jsd[0].mean[2]
+    assert signals.index.tolist() == list(range(100))
+    assert signals.loc[50:, "norm/block_3"].tolist() == run.signals[1].per_layer["norm"][:, 3].tolist()
+    assert signals.loc[:49, "loss"].tolist() == run.signals[0].per_step["loss"].tolist()
+    assert sweep.to_pandas().loc["large"].equals(scalars)
+
+
+def test_tables_of_a_looped_model_and_of_an_empty_run(tmp_path):
+    logs.write(tmp_path, [logs.start()])
+    assert all(read_run(tmp_path).to_pandas(values).empty for values in ("scalars", "blocks", "signals"))
+    logs.write(tmp_path, [replace(made_up.jumps(layers=2, count=9), layers=((0, 0), (0, 1)))])
+    assert read_run(tmp_path).to_pandas("blocks").index.tolist() == [(49, 0, 0), (49, 0, 1)]
+
+
+def test_pandas_is_optional_and_unknown_words_are_refused(sweep, monkeypatch):
+    with pytest.raises(SetupError, match="'blocks'"):
+        sweep["small"].to_pandas("layers")
+    with pytest.raises(SetupError, match="'jumps'"):
+        sweep.figures("jump")
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    with pytest.raises(ImportError, match="pip install pandas"):
+        sweep.to_pandas()
+
+
+def test_figures_overlay_the_runs_of_a_sweep(sweep):
+    assert list(sweep) == ["small", "large"]
+    curves = {trace.name: trace for trace in sweep.figures("layers", step=99)[0].data}
+    for name, run in sweep.items():
+        np.testing.assert_array_equal(curves[f"{name}: mean JSD"].y, run.jsd[1].mean)
+    assert len(sweep["small"].figures("jumps", block=1)) == 5
+    assert repr(sweep).splitlines() == ["<2 runs>", "  small: open, 0 alerts", "  large: open, 0 alerts"]
+
+
+@pytest.mark.parametrize("pattern", ["{}_lr={}_{}", "{}/lr-{}/{}", "{},lr_{},{}", "{}{}{}"])
+def test_short_names_keep_what_tells_runs_apart(pattern):
+    rates = ["1e-3", "3e-3", "0.01"]
+    names = short_names(
+        [pattern.format("pretrain_gpt2_small_openwebtext" * 2, r, "warmup=2000/version_0") for r in rates]
+    )
+    assert len(set(names)) == 3
+    assert all(len(name) <= LONGEST + 3 for name in names)
+    assert pattern == "{}{}{}" or all(rate in name for rate, name in zip(rates, names, strict=True))
