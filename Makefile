@@ -27,7 +27,7 @@ bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.cost
 
 bench-alerts: $(VENV)/.peers
-	$(BIN)/python -m benchmarks.alerts
+	$(BIN)/python -m benchmarks.alerts --peers --pretrained
 
 bench-tab: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.tab

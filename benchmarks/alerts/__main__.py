@@ -1,20 +1,24 @@
-"""Scores `SpikeAlerts` and its peers on recorded runs. Runs that are not recorded yet are trained first."""
+"""Scores `SpikeAlerts` on recorded runs, which are trained first if need be, or on the logs of real runs."""
 
 import argparse
 import math
 import statistics
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 
-from benchmarks.alerts.peers import PEERS
+from benchmarks.alerts.curves import score_curves
 from benchmarks.alerts.record import SEEDS, TRACES, record, runs
 from benchmarks.alerts.runs import ONE_BLOCK, SLOW, SUDDEN
 from lightning_hstats import Alert, SpikeAlerts, read_run
 
-ARMED = 100  # earlier alarms count for and against nobody
 IN_TIME = 25  # steps after a sudden fault
 APART = 10  # a peer's alarms that are closer count as one
+HEADER = (
+    "| detector | caught | sudden ones dated to 2 steps | right block | cause: right / none / wrong "
+    "| false alerts (per 10,000 steps) | median delay of slow faults | further alerts |"
+)
 
 
 def peer_alerts(peer, history):
@@ -25,58 +29,70 @@ def peer_alerts(peer, history):
 
 
 def score(name, results, details):
-    """``results`` holds a run, the steps with an alarm, and the alerts."""
-    counts, delays = Counter(), {scenario: [] for scenario in SLOW}
+    """``results`` holds a run, the steps with an alarm, and the alerts. A fault is scored by its first alert."""
+    counts, delays = Counter(), []
     for run, alarms, alerts in results:
-        faulted = run.scenario in SUDDEN + SLOW
-        onset = ARMED if run.scenario == "divergence" else run.onset if faulted else run.steps
-        false = [alert for alert in alerts if ARMED <= alert.raised_at < onset]
-        counts.update(false=len(false), healthy=onset - ARMED, faults=faulted)
+        onset = run.onset if run.causes else run.steps
+        healthy = onset - 70 if run.scenario == "second_fault" else onset
+        false = [alert for alert in alerts if alert.raised_at < healthy]
         raised = next((step for step in alarms if step >= onset), math.inf)
         caught = raised < (onset + IN_TIME if run.scenario in SUDDEN else run.steps)
-        counts["caught"] += caught
-        if run.scenario in SLOW:
-            delays[run.scenario].append(raised - onset)
-        elif faulted and caught:
-            alert = next((alert for alert in alerts if alert.raised_at == raised), None)
-            counts.update(sudden=1, dated=abs((alert.step if alert else raised) - onset) <= 2)
-            counts["placed"] += bool(run.scenario in ONE_BLOCK and alert and alert.layer == run.block)
-        counts["one block"] += run.scenario in ONE_BLOCK
-        counts["one block, caught"] += run.scenario in ONE_BLOCK and caught
+        alert = next((alert for alert in alerts if caught and alert.raised_at == raised), None)
+        counts.update(false=len(false), healthy=healthy, faults=bool(run.causes), caught=caught)
         counts["repeats"] += max(0, sum(alert.raised_at >= onset for alert in alerts) - 1)
-        if details and (false or faulted != caught):
-            print(f"{run.name}: {'missed' if faulted != caught else ''}", *map(brief, false))
-    medians = [statistics.median(each) for each in (*delays.values(), sum(delays.values(), []))]  # noqa: RUF017
+        delays += [raised - onset] if run.scenario in SLOW else []
+        if caught and run.scenario in SUDDEN:
+            counts.update(sudden=1, dated=abs((alert.step if alert else raised) - onset) <= 2)
+        cause = alert and alert.cause
+        misplaced = run.scenario in ONE_BLOCK and not (alert and alert.layer == run.block)
+        counts.update(one_block=run.scenario in ONE_BLOCK, misplaced=misplaced)
+        if run.causes:
+            counts["right" if cause in run.causes else "wrong" if cause else "none"] += 1
+        if details and (false or misplaced or (run.causes and cause not in run.causes)):
+            told = [f"false: {brief(each)}" for each in false] + [brief(alert) if alert else "missed"] * bool(
+                run.causes
+            )
+            print(f"{run.name} (step {onset}, block {run.block}):", *told, sep="\n    ")
+    delay = statistics.median(delays or [math.inf])
     cells = [
         f"{counts['caught']} of {counts['faults']}",
         f"{counts['dated']} of {counts['sudden']}",
-        f"{counts['placed']} of {counts['one block']} ({counts['one block, caught']} caught)" if details else "–",
+        f"{counts['one_block'] - counts['misplaced']} of {counts['one_block']}" if details else "–",
+        f"{counts['right']} / {counts['none']} / {counts['wrong']}" if details else "–",
         f"{counts['false']} in {counts['healthy']:,} ({1e4 * counts['false'] / counts['healthy']:.1f})",
-        " / ".join("never" if median == math.inf else f"{median:g}" for median in medians),
+        "never" if delay == math.inf else f"{delay:g}",
         str(counts["repeats"]),
     ]
     return f"| {name} | {' | '.join(cells)} |"
 
 
 def brief(alert):
-    return f"false {alert.kind} of {alert.signal} at {alert.step}"
+    where = f"{alert.kind} of {alert.signal} in block {alert.layer} from step {alert.step}, raised at {alert.raised_at}"
+    return f"{where}; cause {alert.cause}: {'; '.join(map(str, alert.evidence))}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("split", choices=SEEDS, nargs="?", default="report")
-    chosen = runs(parser.parse_args().split)
+    parser.add_argument("--peers", action="store_true", help="score other detectors too; see benchmarks/peers.txt")
+    parser.add_argument("--pretrained", action="store_true", help="add a fine-tune of distilgpt2, which is downloaded")
+    parser.add_argument("--curves", type=Path, metavar="FOLDER", help="score the CSV logs in this folder instead")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="keep only every N-th step of those logs")
+    arguments = parser.parse_args()
+    if arguments.curves:
+        return score_curves(arguments.curves, arguments.every)
+    chosen = runs(arguments.split, pretrained=arguments.pretrained)
     for run in chosen:
         record(run)
     histories = {run: read_run(TRACES / run.name) for run in chosen}
     ours = {run: SpikeAlerts().replay(history) for run, history in histories.items()}
     rows = [score("SpikeAlerts", [(run, [a.raised_at for a in ours[run]], ours[run]) for run in chosen], True)]
-    for name, peer in PEERS.items():
-        rows.append(score(name, [(run, *peer_alerts(peer, histories[run])) for run in chosen], False))
-    print(
-        "\n| detector | caught | dated | right block | false (per 10,000) | delay: ramp / divergence / all | repeats |"
-    )
-    print("|---|---|---|---|---|---|---|", *rows, sep="\n")
+    if arguments.peers:
+        from benchmarks.alerts.peers import PEERS  # their packages are optional
+
+        for name, peer in PEERS.items():
+            rows.append(score(name, [(run, *peer_alerts(peer, histories[run])) for run in chosen], False))
+    print("", HEADER, "|---" * 8 + "|", *rows, sep="\n")
 
 
 if __name__ == "__main__":

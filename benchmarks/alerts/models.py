@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 VOCABULARY = 512  # the bytes, and the most common words
-WIDTH, DEPTH, HEADS, LONGEST = 48, 4, 2, 128
+WIDTH, DEPTH, HEADS, LONGEST, EXPERTS = 48, 4, 2, 128, 8
 PRETRAINED = "distilbert/distilgpt2"
 _PIECE = re.compile(rb" ?[A-Za-z]+|.", re.DOTALL)
 
@@ -41,16 +41,39 @@ def token_ids(text: str, model: str) -> torch.Tensor:
     )
 
 
-class Block(nn.Module):
+class Experts(nn.Module):
+    """Two of eight small experts per token, with the load-balancing loss of the Switch Transformer."""
+
     def __init__(self) -> None:
         super().__init__()
+        self.norm, self.router = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, EXPERTS, bias=False)
+        self.up, self.down = nn.Linear(WIDTH, EXPERTS * 24), nn.Linear(EXPERTS * 24, WIDTH)
+        self.preference, self.imbalance = torch.zeros(EXPERTS), torch.zeros(())
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = self.norm(x)
+        scores = (self.router(x) + self.preference).softmax(-1)
+        chosen = torch.zeros_like(scores).scatter(-1, scores.topk(2).indices, 1.0)
+        self.imbalance = EXPERTS * (chosen.mean((0, 1)) * scores.mean((0, 1))).sum()
+        hidden = F.gelu(self.up(x)).unflatten(-1, (EXPERTS, -1))
+        return self.down((hidden * (chosen * scores)[..., None]).flatten(-2))
+
+
+class Block(nn.Module):
+    def __init__(self, variant: str) -> None:
+        super().__init__()
+        self.qk_norm = variant == "gpt_qk_norm"
         self.norm, self.qkv, self.out = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
         self.mlp = nn.Sequential(
             nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
         )
+        if variant == "gpt_experts":
+            self.mlp = Experts()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        if self.qk_norm:
+            q, k = F.rms_norm(q, q.shape[-1:]), F.rms_norm(k, k.shape[-1:])
         x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
@@ -58,10 +81,11 @@ class Block(nn.Module):
 class GPT(nn.Module):
     """Layer norm, learned positions, GELU, and the initialisation of GPT-2."""
 
-    def __init__(self) -> None:
+    def __init__(self, variant: str) -> None:
         super().__init__()
+        self.drop = 0.1 if variant == "gpt_block_drop" else 0.0
         self.embedding, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(LONGEST, WIDTH)
-        self.blocks = nn.ModuleList(Block() for _ in range(DEPTH))
+        self.blocks = nn.ModuleList(Block(variant) for _ in range(DEPTH))
         self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY, bias=False)
         for weight in self.parameters():
             if weight.dim() == 2:
@@ -69,15 +93,16 @@ class GPT(nn.Module):
 
     def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
         x = self.embedding(input_ids) + self.positions.weight[: input_ids.shape[1]]
-        for block in self.blocks:
-            x = block(x)
+        for index, block in enumerate(self.blocks):
+            if not (index and self.training and self.drop and torch.rand(()) < self.drop):
+                x = block(x)
         return self.head(self.norm(x))
 
 
 def build(name: str) -> tuple[nn.Module, nn.Embedding, nn.ModuleList]:
     """A model, its token embedding and its blocks."""
-    if name == "gpt":
-        model = GPT()
+    if name.startswith("gpt"):
+        model = GPT(name)
         return model, model.embedding, model.blocks
     from transformers import AutoModelForCausalLM, LlamaConfig
 

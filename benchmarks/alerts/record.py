@@ -9,27 +9,32 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.alerts.runs import HEALTHY, SLOW, SUDDEN, Run, Training, batches
-from lightning_hstats import Recorder, SpikeAlerts
+from lightning_hstats import Recorder, SpikeAlerts, Stability
 from lightning_hstats.outputs import stills
 
 TRACES = Path(__file__).parent.parent / "traces"
-# Of the healthy runs, the faulted runs and the fine-tune.
-SEEDS = {"tune": ((0, 10, 11), (0, 1, 10, 11, 12), 0), "report": ((20, 21), (20, 21, 22), 10)}
+# Of the healthy runs, and of the faulted runs.
+SEEDS = {"tune": ((0,), (0, 1)), "report": ((30,), (30, 31))}
+_MODELS = {
+    "router_collapse": ("gpt_experts",),
+    "rate_ramp": ("gpt", "llama", "gpt_qk_norm"),
+    "divergence": ("gpt", "llama", "gpt_qk_norm"),
+    "hot_start": ("llama", "gpt_qk_norm"),
+    "bad_rank": ("gpt",),  # two processes start slowly
+    "short_warmup": ("gpt", "llama", "gpt_experts", "gpt_block_drop"),
+}
 
 
-def runs(split: str) -> list[Run]:
-    healthy, faulted, fine_tune = SEEDS[split]
-    return [
-        *(
-            Run(scenario, model, seed)
-            for scenarios, seeds in ((SUDDEN + SLOW, faulted), (HEALTHY, healthy))
-            for seed in seeds
-            for scenario in scenarios
-            for model in ("gpt", "llama")
-            if (scenario, model) != ("bad_rank", "llama") or seed % 10 == 0  # two processes start slowly
-        ),
-        Run("fine_tune", "distilgpt2", fine_tune),
+def runs(split: str, *, pretrained: bool = False) -> list[Run]:
+    healthy, faulted = SEEDS[split]
+    chosen = [
+        Run(scenario, model, seed)
+        for scenarios, seeds in ((SUDDEN | SLOW, faulted), (HEALTHY, healthy))
+        for seed in seeds
+        for scenario in scenarios
+        for model in _MODELS.get(scenario, ("gpt", "llama"))
     ]
+    return [*chosen, Run("fine_tune", "distilgpt2", healthy[0])] if pretrained else chosen
 
 
 def record(run: Run) -> None:
@@ -53,14 +58,19 @@ def _train(rank: int, run: Run, scratch: str) -> None:
     if run.ranks > 1:
         torch.distributed.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=run.ranks)
         model = DistributedDataParallel(model)
-    with Recorder(model, [SpikeAlerts()], log_dir=f"{scratch}/log") as recorder:
-        for step, batch in enumerate(batches(run, rank)):
-            training.prepare(step, batch)
-            recorder.start_batch(batch, epoch=0, batch_idx=step)
-            loss = training.loss(model, batch)
-            loss.backward()
-            recorder.before_update(training.optimizer)
-            training.update()
-            recorder.end_batch(loss)
+    recorder = Recorder(model, [Stability(), SpikeAlerts()], log_dir=f"{scratch}/log")
+    for step, batch in enumerate(batches(run, rank)):
+        if step == run.onset and "resume" in run.scenario:
+            state = recorder.state_dict()
+            recorder.close()
+            recorder = Recorder(model, [Stability(), SpikeAlerts()], log_dir=f"{scratch}/log", state=state)
+        training.prepare(step, batch)
+        recorder.start_batch(batch, epoch=0, batch_idx=step)
+        loss = training.loss(model, batch)
+        loss.backward()
+        recorder.before_update(training.optimizer)
+        training.update()
+        recorder.end_batch(loss)
+    recorder.close()
     if run.ranks > 1:
         torch.distributed.destroy_process_group()

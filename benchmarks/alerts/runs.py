@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from benchmarks.alerts.models import DEPTH, VOCABULARY, build, token_ids
+from benchmarks.alerts.models import DEPTH, VOCABULARY, WIDTH, build, token_ids
 
 HEALTHY = (
     "short_warmup",
@@ -20,19 +20,44 @@ HEALTHY = (
     "mixed_text",
     "loud_tokens",
     "short_epochs",
+    "clean_resume",
 )
-SUDDEN = (
-    "rate_jump",
+# Each fault with the causes that count as right. Without QK-norm, a high rate does its harm through attention logits.
+SUDDEN = {
+    "rate_jump": {"learning_rate"},
+    "block_scaled": {"weights"},
+    "early_block": {"weights"},
+    "second_fault": {"weights"},
+    "corrupted_weight": {"weights"},
+    "embedding_row": {"weights"},
+    "nan": {"weights"},
+    "garbage_batch": {"data"},
+    "garbage_burst": {"data"},
+    "repeated_token": {"data"},
+    "lost_variance": {"optimizer"},
+    "bad_rank": {"rank"},
+    "resume_optimizer": {"resume"},
+    "resume_rate": {"resume"},
+    "resume_data": {"resume"},
+    "resume_weights": {"resume"},
+}
+SLOW = {
+    "rate_ramp": {"learning_rate", "attention"},
+    "logit_growth": {"attention"},
+    "router_collapse": {"router"},
+    # Nothing is planted in these: the rate is too high for the model.
+    "divergence": {"learning_rate", "attention"},
+    "hot_start": {"learning_rate", "attention"},
+}
+ONE_BLOCK = (
     "block_scaled",
+    "early_block",
+    "second_fault",
     "corrupted_weight",
-    "embedding_row",
-    "garbage_batch",
-    "repeated_token",
     "nan",
-    "bad_rank",
+    "logit_growth",
+    "router_collapse",
 )
-SLOW = ("rate_ramp", "divergence")
-ONE_BLOCK = ("block_scaled", "corrupted_weight", "nan")
 RATE = 3e-3
 
 
@@ -54,7 +79,16 @@ class Run:
     @property
     def onset(self) -> int:
         """The first step whose forward pass or update is touched by the fault."""
-        return self.draw("onset").randrange(110, 260)
+        if self.scenario in ("divergence", "hot_start"):
+            return 0
+        span = {"early_block": (15, 95), "second_fault": (180, 260)}.get(self.scenario, (110, 260))
+        return self.draw("onset").randrange(*span)
+
+    @property
+    def causes(self) -> set[str]:
+        """The causes that count as right; none for a healthy run."""
+        causes = (SUDDEN | SLOW).get(self.scenario, set())
+        return causes - {"attention"} if self.model == "gpt_qk_norm" else causes
 
     @property
     def block(self) -> int:
@@ -67,8 +101,10 @@ class Run:
     @property
     def steps(self) -> int:
         if self.scenario in SUDDEN:
-            return self.onset + 60
-        return {"rate_ramp": self.onset + 250, "divergence": 700, "fine_tune": 300}.get(self.scenario, 1000)
+            return 25 * (self.onset // 25 + 2)
+        if self.scenario in SLOW:
+            return self.onset + {"divergence": 500, "hot_start": 100}.get(self.scenario, 250)
+        return {"fine_tune": 300, "clean_resume": 400}.get(self.scenario, 1000)
 
     def rate(self, step: int) -> float:
         """The learning rate: a linear warm-up, then a cosine over 1,000 steps, but for what the scenario changes."""
@@ -76,6 +112,10 @@ class Run:
             self.scenario, RATE
         )
         warmup = {"short_warmup": 10, "long_warmup": 600, "divergence": 700}.get(self.scenario, 50)
+        if self.scenario == "hot_start":
+            return 0.3
+        if self.scenario == "resume_rate" and step >= self.onset:  # the schedule starts again
+            step -= self.onset
         if step < warmup:
             return peak * (step + 1) / warmup
         if self.scenario == "high_rate":
@@ -97,6 +137,8 @@ def batches(run: Run, rank: int) -> Iterator[torch.Tensor]:
     text = token_ids("prose", run.model)
     epoch: list[int] = []
     for step in range(run.steps):
+        if step == run.onset and run.scenario == "resume_data":
+            draw = run.draw(f"batches {rank}")
         rows, length = {"small_batches": (2, 32), "fine_tune": (2, 32)}.get(run.scenario, (8, 48))
         if run.scenario == "changing_lengths":
             length = draw.choice([8, 16, 32, 48, 64, 96])
@@ -107,7 +149,7 @@ def batches(run: Run, rank: int) -> Iterator[torch.Tensor]:
             epoch = epoch or draw.sample(range(0, 321 * 500, 500), 321)
             starts, epoch = epoch[:rows], epoch[rows:]
         batch = torch.stack([text[start : start + length + 1] for start in starts])
-        if step == run.onset and run.scenario == "garbage_batch":
+        if 0 <= step - run.onset < {"garbage_batch": 1, "garbage_burst": 12}.get(run.scenario, 0):
             batch = torch.randint(VOCABULARY, batch.shape)
         if step == run.onset and run.scenario == "repeated_token":
             batch = torch.full_like(batch, int(text[draw.randrange(len(text))]))
@@ -134,13 +176,30 @@ class Training:
         """Set the step's learning rate, and plant the fault at its onset."""
         run, draw = self.run, self.run.draw("fault")
         self.optimizer.param_groups[0]["lr"] = run.rate(step)
+        self.step = step
+        if run.scenario == "second_fault" and step == run.onset - 70:
+            self._scale((run.block + draw.randrange(1, DEPTH)) % DEPTH, 2)
+        if run.scenario == "router_collapse" and step >= run.onset:  # two experts gain favour
+            self.blocks[run.block].mlp.preference[:2] += 0.2
         if step != run.onset:
             return
         matrices = [weight for weight in self.blocks[run.block].parameters() if weight.dim() == 2]
         if run.scenario == "block_scaled":
-            factor = draw.choice([2, 3, 5])
-            for weight in matrices:
-                weight *= factor
+            self._scale(run.block, draw.choice([2, 3, 5]))
+        elif run.scenario in ("early_block", "second_fault"):
+            self._scale(run.block, draw.choice([30, 1000]))
+        elif run.scenario == "lost_variance":
+            factor = draw.choice([0, 0.01])
+            for state in self.optimizer.state.values():
+                state["exp_avg_sq"] *= factor
+        elif run.scenario == "resume_optimizer":
+            self.optimizer.state.clear()
+        elif run.scenario == "resume_weights":  # one block was left out of the checkpoint
+            self.blocks[run.block].load_state_dict(build(run.model)[2][run.block].state_dict())
+        elif run.scenario == "logit_growth":  # a block's queries grow by 3% a step
+            block = self.blocks[run.block]
+            projection = block.qkv if hasattr(block, "qkv") else block.self_attn.q_proj
+            projection.register_forward_hook(self._grow_queries)
         elif run.scenario in ("corrupted_weight", "nan"):
             weight = draw.choice(matrices).view(-1)
             weight[draw.randrange(len(weight))] = math.nan if run.scenario == "nan" else draw.choice([1e2, 1e3, 1e4])
@@ -150,9 +209,17 @@ class Training:
             factor = draw.choice([5, 10, 30])
             self.blocks[run.block].mlp.register_forward_hook(lambda module, inputs, output: output * factor)
 
+    def _scale(self, block: int, factor: float) -> None:
+        for weight in self.blocks[block].parameters():
+            weight *= factor if weight.dim() == 2 else 1
+
+    def _grow_queries(self, _module: torch.nn.Module, _inputs: tuple, output: torch.Tensor) -> torch.Tensor:
+        return torch.cat([output[..., :WIDTH] * 1.03 ** (self.step - self.run.onset), output[..., WIDTH:]], -1)
+
     def loss(self, model: torch.nn.Module, batch: torch.Tensor) -> torch.Tensor:
         output = model(batch[:, :-1])
-        return F.cross_entropy(getattr(output, "logits", output).flatten(0, 1), batch[:, 1:].flatten())
+        loss = F.cross_entropy(getattr(output, "logits", output).flatten(0, 1), batch[:, 1:].flatten())
+        return loss + 0.01 * sum(getattr(block.mlp, "imbalance", 0) for block in self.blocks)
 
     def update(self) -> None:
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0, foreach=True)

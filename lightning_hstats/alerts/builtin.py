@@ -10,10 +10,12 @@ _largest = partial(Signal, per="block", merge="max", least_change=2.5, tag="")
 TYPICAL = (_typical("norm", least_change=1.3, least_drift=1.35), _typical("jump", least_change=1.5))
 LARGEST = (_largest("norm_max"), _largest("jump_max"), _largest("first_norm"))
 STATES = TYPICAL + LARGEST
+LOSS = Signal("loss", scale="asinh", least_change=1.5, least_drift=1.25, tag="")
 BUILT_IN = (
     *STATES,
-    Signal("loss", scale="asinh", least_change=1.25, least_drift=1.25, tag=""),
-    Signal("grad_norm", merge="root_of_sum", least_change=20, tag=""),
+    LOSS,
+    Signal("grad_norm", merge="root_of_sum", least_change=20, least_lasting=4, tag=""),
+    Signal("distinct_tokens", bad=None, scale="linear", tag="", label="different tokens in a row (share)"),
     Signal("learning_rate", bad=None, tag=""),
 )
 
@@ -25,5 +27,12 @@ FACTS = (
     Signal("tokens", merge="sum", bad=None),
     Signal("loss_scaled", merge="max", bad=None),
     Signal("depth", per="block", bad=None),  # how many blocks ran before this one in its pass
+    Signal("epoch", merge="max", bad=None),
+    Signal("batch_idx", merge="min", bad=None),
+    Signal("checksum", merge="sum", bad=None),  # of the step's tokens, however its rows are dealt to ranks
+    # On the first step after a resume:
+    Signal("resumed", merge="max", bad=None),
+    Signal("optimizer_lost", merge="max", bad=None),
+    Signal("saved_rate", merge="max", bad=None),  # the rate that the optimizer held when the checkpoint was saved
 )
 RESERVED = frozenset(signal.name for signal in (*BUILT_IN, GAIN, *FACTS))

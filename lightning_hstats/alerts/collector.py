@@ -19,6 +19,8 @@ from lightning_hstats.records.signals import Signal
 
 KEPT_TOKENS = 2**22  # of recent batches, to name and save the culprit: at most 52 MB
 LOG_UNIT = 1e-6  # geometric means add up log1p(x / unit), which is zero where a token is masked out
+_ID_BINS = 2048  # ids that are equal modulo this count as one token
+_PRIME = 65521
 
 
 class TokenSummary(NamedTuple):
@@ -42,6 +44,7 @@ class PassSummary:
         self.token_mask: Tensor | None = tokens.real
         self.losses = None if seen.losses is None or tokens.targets is None else (seen.losses, tokens.targets)
         self.signals: dict[str, TokenSummary] = {}
+        self.totals: dict[str, Array] = {}  # of the signals of the tokens themselves: a total and its weight
 
 
 @dataclass
@@ -88,6 +91,8 @@ class Collector:
         given = {"learning_rate": step.learning_rate, **measured}
         values = {name: v.detach().clone() if isinstance(v, Tensor) else v for name, v in given.items()}
         values |= {"loss": step.loss, "grad_norm": step.grad_square, "loss_scaled": float(step.loss_scaled)}
+        if self._open:
+            values |= {"epoch": self._open[0].epoch, "batch_idx": self._open[0].batch_idx}
         self._waiting.append(StepSummary(step.index, self._open, {k: v for k, v in values.items() if v is not None}))
         self._open = []
 
@@ -104,7 +109,12 @@ class Collector:
         for group in groups:
             by_name = [zip(*[next(arrays) for _ in fields], strict=True) for fields in group.values()]
             for each in zip(*by_name, strict=True):
-                next(passes).signals = dict(zip(group, map(TokenSummary._make, each), strict=True))
+                summary = next(passes)
+                for name, fields in zip(group, each, strict=True):
+                    if len(fields) == 1:
+                        summary.totals[name] = fields[0]
+                    else:
+                        summary.signals[name] = TokenSummary(*fields)
         for step, name in places:
             step.values[name] = next(arrays)
         for step in steps:  # from a monitor, NaN means "not measured"; from training, it is a fault
@@ -124,7 +134,17 @@ class Collector:
         # A first token is often huge, and so is the jump away from it. A jump of zero has no logarithm.
         later = (norms, follows), (torch.maximum(jumps, norms * 0.01), follows & (position > 1))
         sources = dict(zip(STATES, [*later, *later, (norms, token_mask ^ follows)], strict=True))
-        return {signal.name: _reduce(signal, values, mask, ids) for signal, (values, mask) in sources.items()}
+        reduced = {signal.name: _reduce(signal, values, mask, ids) for signal, (values, mask) in sources.items()}
+        return reduced | _of_ids(ids, token_mask, position)
+
+
+def _of_ids(ids: Tensor, token_mask: Tensor, position: Tensor) -> dict[str, list[Tensor]]:
+    """Return a total and its weight, as ``[passes, 2]``, for each signal of ``[passes, batch, time]`` ids."""
+    ids, tokens = ids.long(), token_mask.sum((1, 2))
+    met = token_mask.new_zeros(*ids.shape[:2], _ID_BINS + 1).scatter_(2, (ids % _ID_BINS + 1) * token_mask, True)
+    checksums = (ids * (position + 1) * token_mask).sum(2) % _PRIME
+    totals = {"tokens": tokens, "checksum": checksums.sum(1), "distinct_tokens": met[..., 1:].sum((1, 2))}
+    return {name: [torch.stack([total, tokens], 1)] for name, total in totals.items()}
 
 
 def _reduce(signal: Signal, values: Tensor, mask: Tensor, ids: Tensor) -> list[Tensor]:

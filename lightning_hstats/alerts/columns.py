@@ -21,6 +21,15 @@ class Columns:
         self.layer = np.array([-1] * len(per_step) + [layer for layer in range(layers) for _ in per_block], int)
         self.of = {signal.name: slice(i, i + 1) for i, signal in enumerate(per_step)}  #: the columns of each signal
         self.of |= {s.name: slice(len(per_step) + i, None, len(per_block)) for i, s in enumerate(per_block)}
+        #: Of each column, +1 or -1 for the way that is bad, and `Signal.limit` on its scale; None if none has one.
+        self.limits: tuple[Array, Array] | None = None
+        if any(signal.limit is not None for signal in self.signals):
+            limit = self.each(lambda s: np.nan if s.limit is None else float(s.scaled(np.array(s.limit))))
+            self.limits = self.each(lambda signal: -1 if signal.bad == "low" else 1), limit
+
+    def named(self, column: int) -> tuple[str, int | None]:
+        """Return a column's signal and layer."""
+        return self.signals[column].name, None if self.layer[column] < 0 else int(self.layer[column])
 
     def each(self, value: Callable[[Signal], float]) -> Array:
         """Return a row that holds ``value(signal)`` in each signal's columns."""
@@ -32,7 +41,7 @@ class Columns:
         return np.where(bad, self.each(lambda signal: signal.distance(getattr(signal, field))), np.inf)
 
     def table(self, signals: Signals) -> tuple[Array, Array]:
-        """Return ``[steps, columns]`` values, with NaN and +inf as in `Signals`, and ``[steps, layers]`` depths."""
+        """Return the values, with NaN and +inf as in `Signals`, and each block's depth, both ``[steps, columns]``."""
         table = np.full((len(signals.steps), len(self.signals)), np.nan)
         measured = signals.per_layer | {name: values[:, None] for name, values in signals.per_step.items()}
         for signal in self.declared:
@@ -43,10 +52,12 @@ class Columns:
         depths = np.tile(np.arange(self.layers, dtype=float), (len(table), 1))
         if signals.depths is not None:
             depths[:, : signals.depths.shape[1]] = signals.depths
+        if (same := signals.per_step.get("same_layers")) is not None:  # 0.1.0 stored where the order of blocks changed
+            depths += 0.5 * (depths >= same[:, None]) * (1 + signals.steps[:, None] % 2) / 2
         if self.layers:
             norms = table[:, self.of["norm"]]
             order = np.argsort(np.where(np.isnan(norms), np.inf, depths), 1, kind="stable")
             in_order = np.take_along_axis(np.where(np.isfinite(norms), norms, np.nan), order, 1)
             np.put_along_axis(table[:, self.of["gain"]], order[:, 1:], np.diff(in_order), 1)
             depths[np.isnan(norms)] = np.nan
-        return table, depths
+        return table, np.pad(depths, ((0, 0), (0, 1)), constant_values=np.nan)[:, self.layer]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from lightning_hstats.alerts.collector import PassSummary, StepSummary
-from lightning_hstats.alerts.judge import Finding
+from lightning_hstats.alerts.incidents import Finding
 from lightning_hstats.alerts.window import finish
 from lightning_hstats.model.vocabulary import Vocabulary
 from lightning_hstats.records.signals import Signal
@@ -28,6 +28,8 @@ class Culprit:
     place: dict[str, Any] = field(default_factory=dict)  # fields of `Alert`
     batches: list[dict[str, Any]] = field(default_factory=list)
     alone: bool = False  # there are other ranks, and none of them moved
+    in_batch: bool = True  # the signal depends on the step's batch
+    shared: bool = False  # the signal does not tell ranks apart, as gradients that are already merged do not
 
 
 def find(finding: Finding, signal: Signal, step: StepSummary, rank: int, vocabulary: Vocabulary) -> Culprit | None:
@@ -36,7 +38,8 @@ def find(finding: Finding, signal: Signal, step: StepSummary, rank: int, vocabul
     passes = [summary for summary in step.passes if layer is None or layer in summary.rows]
     if not passes:
         return None
-    if layer is not None and signal.name in passes[0].signals:
+    of_tokens = signal.name in passes[0].signals
+    if layer is not None and of_tokens:
         moved, summary, sample, position = _worst_state(finding, signal, layer, passes)
     else:
         summary, sample, position = _worst_loss(finding, passes)
@@ -49,7 +52,10 @@ def find(finding: Finding, signal: Signal, step: StepSummary, rank: int, vocabul
         row = summary.ids[sample].tolist()
         around = row[max(0, position - _BEFORE) : position], [row[position]], row[position + 1 :][:_AFTER]
         place |= {"token_id": row[position], "text": tuple(map(vocabulary.decode, around))}
-    return Culprit(rank, moved, place, _saved([summary, *(other for other in passes if other is not summary)]))
+    in_batch = of_tokens or signal.name == "loss" or signal.name.endswith("grad_norm")
+    batches = _saved([summary, *(other for other in passes if other is not summary)]) if in_batch else []
+    shared = not of_tokens and signal.merge not in ("mean", "max", "min")
+    return Culprit(rank, moved, place, batches, in_batch=in_batch, shared=shared)
 
 
 def _moved(finding: Finding, signal: Signal, values: Any) -> Any:
@@ -112,22 +118,3 @@ def _saved(passes: list[PassSummary]) -> list[dict[str, Any]]:
             ids, mask = summary.ids[:rows].tolist(), summary.token_mask[:rows].int().tolist()
             batches.append({"epoch": summary.epoch, "batch_idx": summary.batch_idx, "ids": ids, "mask": mask})
     return batches
-
-
-def summary(finding: Finding, culprit: Culprit | None, rate_change: float) -> str:
-    """One sentence. ``rate_change`` is the factor by which the learning rate has just risen."""
-    layer = finding.layer
-    if culprit is not None and culprit.alone:
-        return f"It looks like one rank: rank {culprit.rank} moved, and the others did not."
-    if finding.kind == "drift":
-        return "It looks like the whole model diverging: the change has built up over many steps."
-    if rate_change >= 2:
-        return f"It looks like the whole model diverging: the learning rate has just risen {rate_change:.3g}-fold."
-    if finding.lasts is False:
-        return "It looks like one batch: the next step was as usual."
-    if layer:
-        return f"It looks like one block: the change starts in block {layer}, and the blocks before it are as usual."
-    if finding.lasts is None:
-        return "It looks like one batch so far: the step after it is not in yet."
-    start = "no single block stands out" if layer is None else "it starts in the first block or before it"
-    return f"It looks like the whole model diverging: the change lasts, and {start}."

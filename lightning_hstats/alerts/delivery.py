@@ -1,7 +1,7 @@
 """Rank 0 tells of an alert: in the log, the journal, the user's handler and the notification services."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -36,16 +36,16 @@ class Delivery:
 
     def tell(self, alert: Alert, batches: list[dict[str, Any]]) -> Alert:
         """Returns the alert as it was told, with the path of its saved batch."""
-        with self._guard("An alert's batch could not be saved"):
+        with self._warn.guard("An alert's batch could not be saved"):
             if batches:
                 alert = replace(alert, batch_file=self._journal.save_batches(alert.step, alert.rank or 0, batches))
         self._say(f"{self._title} alert: " + describe(alert).replace("\n", "\n    "))
-        with self._guard("An alert could not be added to alerts.jsonl"):
+        with self._warn.guard("An alert could not be added to alerts.jsonl"):
             self._journal.add(alert)
         self.held = [f"{self._title}: {headline(alert)}", f"{describe(alert, text=False)}\nrun: {self._directory}"]
         if alert.kind in self._notify_on:
             self._send("")
-        with self._guard("`on_alert` failed"):
+        with self._warn.guard("`on_alert` failed"):
             if self._on_alert is not None:
                 self._on_alert(alert)
         return alert
@@ -57,16 +57,9 @@ class Delivery:
 
     def _send(self, addition: str) -> None:
         message, self.held = self.held, None
-        with self._guard("A message could not be sent to `notify`"):
+        with self._warn.guard("A message could not be sent to `notify`"):
             if message and self._notifier:
                 self._notifier.send(message[0] + addition, message[1])
-
-    @contextmanager
-    def _guard(self, loss: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._warn(loss, error)
 
 
 def last_checkpoint(checkpoints: Sequence[tuple[int, str]], onset: int) -> str | None:

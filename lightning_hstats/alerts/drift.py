@@ -28,7 +28,7 @@ class Trend:
         self._grows = columns.each(lambda signal: signal.scale == "log")
 
     def add(self, step: int, row: Array, age: int, *, warming_up: bool) -> None:
-        """``age`` counts the steps that have been judged."""
+        """Take in a row. ``age`` counts the steps that have been judged."""
         smooth = np.where(np.isnan(self.smooth), row, self.smooth)
         change = np.nan_to_num(row - smooth) * self._weight
         self.smooth = smooth + change
@@ -38,10 +38,12 @@ class Trend:
         self.since, self.start = np.where(calm, step, self.since), np.where(calm, self.smooth, self.start)
 
     def limits(self, variance: Array) -> Array:
-        """``[2, columns]``, given the variance of single steps."""
+        """Return the ``[2, columns]`` limits of the excess, given the variance of single steps."""
         limits: Array = np.maximum(self._least, SIGMAS * np.sqrt(variance * self._weight / 2))
         return limits
 
-    def forget(self, step: int) -> None:
-        """What has built up so far is accounted for."""
+    def forget(self, step: int, level: Array | None = None) -> None:
+        """Drop what has built up so far. After a lasting shift, go on from the new ``level``."""
+        if level is not None:
+            self.smooth = np.where(np.isnan(self.smooth), np.nan, level)
         self.excess[:], self.since[:], self.start[:] = 0, step, self.smooth

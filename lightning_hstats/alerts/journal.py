@@ -25,7 +25,7 @@ class Journal:
 
     def add(self, alert: Alert) -> None:
         """Append an alert. It is on the disk when this returns."""
-        fields = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in asdict(alert).items()}
+        fields = asdict(alert, dict_factory=_finite)
         line = json.dumps({"version": VERSION, **asdict(self._origin), **fields}).encode() + b"\n"
         files, path = url_to_fs(f"{self._directory}/alerts.jsonl")
         if not isinstance(files, LocalFileSystem):  # some object stores overwrite when they are asked to append
@@ -55,3 +55,7 @@ class Journal:
 def _line_end(earlier: bytes) -> bytes:
     """Return the newline that the file lacks if a kill or a full disk cut its last line short."""
     return b"" if earlier[-1:] in (b"", b"\n") else b"\n"
+
+
+def _finite(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in fields}

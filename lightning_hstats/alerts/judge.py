@@ -1,98 +1,108 @@
-"""From signals to incidents. It gives the same on every rank, however the steps are cut into windows."""
+"""Applies the rules to each step's signals. Its findings are the same on every rank, however steps are batched."""
 
 import math
 from collections.abc import Collection, Iterator
+from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from lightning_hstats.alerts.builtin import BUILT_IN
+from lightning_hstats.alerts.builtin import BUILT_IN, FACTS, GAIN, LOSS, STATES
 from lightning_hstats.alerts.columns import Columns
 from lightning_hstats.alerts.drift import Trend
+from lightning_hstats.alerts.incidents import Finding, Incidents, Persists
+from lightning_hstats.alerts.loss_rise import LossRise
 from lightning_hstats.alerts.loud_tokens import LoudTokens
-from lightning_hstats.alerts.sudden import ARMED_AFTER, LASTING, Baseline
+from lightning_hstats.alerts.resume import ResumeCheck
+from lightning_hstats.alerts.sudden import Baseline
 from lightning_hstats.records.alerts import ARMED_AT, Signals
 from lightning_hstats.records.base import Array
 from lightning_hstats.records.signals import Signal
 
-KINDS = ("spike", "drop", "drift", "non_finite")
-PERSISTS_AFTER = 8  # unusual steps in one incident
-_OVER_AFTER = (10, 100)  # usual steps in a row that end a passing and a persistent incident
+KINDS = ("spike", "drop", "drift", "non_finite", "resume")
 _MOST_OVERFLOWS = 32  # in a row; a loss scaler halves its scale on each
-_NEAR, _LONGEST_RUN_UP = 0.4, 4  # of its limit; steps
+_LONGEST_RUN_UP = 4  # steps
 _MOVED = 0.6  # of its limit: enough for an earlier block to count as the first that moved
-
-
-@dataclass(frozen=True)
-class Finding:
-    """The start of an incident."""
-
-    step: int
-    raised_at: int
-    kind: str
-    signal: str
-    layer: int | None
-    value: float
-    baseline: float | None
-    lasts: bool | None = None  # whether the next step is unusual too, if it is known yet
-
-
-class Persists:
-    """The latest incident has not passed by itself."""
+_EARLY_GROWTH = math.log(5000)  # of a norm within the first steps; healthy warm-ups stay below a thousandfold
+_EARLY_TOLERANCE = 3  # multiplies the limits of a lasting rise of the loss within the first steps
+_RESUME_STEPS = 4  # in which a change is blamed on the resume
+_LONGEST_WAIT = 1000  # steps for which an incident stays open until a periodic signal is measured again
+_FACTS = ("learning_rate", *(signal.name for signal in FACTS if signal.per == "step"))
 
 
 @dataclass
 class _Course:
-    """What is remembered beside the baselines."""
+    """What is remembered of the run as a whole."""
 
-    age: int = 0
+    age: int = 0  # steps since the first that was judged, with that one
+    step: int | None = None  # the latest
     tokens: float = 0.0  # in a usual step
     rate: float = -1.0  # the latest learning rate, while it has risen on every step; then infinity
+    peak_rate: float = 0.0
     overflows: int = 0
-    kinds: tuple[str, ...] = ()  # raised in the open incident
-    unusual: int = 0  # its steps that were
-    drifting: bool = False
-    calm: int = 0  # steps since the last of them
 
 
 class Judge:
-    """An incident raises one alert. Only non-finite values and the kinds in ``always`` raise another during it."""
+    """The detector: baselines for all declared signals, and the open incident. `copy.deepcopy` snapshots it.
+
+    An incident raises one alert. It raises another only for a far worse change, a passed `Signal.limit`, non-finite
+    values, or a kind in ``always``.
+    """
 
     def __init__(self, sensitivity: float = 1.0, ignore: Collection[str] = (), always: Collection[str] = ()) -> None:
         self.sensitivity, self._ignore, self._always = sensitivity, ignore, {"non_finite", *always}
-        self._course, self._loud = _Course(), LoudTokens()
+        self.incidents, self._course, self._loud = Incidents(), _Course(), LoudTokens()
+        self._loss_rise, self._resume = LossRise(), ResumeCheck()
+        self._unusual = False  # the latest step was
         self._resize(Columns(BUILT_IN, 0), {})
 
+    @property
+    def age(self) -> int:
+        """How many steps have been judged."""
+        return self._course.age
+
     def judge(self, signals: Signals) -> list[Finding | Persists]:
-        """Take in the steps that follow those already judged."""
+        """Take in the steps that follow those already judged, and return what is to be told."""
         declared = signals.declared or BUILT_IN
         layers = max([self._columns.layers, *(values.shape[1] for values in signals.per_layer.values())])
         if (declared, layers) != (self._columns.declared, self._columns.layers):
-            self._resize(Columns(declared, layers), self._by_name())
-        facts = (signals.per_step[name].tolist() for name in ("tokens", "learning_rate", "loss_scaled"))
+            same = {(s.name, s.per, s.scale) for s in (*declared, GAIN)}
+            kept = {s.name for s in self._columns.signals if (s.name, s.per, s.scale) in same}
+            self._resize(Columns(declared, layers), {n: each for n, each in self._by_name().items() if n in kept})
+        table, depths = self._columns.table(signals)
+        unknown = np.full(len(table), np.nan)
+        facts = zip(*(signals.per_step.get(name, unknown).tolist() for name in _FACTS), strict=True)
         found: list[Finding | Persists] = []
-        table, _ = self._columns.table(signals)
-        for index, (step, tokens, rate, scaled) in enumerate(zip(signals.steps.tolist(), *facts, strict=True)):
+        for index, (step, known) in enumerate(zip(signals.steps.tolist(), facts, strict=True)):
+            if layers:
+                self._baseline.move(step, depths[index])
             ids = None if signals.largest_ids is None else signals.largest_ids[index]
-            finding = self._examine(step, table[index], ids, tokens, rate, bool(scaled))
+            told = list(self._step(step, table[index], ids, dict(zip(_FACTS, known, strict=True))))
             if found and isinstance(last := found[-1], Finding) and last.raised_at == step - 1:
-                found[-1] = replace(last, lasts=last.lasts or finding is not None)
-            found.extend(self._follow(finding))
+                found[-1] = replace(last, lasts=last.lasts or self._unusual)
+            found += told
         return found
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state as plain containers. Baselines are keyed by their signal's name."""
         return {
+            "course": asdict(self._course),
+            "incidents": asdict(self.incidents),
+            "loss": asdict(self._loss_rise),
+            "resume": asdict(self._resume),
             "layers": self._columns.layers,
             "declared": [asdict(signal) for signal in self._columns.declared],
             "signals": self._by_name(),
-            "course": asdict(self._course),
             "loud": dict(self._loud.heights),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Undo `state_dict`. A signal that the run no longer has is dropped, and a new one starts afresh."""
         self._resize(Columns([Signal(**each) for each in state["declared"]], state["layers"]), state["signals"])
-        self._course, self._loud.heights = _Course(**state["course"]), dict(state["loud"])
+        self._course, self.incidents = _Course(**state["course"]), Incidents(**state["incidents"])
+        self._loss_rise, self._resume = LossRise(**deepcopy(state["loss"])), ResumeCheck(**state["resume"])
+        self._loud.heights = dict(state["loud"])
 
     def _arrays(self) -> dict[str, Array]:
         return {name: getattr(part, name) for part in (self._baseline, self._trend) for name in part.ARRAYS}
@@ -103,113 +113,182 @@ class Judge:
     def _resize(self, columns: Columns, by_name: dict[str, dict[str, Any]]) -> None:
         """Start afresh, but for the signals in ``by_name``."""
         self._columns, self._baseline, self._trend = columns, Baseline(columns), Trend(columns)
+        arrays = self._arrays()
         for name in by_name.keys() & columns.of.keys():
-            for key, fresh in self._arrays().items():
-                old = np.array(by_name[name][key])
-                fresh[..., columns.of[name]][..., : old.shape[-1]] = old
+            for key, values in by_name[name].items():
+                arrays[key][..., columns.of[name]][..., : np.shape(values)[-1]] = values
         self._heeded = columns.each(lambda s: ("norm" if s.name == "gain" else s.name) not in self._ignore)
+        self._of_states = columns.each(lambda signal: signal.name in {each.name for each in (*STATES, GAIN)})
+        self._offset = np.zeros(len(columns.signals))
 
-    def _examine(
-        self, step: int, row: Array, ids: Array | None, tokens: float, rate: float, scaled: bool
-    ) -> Finding | None:
-        """What is unusual about one step, which the baselines then take in."""
-        course, baseline, trend = self._course, self._baseline, self._trend
-        course.age += 1
-        course.rate = rate if rate > course.rate else math.inf
-        broken = row == np.inf
+    def _step(self, step: int, row: Array, ids: Array | None, facts: dict[str, float]) -> Iterator[Finding | Persists]:
+        course, baseline = self._course, self._baseline
+        steps = 1 if course.step is None else max(1, step - course.step)  # more than one in a thinned log
+        course.age, course.step = course.age + steps, step
+        if (broken := self._resume.add(step, facts)) and not {"resume", broken.signal} & set(self._ignore):
+            yield broken
+        finding = self._non_finite(step, row, facts) or self._examine(step, row, ids, facts)
+        self._unusual = finding is not None
+        if finding is not None:
+            since = math.inf if self._resume.resumed_at is None else finding.step - self._resume.resumed_at
+            finding = replace(finding, after_resume=-_LONGEST_RUN_UP <= since < _RESUME_STEPS)
+            yield from self.incidents.add(finding, self._ignore, self._always)
+        elif not (baseline.beyond & (step - baseline.when[-1] < _LONGEST_WAIT)).any():
+            self.incidents.add_usual(step, steps)
+
+    def _non_finite(self, step: int, row: Array, facts: dict[str, float]) -> Finding | None:
+        """Blank what is not finite, and return a finding unless it is a loss scaler's routine overflow."""
+        course, broken, of = self._course, row == np.inf, self._columns.of
         row[broken] = np.nan
-        course.overflows = course.overflows + 1 if broken[1] else 0
-        broken[1] &= not scaled or course.overflows > _MOST_OVERFLOWS
-        if (broken := broken & self._heeded).any():
-            return Finding(step, step, "non_finite", *self._named(self._earliest(broken)), math.inf, None)
+        course.overflows = course.overflows + 1 if broken[of["grad_norm"]][0] else 0
+        if not broken.any():
+            return None
+        forward = self._of_states.copy()
+        forward[of["loss"]] = True
+        if facts["loss_scaled"] == 1 and 0 < course.overflows <= _MOST_OVERFLOWS:
+            broken &= forward
+        forward[of["grad_norm"]] = True  # what comes later in a step only follows from these
+        if not (broken := broken & self._heeded).any():
+            return None
+        column = self._first(broken & forward if (broken & forward).any() else broken)
+        return Finding(step, step, "non_finite", *self._columns.named(column), math.inf, None)
 
-        limits = baseline.limits()
-        course.tokens += (tokens - course.tokens) / min(course.age, 64)
-        noisier = math.sqrt(max(1.0, course.tokens / max(tokens, 1.0)))  # as an epoch's short last batch is
+    def _examine(self, step: int, row: Array, ids: Array | None, facts: dict[str, float]) -> Finding | None:
+        """Return what is unusual about a step of finite values, which the baselines then take in."""
+        course, baseline, trend, incidents = self._course, self._baseline, self._trend, self.incidents
+        noisier = self._follow_course(row, facts)
+        armed = course.age >= ARMED_AT
+        limits = baseline.limits(step, armed=armed or facts["resumed"] == 1)
         change = row - baseline.level
-        scores = np.array([change, -change]) / limits * (self._heeded * (self.sensitivity / noisier))
+        scores = np.fmax(np.maximum(change / limits[0], -change / limits[1]), 0)
+        scores *= self._heeded * (self.sensitivity / noisier)
+        loss = float(row[self._columns.of["loss"]][0])
         if ids is not None and course.age > 1:
             # Where the whole batch is loud, the token is not to blame.
-            as_usual = not (scores[0, self._columns.of["norm"]] > 1).any()
+            as_usual = not ((scores > 1) & (change > 0))[self._columns.of["norm"]].any()
             level = np.where(baseline.count > 0, baseline.level, np.inf)
             self._loud.excuse(self._columns, row, level, ids, learn=as_usual)
-        scores = np.where(np.isnan(row) | (course.age < ARMED_AT), 0.0, scores)
-        finding = self._sudden(step, row, scores) if scores.max() > 1 else self._lasting(step, row)
-        baseline.near_limit = (baseline.near_limit + 1) * (scores.max(0) > _NEAR)
-        shifted = course.unusual >= PERSISTS_AFTER and not course.drifting
-        baseline.note(row, limits)
-        if finding is None or course.unusual >= PERSISTS_AFTER:
+            scores[np.isnan(row)] = 0
+        rise = self._rise(step, loss, noisier * (1 if armed else _EARLY_TOLERANCE))
+        finding = self._sudden(step, row, scores) if scores.max() > 1 else self._lasting(step, row) if armed else None
+        finding = finding or rise
+        shifted = incidents.persists and not incidents.drifting
+        baseline.note(step, row, limits, scores)
+        if finding is None or incidents.persists:
             baseline.follow(row, limits[0], at_once=shifted)
             trend.add(step, row, course.age, warming_up=course.rate < math.inf)
-        if course.age < ARMED_AT or shifted:
-            trend.forget(step)
+        if not armed or shifted:
+            trend.forget(step, baseline.level if shifted else None)
+        if slow := self._past_limit(step, row) or (None if armed or finding else self._early_growth(step, row)):
+            return slow
         if finding is None:
             return self._drift(step, 1.0)
         # A small jolt in the course of a drift belongs to it.
-        return (scores.max() < 2 and self._drift(step, 0.5)) or finding
+        return (finding is not rise and scores.max() < 2 and self._drift(step, 0.5)) or finding
+
+    def _follow_course(self, row: Array, facts: dict[str, float]) -> float:
+        """Take in the rate and the batch's size. Return how much noisier than usual the step may be."""
+        course, rate, tokens = self._course, facts["learning_rate"], facts["tokens"]
+        course.rate = rate if rate > course.rate else math.inf
+        if 0 < rate < math.inf and (updates := self._columns.of.get("update_ratio")):
+            # A schedule may return to its peak at once, so updates are judged as they would be at that rate.
+            course.peak_rate = max(course.peak_rate, rate)
+            self._offset[updates] = math.log(course.peak_rate / rate)
+            row[updates] += self._offset[updates]
+        if not tokens >= 0:
+            return 1.0
+        course.tokens += (tokens - course.tokens) / min(course.age, 64)
+        return math.sqrt(max(1.0, course.tokens / max(tokens, 1.0)))  # as an epoch's short last batch is
 
     def _sudden(self, step: int, row: Array, scores: Array) -> Finding:
-        best = scores.max(0)
-        column = self._earliest(best > 1)
-        if self._columns.layer[column] >= 0:
-            earlier = self._earliest(best > _MOVED)
-            column = earlier if self._named(earlier)[1] != self._named(column)[1] else column
+        baseline, over = self._baseline, scores > 1
+        change, periodic = np.abs(row - baseline.level), step - baseline.when[-1] > 1
+        # A periodic signal may show a change late, which makes it no worse.
+        sizes = np.where(over, np.minimum(change / baseline.least.min(0), np.where(periodic, 4, np.inf)), 0)
+        if self.incidents.kinds:  # what the open incident has moved already is not the news
+            column = self._first(sizes > sizes.max() / 2, change)
+        elif self._of_states[column := self._first(over, change)]:
+            earlier = self._first(scores > _MOVED)
+            column = earlier if self._columns.layer[earlier] != self._columns.layer[column] else column
         # What only just passes its limit may have been on its way for a few steps.
-        onset = step - (min(int(self._baseline.near_limit[column]), _LONGEST_RUN_UP) if best.max() < 3 else 0)
-        return self._finding(onset, step, column, row, self._baseline.level)
+        onset = step - (min(int(baseline.near_limit[column]), _LONGEST_RUN_UP) if scores.max() < 3 else 0)
+        lasts = True if (over & periodic & baseline.beyond).any() else None
+        return replace(self._finding(onset, step, column, row, baseline.level), size=float(sizes.max()), lasts=lasts)
 
     def _lasting(self, step: int, row: Array) -> Finding | None:
         level, scores = self._baseline.lasting(row)
-        over = (scores.max(0) * self.sensitivity > 1) & self._heeded
-        if self._course.age < ARMED_AT or not over.any():
+        if not (over := (scores * self.sensitivity > 1) & self._heeded & self._baseline.settled(step)).any():
             return None
-        return replace(self._finding(step - LASTING + 1, step, self._earliest(over), row, level), lasts=True)
+        column = self._first(over, np.abs(row - level))
+        onset = int(np.nan_to_num(self._baseline.when[0, column], nan=step))
+        return replace(self._finding(onset, step, column, row, level), lasts=True)
+
+    def _rise(self, step: int, loss: float, tolerance: float) -> Finding | None:
+        rise = None if math.isnan(loss) else self._loss_rise.add(step, loss, tolerance / self.sensitivity)
+        if rise is None or "loss" in self._ignore:
+            return None
+        value, level = LOSS.unscaled(rise.value), LOSS.unscaled(rise.level)
+        size = (rise.value - rise.level) / LOSS.distance(LOSS.least_change)
+        return Finding(rise.onset, step, "spike", "loss", None, value, level, lasts=True, size=size)
+
+    def _past_limit(self, step: int, row: Array) -> Finding | None:
+        """Return a finding when a signal passes its `Signal.limit`, and none again until it has come well back."""
+        if (limits := self._columns.limits) is None:
+            return None
+        baseline, (sign, limit) = self._baseline, limits
+        least = np.where(np.isfinite(each := baseline.least.min(0)), each, 0)
+        # A pretrained model may start beyond the limit, and be healthy there.
+        past = (sign * (row - limit) > 0) & (sign * (row - baseline.first) > least) & self._heeded
+        new = past & ~baseline.past_limit
+        for name in {self._columns.signals[column].name for column in np.flatnonzero(new)}:
+            new[self._columns.of[name]] &= not baseline.past_limit[self._columns.of[name]].any()
+        baseline.past_limit = past | (baseline.past_limit & ~(sign * (limit - row) > least))
+        if not new.any():
+            return None
+        column = int(np.where(new, sign * (row - limit), -1).argmax())
+        onset = int(np.nan_to_num(baseline.when[-2, column], nan=step - 1)) + 1
+        before = np.where(np.isnan(baseline.previous[-2]), baseline.first, baseline.previous[-2])
+        return replace(self._finding(onset, step, column, row, before), kind="drift", past_limit=True)
+
+    def _early_growth(self, step: int, row: Array) -> Finding | None:
+        over = np.zeros(len(row), bool)
+        over[self._columns.of["norm"]] = True
+        over &= ((row - self._baseline.first) * self.sensitivity > _EARLY_GROWTH) & self._heeded
+        if not over.any():
+            return None
+        onset = step - self._course.age + 1
+        return replace(self._finding(onset, step, self._first(over), row, self._baseline.first), kind="drift")
 
     def _drift(self, step: int, share: float) -> Finding | None:
         trend, baseline = self._trend, self._baseline
         over = trend.excess * self.sensitivity > share * trend.limits(baseline.variance)
-        over &= self._heeded & (baseline.count >= ARMED_AFTER)
-        if not over.any() or "drift" in self._ignore:
+        if (
+            "drift" in self._ignore
+            or not over.any()
+            or not (over := over & self._heeded & baseline.settled(step)).any()
+        ):
             return None
-        column = self._earliest(over[0] | over[1])
-        side, (signal, layer) = int(over[:, column].argmax()), self._named(column)
-        value, start = (
-            self._columns.signals[column].unscaled(each[column]) for each in (trend.smooth, trend.start[side])
-        )
-        onset = int(trend.since[side, column]) + 1
+        column = self._first(over[0] | over[1])
+        side = int(over[:, column].argmax())
+        finding = self._finding(int(trend.since[side, column]) + 1, step, column, trend.smooth, trend.start[side])
         trend.forget(step)
-        return Finding(onset, step, "drift", signal, layer, value, start)
-
-    def _follow(self, finding: Finding | None) -> Iterator[Finding | Persists]:
-        """Open, continue or close the incident."""
-        course = self._course
-        if finding is None:
-            course.calm += 1
-            if course.calm >= _OVER_AFTER[course.unusual >= PERSISTS_AFTER]:
-                course.kinds, course.unusual, course.drifting = (), 0, False
-            return
-        before = course.unusual
-        course.drifting |= finding.kind == "drift"
-        course.calm, course.unusual = 0, before + (PERSISTS_AFTER if finding.kind == "drift" or finding.lasts else 1)
-        new = not course.kinds or (finding.kind in self._always and finding.kind not in course.kinds)
-        if raised := new and finding.kind not in self._ignore:
-            course.kinds = (*course.kinds, finding.kind)
-            yield finding
-        if course.kinds and course.unusual >= PERSISTS_AFTER and (raised or before < PERSISTS_AFTER):
-            yield Persists()
+        return replace(finding, kind="drift")
 
     def _finding(self, onset: int, step: int, column: int, row: Array, levels: Array) -> Finding:
-        (name, layer), value, change = self._named(column), row[column], row[column] - levels[column]
+        (name, layer), change = self._columns.named(column), row[column] - levels[column]
+        value = row[column] - self._offset[column]
         if name == "gain" and layer is not None:  # told as the norm, against what the block before it led to expect
             name, value = "norm", row[self._columns.of["norm"]][layer]
         value, level = map(self._columns.signals[column].unscaled, (value, value - change))
         return Finding(onset, step, "spike" if change > 0 else "drop", name, layer, value, level)
 
-    def _named(self, column: int) -> tuple[str, int | None]:
-        layer = int(self._columns.layer[column])
-        return self._columns.signals[column].name, None if layer < 0 else layer
-
-    def _earliest(self, marked: Array) -> int:
-        """The first marked column of the first block that has one; the loss and the gradients come after all blocks."""
-        in_blocks = marked & (self._columns.layer >= 0)
-        return int((in_blocks if in_blocks.any() else marked).argmax())
+    def _first(self, marked: Array, change: Array | None = None) -> int:
+        """Return the column to name: of the states before other signals per block, and of the block that ran first."""
+        states, in_blocks = marked & self._of_states, marked & (self._columns.layer >= 0)
+        if not in_blocks.any():
+            return int(marked.argmax())
+        if not states.any() and change is not None:  # a change need not pass from block to block in other signals
+            in_blocks &= change >= 0.8 * change[in_blocks].max()
+        return int(
+            np.where(states if states.any() else in_blocks, np.nan_to_num(self._baseline.depth), np.inf).argmin()
+        )

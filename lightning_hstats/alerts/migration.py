@@ -18,5 +18,16 @@ def from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     columns |= {name: slice(len(_PER_STEP) + i, None, len(_PER_BLOCK)) for i, name in enumerate(_PER_BLOCK)}
     arrays = {"near_limit" if key == "stirring" else key: np.array(each) for key, each in judge["arrays"].items()}
     signals = {name: {key: array[..., at].tolist() for key, array in arrays.items()} for name, at in columns.items()}
-    kept = {name: judge[name] for name in ("layers", "course", "loud")}
-    return state | {"judge": kept | {"declared": [asdict(signal) for signal in BUILT_IN], "signals": signals}}
+    course = dict(judge["course"])
+    incidents = {name: course.pop(name) for name in ("kinds", "unusual", "drifting", "calm")}
+    judge = {
+        "layers": judge["layers"],
+        "declared": [asdict(signal) for signal in BUILT_IN],
+        "signals": signals,
+        "loud": judge["loud"],
+        "course": course,
+        "incidents": incidents,
+        "loss": {},
+        "resume": {},
+    }
+    return state | {"version": 2, "judge": judge, "optimizer": None, "alert": None, "recent": {}}

@@ -99,8 +99,8 @@ def _terms(signal: Signal, steps: Sequence[StepSummary]) -> Iterator[tuple[int, 
                 yield step.index, summary.rows, values, tokens.ids if extreme else np.full(len(values), count)
             elif signal.name == "depth":
                 yield step.index, summary.rows, np.arange(len(summary.rows)), np.ones(len(summary.rows))
-            elif signal.name == "tokens":
-                yield step.index, [0], [sum(summary.signals[n].counts.sum() for n in ("norm", "first_norm"))], [1]
+            elif (pair := summary.totals.get(signal.name)) is not None:
+                yield step.index, [0], pair[:1], pair[1:] if signal.merge == "mean" else [1]
 
 
 def _keys(values: Array, ids: Array) -> Array:

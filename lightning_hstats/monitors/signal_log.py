@@ -4,9 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from torch.optim import Optimizer
 
 from lightning_hstats.alerts.builtin import BUILT_IN, FACTS, LARGEST
 from lightning_hstats.alerts.collector import Collector, StepSummary
+from lightning_hstats.alerts.resume import optimizer_facts
 from lightning_hstats.alerts.window import SignalWindow
 from lightning_hstats.errors import whole_number
 from lightning_hstats.metrics.mergeable import Mergeable
@@ -39,6 +41,9 @@ class SignalLog(Monitor):
         self._declared = BUILT_IN
         self._collector = Collector(self._declared)
         self._collected: list[StepSummary] = []  # this rank's share of the windows
+        self._optimizers: dict[int, Optimizer] = {}
+        self._saved: dict[str, Any] | None = None  # what the optimizers held at the latest save
+        self._resume_facts: dict[str, float] = {}  # for the first step after a resume
         self._windows = {
             per: SignalWindow([s for s in (*self._declared, *FACTS) if s.per == per], self.every_n_steps)
             for per in ("step", "block")
@@ -49,8 +54,16 @@ class SignalLog(Monitor):
     def observe(self, seen: Pass) -> None:
         self._collector.add_pass(seen)
 
+    def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
+        if id(optimizer) not in self._optimizers:
+            self._optimizers[id(optimizer)] = optimizer
+            if self._resume_facts and self._saved:
+                lost = self._saved["with_state"] > 0 and not optimizer_facts(self._optimizers.values())["with_state"]
+                self._resume_facts |= {"optimizer_lost": float(lost), "saved_rate": self._saved["rate"]}
+
     def end_step(self, step: Step) -> None:
-        self._collector.add_step(step, {})
+        self._collector.add_step(step, self._resume_facts)
+        self._resume_facts = {}
 
     def flush(self) -> None:
         if steps := self._collector.collect(self.context.device):
@@ -70,7 +83,17 @@ class SignalLog(Monitor):
         self.flush()
         return self.report(step) if self.context.ranks.size == 1 else []
 
+    def state_dict(self) -> dict[str, Any]:
+        if self._optimizers:
+            self._saved = optimizer_facts(self._optimizers.values())
+        return {"optimizer": self._saved}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._saved, self._resume_facts = state["optimizer"], {"resumed": 1.0}
+
     def close(self) -> None:
+        SignalLog.state_dict(self)  # which may still be asked for
+        self._optimizers = {}
         self._collector, self._collected = Collector(self._declared), []
 
     def _signals(self) -> Signals | None:

@@ -1,43 +1,58 @@
-"""`SpikeAlerts`: judges every step, and says when, where and on which token something went wrong."""
+"""`SpikeAlerts`: judges every step, and says when and where something went wrong, and what likely caused it."""
 
 import math
 import socket
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import replace
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightning_hstats.alerts import culprit
-from lightning_hstats.alerts.builtin import BUILT_IN
+from lightning_hstats.alerts.curves import from_table
 from lightning_hstats.alerts.delivery import PERSISTENT, Delivery, last_checkpoint
-from lightning_hstats.alerts.judge import KINDS, Finding, Judge, Persists
+from lightning_hstats.alerts.diagnosis import HISTORY
+from lightning_hstats.alerts.incidents import Finding, Persists
+from lightning_hstats.alerts.judge import KINDS, Judge
 from lightning_hstats.alerts.migration import from_version_1
 from lightning_hstats.alerts.notifier import Notifier
 from lightning_hstats.alerts.recent import Recent
-from lightning_hstats.errors import SetupError
+from lightning_hstats.alerts.wording import alert_of
+from lightning_hstats.errors import SetupError, warn
 from lightning_hstats.monitors.base import Context
 from lightning_hstats.monitors.signal_log import SignalLog
-from lightning_hstats.records.alerts import Alert, Incident, Signals, describe
+from lightning_hstats.records.alerts import ARMED_AT, Alert, Evidence, Incident, describe
 from lightning_hstats.records.base import Record
 from lightning_hstats.records.reading import History
 
 STATE_VERSION = 2
 
 
+class OpenIncident(NamedTuple):
+    """An incident that has not ended. It is the same on all ranks."""
+
+    onset: int  # its first unusual step
+    alert: Alert | None  # the latest that it raised, without its files; None if it began under release 0.1.0
+    persists: bool  # it has not passed by itself
+
+
 class SpikeAlerts(SignalLog):
-    """Watches each block's norms and jumps, the loss and the gradient norm, on every step.
+    """Judges each block's norms and jumps, the loss, the gradient norm and the signals of other monitors on every step.
 
     Args:
-        every_n_steps: how often the host judges the steps recorded since.
-        on_alert: called on rank 0 with each `Alert`.
-        sensitivity: divides all limits, so 2 alerts on changes half as large.
-        ignore: kinds and signals that raise no alert.
-        stop_on: the kinds that end training: "spike", "drop", "drift", "non_finite".
+        every_n_steps: How often the host judges the steps recorded since; at most 10,000.
+        on_alert: Called on rank 0 with each `Alert`.
+        sensitivity: Divides all limits on changes, so 2 alerts on changes half as large.
+        ignore: Kinds and signals that raise no alert.
+        stop_on: The kinds that end training: "spike", "drop", "drift", "non_finite", "resume".
         notify: Apprise URLs. "env:NAME" stands for the URL in that environment variable.
-        notify_on: the kinds that are sent at once, and "persistent" for any incident that does not pass by itself.
+        notify_on: The kinds that are sent at once, and "persistent" for any incident that does not pass by itself.
+
+    >>> losses = [3.0] * 200 + [3.3] * 50
+    >>> [(alert.step, alert.signal) for alert in SpikeAlerts().replay({"step": range(250), "loss": losses})]
+    [(200, 'loss')]
     """
 
     def __init__(
@@ -57,7 +72,7 @@ class SpikeAlerts(SignalLog):
         if isinstance(sensitivity, bool) or not isinstance(sensitivity, int | float) or not 0 < sensitivity < math.inf:
             raise SetupError(f"`sensitivity` must be a number above 0, but is {sensitivity!r:.60}.")
         self.on_alert, self.sensitivity = on_alert, float(sensitivity)
-        self.ignore = _choices("ignore", ignore, KINDS + tuple(signal.name for signal in BUILT_IN))
+        self.ignore = _choices("ignore", ignore, None)  # checked once the run's signals are known
         self.stop_on = _choices("stop_on", stop_on, KINDS)
         self.notify_on = _choices("notify_on", notify_on, (*KINDS, PERSISTENT))
         if both := set(self.stop_on) & set(self.ignore):
@@ -67,11 +82,39 @@ class SpikeAlerts(SignalLog):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_notifier": self._notifier}
 
-    def replay(self, run: History) -> list[Alert]:
-        """The alerts that these settings would have raised on a run from `read_run`, without their places."""
-        judge = self._new_judge()
-        found = (finding for signals in run.signals for finding in judge.judge(signals))
-        return [_alert(finding) for finding in found if isinstance(finding, Finding)]
+    def replay(self, run: History | Mapping[str, Any] | Any) -> list[Alert]:
+        """Return the alerts that these settings would have raised on a finished run. They name no batch or token.
+
+        Args:
+            run: A run from `read_run`, or a mapping or DataFrame with the columns ``step``, ``loss``, and optionally
+                ``grad_norm`` and ``lr``. It may hold only every n-th step. NaN and None are missing values.
+        """
+        stored = run.alerts if isinstance(run, History) else []
+        judge, recent, alerts = self._new_judge(), Recent(), []
+        for signals in run.signals if isinstance(run, History) else [from_table(run)]:
+            recent.add(signals)
+            for finding in judge.judge(signals):
+                if isinstance(finding, Finding):
+                    # Stored signals are merged over ranks, so only the run's own alerts know of a single rank.
+                    ranks = [a.rank for a in stored if a.cause == "rank" and abs(a.step - finding.step) <= 4]
+                    alerts.append(
+                        alert_of(finding, recent.around(finding.step, finding.raised_at, HISTORY), *ranks[:1])
+                    )
+        return alerts
+
+    @property
+    def last_healthy_step(self) -> int | None:
+        """The latest judged step that came before any open incident; the same on all ranks.
+
+        It may move back, since a lasting change or a drift is found some steps after its onset.
+        """
+        return self.judge.incidents.last_healthy
+
+    @property
+    def incident(self) -> OpenIncident | None:
+        """The incident that is open after the latest judged step, if there is one."""
+        incidents = self.judge.incidents
+        return OpenIncident(incidents.onset, self._alert, incidents.persists) if incidents.kinds else None
 
     def send_test_message(self) -> None:
         """Send a message to each URL in `notify`, and wait. Raises `SetupError` if one is not delivered."""
@@ -81,9 +124,11 @@ class SpikeAlerts(SignalLog):
 
     def start(self, context: Context) -> None:
         super().start(context)
-        self._recent, self._judge = Recent(), self._new_judge()
+        self._recent, self.judge = Recent(), self._new_judge()
+        self._alert: Alert | None = None
         self._found: list[Finding | Persists] = []
         self._count = 0
+        _choices("ignore", self.ignore, (*KINDS, *(signal.name for signal in self._declared)))
         context.may_stop |= bool(self.stop_on)
         self._delivery = Delivery(
             context.directory, context.origin, context.say, self.on_alert, self._notifier, self.notify_on
@@ -95,13 +140,15 @@ class SpikeAlerts(SignalLog):
 
     def exchange(self) -> dict[int, tuple[float, culprit.Culprit]]:
         """Judge the merged steps, and return this rank's candidate for the culprit of each finding."""
-        self._latest = self._signals()
-        self._found = self._judge.judge(self._latest) if self._latest else []
+        self._latest, self._found = self._signals(), []
+        if (signals := self._latest) is not None:
+            judged = 1 + (self.judge.age + 1 + np.arange(len(signals.steps)) >= ARMED_AT).astype(np.int8)
+            self._latest, self._found = replace(signals, judged=judged, ignored=self.ignore), self.judge.judge(signals)
         steps, declared = {step.index: step for step in self._collected}, {s.name: s for s in self._declared}
         self._collected, candidates = [], {}
         for key, finding in enumerate(self._found):
             # At an earlier onset, little had moved.
-            if isinstance(finding, Finding) and (step := steps.get(finding.raised_at)):
+            if isinstance(finding, Finding) and finding.kind != "resume" and (step := steps.get(finding.raised_at)):
                 rank, vocabulary = self.context.ranks.rank, self.context.vocabulary
                 with suppress(Exception):  # an alert without a place is still an alert
                     if own := culprit.find(finding, declared[finding.signal], step, rank, vocabulary):
@@ -119,30 +166,42 @@ class SpikeAlerts(SignalLog):
         return self._tell(elected)
 
     def report_alone(self, step: int) -> Iterable[Record]:
-        size, judge = self.context.ranks.size, self._judge
+        size, judge = self.context.ranks.size, self.judge
         self.flush()
         if size > 1:  # one rank's share is noisier than the baseline, and its gradient norm is only a part
-            self._judge = deepcopy(judge)
-            self._judge.sensitivity /= math.sqrt(size)
+            self.judge = deepcopy(judge)
+            self.judge.sensitivity /= math.sqrt(size)
         records = self._tell({key: own for key, (_, own) in self.exchange().items()}, alone=True)
-        self._judge = judge
+        self.judge = judge
         for window in self._windows.values():
             window.reset()
         return [record for record in records if size == 1 or isinstance(record, Incident)]
 
     def state_dict(self) -> dict[str, Any]:
-        judge = self._judge.state_dict()
-        return {"version": STATE_VERSION, "judge": judge, "count": self._count, "held": self._delivery.held}
+        return super().state_dict() | {
+            "version": STATE_VERSION,
+            "judge": self.judge.state_dict(),
+            "recent": self._recent.state_dict(),
+            "count": self._count,
+            "held": self._delivery.held,
+            "alert": asdict(self._alert) if self._alert and self.incident else None,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = state if "version" in state else from_version_1(state)
-        self._judge.load_state_dict(state["judge"])
+        if state["version"] > STATE_VERSION:
+            warn("The checkpoint's alert baselines are from a newer release, so they start afresh.")
+            return
+        super().load_state_dict(state)
+        self.judge.load_state_dict(state["judge"])
+        self._recent.load_state_dict(state["recent"])
         self._count, self._delivery.held = state["count"], state["held"]
+        if alert := state["alert"]:
+            self._alert = Alert(**alert | {"evidence": tuple(Evidence(**each) for each in alert["evidence"])})
 
     def close(self) -> None:
         super().close()
         self._notifier.close()
-        self._recent = Recent()
 
     def _new_judge(self) -> Judge:
         return Judge(self.sensitivity, self.ignore, always=self.stop_on)
@@ -159,37 +218,40 @@ class SpikeAlerts(SignalLog):
                 continue
             self._count += 1
             self.context.stop |= finding.kind in self.stop_on
-            blamed, around = culprits.get(key), self._recent.around(finding.step, finding.raised_at)
+            blamed = culprits.get(key)
+            alert = self._placed(finding, blamed)
+            if finding.kind != "resume":
+                self._alert = replace(alert, text=None)  # it goes into checkpoints
             if self.context.ranks.rank == 0:
-                alert = self._placed(finding, blamed, around)
-                alert = self._delivery.tell(alert, blamed.batches if blamed and alert.kind != "drift" else [])
+                batches = blamed.batches if blamed and alert.batch_idx is not None else []
+                alert = self._delivery.tell(self._with_checkpoint(alert, finding), batches)
+                around = self._recent.around(finding.step, finding.raised_at)
                 records.append(Incident(step=finding.raised_at, alert=alert, signals=around))
             elif alone:
-                self.context.say(f"HStats alert: {describe(self._placed(finding, blamed, around))}")
-        return [*records, replace(signals, alerts=self._count, judged=None, ignored=self.ignore)]
+                self.context.say(f"HStats alert: {describe(self._with_checkpoint(alert, finding))}")
+        return [*records, replace(signals, alerts=self._count)]
 
-    def _placed(self, finding: Finding, evidence: culprit.Culprit | None, around: Signals) -> Alert:
-        rates = around.per_step["learning_rate"][: np.searchsorted(around.steps, finding.step) + 1][-6:].tolist()
-        rate = rates[-1] if rates and math.isfinite(rates[-1]) else None
-        place = {**evidence.place, "rank": evidence.rank} if evidence else {}
-        if finding.kind == "drift":  # no batch is to blame
+    def _placed(self, finding: Finding, blamed: culprit.Culprit | None) -> Alert:
+        around = self._recent.around(finding.step, finding.raised_at, HISTORY)
+        alert = alert_of(finding, around, blamed.rank if blamed and blamed.alone else None)
+        place = {**blamed.place, "rank": blamed.rank} if blamed else {}
+        if finding.kind == "drift" or (blamed and not blamed.in_batch):  # no batch is to blame
             place = {name: place[name] for name in ("rank", "host") if name in place}
-        if finding.signal == "grad_norm" and self.context.ranks.size > 1:  # gradients are already merged over ranks
+        if blamed and blamed.shared and self.context.ranks.size > 1:
             place = {name: place[name] for name in ("epoch", "batch_idx") if name in place}
-        summary = culprit.summary(finding, evidence, rate / rates[0] if rate and rates[0] > 0 else 1.0)
-        checkpoint = last_checkpoint(self.context.checkpoints, finding.step)
-        if finding.lasts is not False and (finding.step - 1, checkpoint) in self.context.checkpoints:
+        return replace(alert, **place)
+
+    def _with_checkpoint(self, alert: Alert, finding: Finding) -> Alert:
+        checkpoint, summary = last_checkpoint(self.context.checkpoints, finding.step), alert.summary
+        lasting = finding.lasts is not False and alert.cause != "resume"
+        if lasting and (finding.step - 1, checkpoint) in self.context.checkpoints:
             summary += " The last checkpoint holds the weights that this step ran on, so an older one is safer."
-        return replace(_alert(finding), **place, learning_rate=rate, checkpoint=checkpoint, summary=summary)
+        return replace(alert, checkpoint=checkpoint, summary=summary)
 
 
-def _alert(finding: Finding) -> Alert:
-    names = ("step", "kind", "signal", "layer", "value", "baseline", "raised_at")
-    return Alert(**{name: getattr(finding, name) for name in names})
-
-
-def _choices(argument: str, value: str | Sequence[str] | None, allowed: Sequence[str]) -> tuple[str, ...]:
+def _choices(argument: str, value: str | Sequence[str] | None, allowed: Sequence[str] | None) -> tuple[str, ...]:
     chosen = tuple(value) if isinstance(value, list | tuple | set | frozenset) else () if value is None else (value,)
-    if not all(isinstance(item, str) and item in allowed for item in chosen):
-        raise SetupError(f"`{argument}` takes one or several of {', '.join(map(repr, allowed))}, but is {value!r:.80}.")
+    if not all(isinstance(item, str) and (allowed is None or item in allowed) for item in chosen):
+        listed = ", ".join(map(repr, allowed)) if allowed else "the kinds and the signals"
+        raise SetupError(f"`{argument}` takes one or several of {listed}, but is {value!r:.80}.")
     return chosen

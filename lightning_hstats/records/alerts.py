@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from lightning_hstats.figures import Figure
 from lightning_hstats.records import signal_figures
 from lightning_hstats.records.base import Array, Record
 from lightning_hstats.records.signals import Signal
 from lightning_hstats.records.views import Card, Choices, Snapshots
 
-ARMED_AT = 100  # steps judged before any alert but `non_finite` is raised
+ARMED_AT = 100  # from this judged step on, all rules apply; before it, only gross changes raise an alert
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +34,7 @@ class Alert:
     """One incident. A field is ``None`` where it does not apply."""
 
     step: int  # the onset
-    kind: str  # "spike", "drop", "drift" or "non_finite"
+    kind: str  # "spike", "drop", "drift", "non_finite" or "resume"
     signal: str
     layer: int | None = None  # the first block that moved
     rank: int | None = None
@@ -54,6 +56,7 @@ class Alert:
     cause: str | None = None  # None where the evidence singles out none
     evidence: tuple[Evidence, ...] = ()
     advice: str = ""  # one or two sentences
+    call: int | None = None  # which call of that block within a pass, from 0, in a model that loops
 
     def __str__(self) -> str:
         return describe(self)
@@ -79,7 +82,14 @@ class Signals(Record):
     depths: Array | None = None  # [steps, layers]: how many blocks ran before each; None where that is its column
 
     def scalars(self) -> dict[str, float]:
-        return {"hstats_alerts/count": self.alerts}
+        values: dict[str, float] = (
+            {"hstats_alerts/count": self.alerts} if self.judged is None or self.judged.any() else {}
+        )
+        measured = self.per_layer | {name: each[:, None] for name, each in self.per_step.items()}
+        for signal in self.declared:
+            if signal.scalar_tag and (rows := [row for row in measured[signal.name] if not np.isnan(row).all()]):
+                values[signal.scalar_tag] = float((np.nanmin if signal.bad == "low" else np.nanmax)(rows[-1]))
+        return values
 
     def slimmed(self) -> "Signals":
         return self
@@ -148,7 +158,7 @@ def describe(alert: Alert, *, text: bool = True) -> str:
     It holds no control character but the line ends. It is not escaped for Markdown or HTML: show it verbatim.
     """
     first = headline(alert)
-    if alert.value is not None and alert.kind != "non_finite":
+    if alert.value is not None and alert.kind not in ("non_finite", "resume"):
         first += f" is {alert.value:.4g}" + ("" if alert.baseline is None else f", against {alert.baseline:.4g} before")
     places = place(alert) | {
         "token id": alert.token_id if text else None,
@@ -157,6 +167,11 @@ def describe(alert: Alert, *, text: bool = True) -> str:
     lines = [
         first,
         alert.summary,
+        f"likely cause: {alert.cause}"
+        if alert.cause
+        else "likely cause: the evidence singles out none" * bool(alert.advice),
+        f"evidence: {'; '.join(map(str, alert.evidence))}" if alert.evidence else "",
+        f"advice: {alert.advice}" if alert.advice else "",
         ", ".join(f"{name} {value}" for name, value in places.items() if value is not None),
         "text: {}⟦{}⟧{}".format(*alert.text) if text and alert.text else "",
         f"batch saved in {alert.batch_file}" if alert.batch_file else "",

@@ -5,7 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lightning_hstats.alerts.judge import Finding, Judge, Persists
+from lightning_hstats import Signal
+from lightning_hstats.alerts.builtin import BUILT_IN
+from lightning_hstats.alerts.incidents import Finding, Persists
+from lightning_hstats.alerts.judge import Judge
 from lightning_hstats.records.alerts import Signals
 
 LAYERED = ("norm", "jump", "norm_max", "jump_max", "first_norm")
@@ -24,7 +27,6 @@ def healthy(steps=600, seed=0):
         "learning_rate": np.minimum(at + 1, 50) * 1e-5,
         "tokens": np.full(steps, 1024.0),
         "loss_scaled": np.zeros(steps),
-        "same_layers": np.full(steps, np.nan),
     }
     ids = random.integers(1000, size=(steps, 3, 4))
     return Signals(step=steps - 1, steps=at, per_layer=per_layer, per_step=per_step, largest_ids=ids)
@@ -60,9 +62,87 @@ def test_a_small_change_in_one_block_alerts_only_if_it_lasts():
     assert alerts(scale(healthy(), slice(200, None), 1.08, 2)) == [(200, "spike", "norm", 2)]
 
 
-def test_rules_are_armed_at_step_100():
+def test_only_gross_changes_alert_before_step_100():
     assert alerts(scale(healthy(), 99, 3)) == [(99, "spike", "norm", 0)]
     assert alerts(scale(healthy(), 60, 3)) == []
+
+
+@pytest.mark.parametrize(("step", "factor"), [(3, 1000), (10, 100), (60, 1000), (60, 10), (30, 0.01)])
+def test_a_gross_change_alerts_from_the_first_steps(step, factor):
+    ((onset, _, signal, block),) = alerts(scale(healthy(), slice(step, None), factor, 2))
+    assert (onset, signal, block) == (step, "norm", 2)
+
+
+@pytest.mark.parametrize(("power", "expected"), [(1, []), (3, [(0, "drift", "norm", 0)])])
+def test_norms_that_explode_smoothly_in_the_first_steps_alert(power, expected):
+    assert alerts(scale(healthy(90), slice(None), np.arange(1, 91)[:, None] ** power)) == expected
+
+
+@pytest.mark.parametrize("later", [123, 135, 190])
+@pytest.mark.parametrize("block", [1, 2])
+def test_a_worse_incident_during_another_raises_its_own_alert(later, block):
+    signals = scale(scale(healthy(), slice(120, None), 2, 1), slice(later, None), 1000, block)
+    assert alerts(signals) == [(120, "spike", "norm", 1), (later, "spike", "norm", block)]
+
+
+def test_an_event_that_builds_up_is_one_alert():
+    assert len(alerts(scale(healthy(), slice(200, None), np.minimum(np.arange(2, 402), 30)[:, None] ** 2))) == 1
+
+
+def test_the_last_healthy_step_stays_before_an_open_incident():
+    signals, judge = scale(healthy(), slice(200, None), 1.08, 2), Judge()
+    states = []
+    for span in (slice(202), slice(202, 230), slice(230, 400)):
+        judge.judge(cut(signals, span))
+        states.append((judge.incidents.last_healthy, bool(judge.incidents.kinds), judge.incidents.persists))
+    assert states == [(201, False, False), (199, True, True), (399, False, False)]
+
+
+def with_signal(signals, signal, values):
+    part = "per_layer" if signal.per == "block" else "per_step"
+    return replace(signals, declared=(signal, *BUILT_IN), **{part: getattr(signals, part) | {signal.name: values}})
+
+
+@pytest.mark.parametrize("period", [1, 10, 50])
+@pytest.mark.parametrize(
+    ("bad", "shift", "kinds"),
+    [("high", 5, ["spike"]), ("high", -5, []), ("low", -5, ["drop"]), ("either", 5, ["spike"]), (None, 5, [])],
+)
+def test_a_declared_signal_that_shifts_alerts_once_in_its_bad_direction(period, bad, shift, kinds):
+    values = np.random.default_rng(0).normal(0, 0.05, (2000, 4))
+    values[1000:, 2:] += shift
+    values[np.arange(2000) % period > 0] = np.nan
+    signals = with_signal(healthy(2000), Signal("mine", per="block", bad=bad, scale="linear", least_change=1), values)
+    assert alerts(signals) == [(1000, kind, "mine", 2) for kind in kinds]
+    assert alerts(signals, ignore=["mine"]) == []
+
+
+@pytest.mark.parametrize(("start", "end", "count"), [(10, 5000, 1), (10, 900, 0), (4000, 5000, 0)])
+def test_a_limit_alerts_once_unless_the_run_began_beyond_it(start, end, count):
+    values = np.geomspace(start, end, 600)
+    found = alerts(with_signal(healthy(), Signal("mine", limit=1000), values))
+    assert found == [((values <= 1000).sum(), "drift", "mine", None)] * count
+
+
+def test_baselines_stay_with_their_signal_when_another_is_added():
+    signals, judge = scale(healthy(), 205, 1.5, 2), Judge()
+    judge.judge(cut(signals, slice(200)))
+    state, judge = judge.state_dict(), Judge()
+    judge.load_state_dict(state)
+    more = with_signal(signals, Signal("mine", per="block"), np.full((600, 4), 1e6))
+    assert [(f.step, f.signal, f.layer) for f in judge.judge(cut(more, slice(200, None)))] == [(205, "norm", 2)]
+
+
+@pytest.mark.parametrize("share", [0.005, 0.1, 0.5])
+@pytest.mark.parametrize("factor", [1, 300])
+def test_a_skipped_block_raises_nothing_and_hides_nothing(share, factor):
+    signals, skipped = healthy(), np.random.default_rng(1).random(600) < share
+    scale(scale(signals, skipped, 0.5, 2), slice(300, None), factor, 2)
+    depths = np.arange(4.0) - skipped[:, None] * np.array([0, np.nan, 1, 1])
+    depths[~skipped] = np.arange(4)
+    for values in signals.per_layer.values():
+        values[skipped, 1] = np.nan
+    assert alerts(replace(signals, depths=depths)) == [(300, "spike", "norm", 2)] * (factor > 1)
 
 
 def test_a_loss_alone_can_spike():
@@ -139,7 +219,7 @@ def test_loud_tokens_that_recur_under_any_id_raise_nothing():
 
 def test_a_short_last_batch_may_be_noisier():
     signals = healthy()
-    signals.per_step["loss"][300] *= 1.5
+    signals.per_step["loss"][300] *= 1.8
     assert alerts(signals) == [(300, "spike", "loss", None)]
     signals.per_step["tokens"][300] /= 16
     assert alerts(signals) == []

@@ -1,0 +1,75 @@
+"""A rise of the loss that lasts: the median of the latest steps against the level before them.
+
+A median ignores single hard batches, so the limit can be a few percent where the run is smooth enough.
+"""
+
+import math
+from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import median
+from typing import NamedTuple
+
+
+class _Span(NamedTuple):
+    steps: int  # that the median covers
+    values: int  # that it covers at least, in a log of every n-th step
+    sigmas: float  # of the noise from one step to the next
+    least: float
+
+
+_SPANS = (_Span(8, 2, 6.0, math.log(1.04)), _Span(20, 3, 4.25, math.log(1.025)))  # a smaller rise must last longer
+_LEVEL_STEPS, _LEVEL_VALUES, _GAP_STEPS = 40, 6, 4  # the level's span, and its distance from the latest steps
+_NOISE_VALUES, _LEAST_VALUES = 128, 12
+_WANDER_SIGMAS, _WANDER_VALUES = 6.0, 1000  # medians of a loss that moves in waves differ more than its noise explains
+_KEPT = _NOISE_VALUES + _SPANS[-1].steps
+
+
+class Rise(NamedTuple):
+    """A lasting rise, on the loss's scale."""
+
+    onset: int
+    value: float
+    level: float
+
+
+@dataclass
+class LossRise:
+    """Holds the latest losses, on their scale."""
+
+    steps: list[int] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)
+    noise: float = math.inf
+    wander: list[float] = field(default_factory=lambda: [0.0] * len(_SPANS))  # mean square of the rises, by span
+    count: int = 0
+
+    def add(self, step: int, value: float, tolerance: float) -> Rise | None:
+        """Take in a finite loss, and return the rise that it completes. ``tolerance`` multiplies the limits."""
+        steps, values = self.steps, self.values
+        steps.append(step)
+        values.append(value)
+        del steps[:-_KEPT], values[:-_KEPT]
+        self.count += 1
+        spacing = max(1.0, (step - steps[0]) / max(1, len(steps) - 1))
+        lengths = [max(span.values, round(span.steps / spacing)) for span in _SPANS]
+        if len(values) < _LEAST_VALUES + lengths[0]:
+            return None
+        if self.count % 8 == 0 or self.noise == math.inf:
+            earlier = values[: max(_LEAST_VALUES, len(values) - lengths[-1])]
+            # For normal noise, the median distance between neighbours is 0.954 standard deviations.
+            self.noise = median(abs(b - a) for a, b in pairwise(earlier)) / 0.954
+        gap, level_length = round(_GAP_STEPS / spacing), max(_LEVEL_VALUES, round(_LEVEL_STEPS / spacing))
+        found = None
+        for index, (span, length) in enumerate(zip(_SPANS, lengths, strict=True)):
+            if len(before := values[-length - gap - level_length : -length - gap]) < _LEVEL_VALUES:
+                continue
+            level, latest = median(before), sorted(values[-length:])[(length - 1) // 2]
+            limit = max(span.least, span.sigmas * self.noise, _WANDER_SIGMAS * math.sqrt(self.wander[index]))
+            # Only rises count, since a loss that falls lies below its level. They are half of all values.
+            square = 2 * min(max(latest - level, 0.0), limit / 2) ** 2
+            self.wander[index] += (square - self.wander[index]) / min(self.count + _NOISE_VALUES, _WANDER_VALUES)
+            if found is None and latest - level > limit * tolerance:
+                first = next(
+                    i for i in range(-length, 0) if min(values[i], values[i + 1]) > (level + latest) / 2 or i == -2
+                )
+                found = Rise(steps[first], latest, level)
+        return found

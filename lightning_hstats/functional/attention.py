@@ -1,0 +1,62 @@
+"""How sharp attention is: its largest logit, and the entropy of each head."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+_CHUNK = 2**22  # logits at a time
+_MASKED = -1e30  # a query whose logits all lie below this sees no key
+
+
+def sharpness(chunks: Iterable[Tensor], query_mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the largest logit, and the lowest mean entropy of a head in nats, over the queries that count.
+
+    Args:
+        chunks: ``[batch, heads, some queries, keys]`` logits after scaling and masking, in the order of the queries.
+        query_mask: ``[batch, queries]``, true where a query counts.
+
+    >>> [round(float(each), 3) for each in sharpness([torch.full((1, 2, 3, 4), 5.0)], torch.ones(1, 3, dtype=bool))]
+    [5.0, 1.386]
+    """
+    tops, entropies = [], []
+    for logits in chunks:
+        top = logits.amax(-1, keepdim=True).float()
+        shifted = (logits - top).clamp_min_(-80)  # so that a masked key adds no inf × 0
+        weights = shifted.exp()
+        total = weights.sum(-1)
+        tops.append(top[..., 0])
+        entropies.append(total.log() - weights.mul_(shifted).sum(-1) / total)
+    top, entropy = torch.cat(tops, 2), torch.cat(entropies, 2)
+    counts = query_mask[:, None] & ~(top < _MASKED)
+    by_head = entropy.where(counts, 0).sum((0, 2)) / counts.sum((0, 2))
+    return top.where(counts, -math.inf).max(), by_head.min()
+
+
+def in_chunks(logits: Tensor) -> tuple[Tensor, ...]:
+    """Split ``[batch, heads, queries, keys]`` logits along the queries, to bound the memory that they need."""
+    return torch.split(logits, max(1, _CHUNK // logits[:, :, 0].numel()), 2)
+
+
+def sdpa_logits(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Iterator[Tensor]:
+    """Yield in chunks the logits that `scaled_dot_product_attention` takes the softmax of.
+
+    Args:
+        query: ``[batch, heads, queries, width]``.
+        key: ``[batch, heads or fewer, keys, width]``.
+        mask: Broadcasts to the logits. True where a key is seen, or added to the logits.
+        causal: A query sees the keys up to its own index.
+        scale: Multiplies the products; by default one over the root of the width.
+    """
+    batch, heads, queries, width = query.shape
+    keys = key.float().repeat_interleave(heads // key.shape[1], 1).mT
+    places = torch.arange(max(queries, key.shape[2]), device=query.device)
+    size = max(1, _CHUNK // (batch * heads * key.shape[2]))
+    for start in range(0, queries, size):
+        rows = slice(start, min(queries, start + size))
+        logits = (query[:, :, rows].float() * (width**-0.5 if scale is None else scale)) @ keys
+        if mask is not None:
+            part = mask.expand(batch, heads, queries, key.shape[2])[:, :, rows]
+            logits = logits.masked_fill_(~part, -math.inf) if mask.dtype == torch.bool else logits.add_(part)
+        yield logits.masked_fill_(places[: key.shape[2]] > places[rows, None], -math.inf) if causal else logits
