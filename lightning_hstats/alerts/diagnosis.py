@@ -32,6 +32,8 @@ class _Case:
         self.sudden = finding.kind != "drift"
         self._series = signals.per_layer | {name: values[:, None] for name, values in signals.per_step.items()}
         self._per_layer = signals.per_layer.keys()
+        earlier, _ = self.values(finding.signal, -np.inf, self.onset - 1)
+        self.since = int(earlier[-1]) + 1 if len(earlier) else self.onset  # a periodic signal shows a change late
 
     def values(self, name: str, first: float, last: float) -> tuple[Array, Array]:
         """Return the steps from ``first`` to ``last`` on which a signal is finite somewhere, and its values on them."""
@@ -88,7 +90,7 @@ def _one_rank(case: _Case) -> list[Evidence] | None:
 
 
 def _rate_jump(case: _Case) -> list[Evidence] | None:
-    steps, rates = case.values("learning_rate", case.onset - 12, case.end)
+    steps, rates = case.values("learning_rate", case.since - 12, case.end)
     if len(steps) < 2:
         return None
     # A warm-up doubles the rate on its second step.
@@ -108,10 +110,14 @@ def _collapsed_router(case: _Case) -> list[Evidence] | None:
 
 def _changed_weights(case: _Case) -> list[Evidence] | None:
     """A norm of weights has changed by more than all the updates since its last value add up to."""
-    for name in ("weight_norm", "outer_weight_norm") if case.sudden else ():
-        steps, norms = case.values(name, case.onset - 12, case.end + 5)
+    if case.finding.signal in ("max_logit", "min_entropy"):  # it is the attention, unless the states have jumped too
+        _, norms = case.values("norm", case.since - 1, case.end)
+        if not (norms[1:] > 3 * norms[:-1]).any():
+            return None
+    for name in ("weight_norm", "outer_weight_norm") if case.sudden or case.finding.past_limit else ():
+        steps, norms = case.values(name, case.since - 12, case.end + 5)
         changes = np.abs(norms[1:] / norms[:-1] - 1)
-        for index in np.flatnonzero(steps[1:] >= case.onset - 5):
+        for index in np.flatnonzero(steps[1:] >= case.since - 5):
             _, updates = case.values("update_ratio", steps[index] + 1, steps[index + 1])
             explained = np.nanmax(updates, axis=1).sum() if len(updates) else 0.0
             if (changes[index] > max(0.03, 2 * explained)).any():

@@ -67,7 +67,7 @@ class Incidents:
         self.drifting |= finding.kind == "drift"
         self.calm = 0
         self.unusual += PERSISTS_AFTER if finding.kind == "drift" or finding.lasts else 1
-        new = not self.kinds or finding.past_limit or self._is_worse(finding)
+        new = not self.kinds or finding.past_limit or finding.kind == "resume" or self._is_worse(finding)
         new |= finding.kind in always and finding.kind not in self.kinds
         if raised := new and finding.kind not in ignore:
             self.onset = min(self.onset, finding.step) if self.kinds else finding.step

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Iterator
-from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -26,7 +25,6 @@ _LONGEST_RUN_UP = 4  # steps
 _MOVED = 0.6  # of its limit: enough for an earlier block to count as the first that moved
 _EARLY_GROWTH = math.log(5000)  # of a norm within the first steps; healthy warm-ups stay below a thousandfold
 _EARLY_TOLERANCE = 3  # multiplies the limits of a lasting rise of the loss within the first steps
-_RESUME_STEPS = 4  # in which a change is blamed on the resume
 _LONGEST_WAIT = 1000  # steps for which an incident stays open until a periodic signal is measured again
 _FACTS = ("learning_rate", *(signal.name for signal in FACTS if signal.per == "step"))
 
@@ -89,7 +87,7 @@ class Judge:
         return {
             "course": asdict(self._course),
             "incidents": asdict(self.incidents),
-            "loss": asdict(self._loss_rise),
+            "loss": self._loss_rise.state_dict(),
             "resume": asdict(self._resume),
             "layers": self._columns.layers,
             "declared": [asdict(signal) for signal in self._columns.declared],
@@ -101,7 +99,7 @@ class Judge:
         """Undo `state_dict`. A signal that the run no longer has is dropped, and a new one starts afresh."""
         self._resize(Columns([Signal(**each) for each in state["declared"]], state["layers"]), state["signals"])
         self._course, self.incidents = _Course(**state["course"]), Incidents(**state["incidents"])
-        self._loss_rise, self._resume = LossRise(**deepcopy(state["loss"])), ResumeCheck(**state["resume"])
+        self._loss_rise, self._resume = LossRise.restored(state["loss"]), ResumeCheck(**state["resume"])
         self._loud.heights = dict(state["loud"])
 
     def _arrays(self) -> dict[str, Array]:
@@ -126,12 +124,12 @@ class Judge:
         steps = 1 if course.step is None else max(1, step - course.step)  # more than one in a thinned log
         course.age, course.step = course.age + steps, step
         if (broken := self._resume.add(step, facts)) and not {"resume", broken.signal} & set(self._ignore):
-            yield broken
+            harmless = broken.signal == "data_position"  # otherwise, what the next steps show is the same incident
+            yield from [broken] if harmless else self.incidents.add(replace(broken, size=3), (), ())
         finding = self._non_finite(step, row, facts) or self._examine(step, row, ids, facts)
         self._unusual = finding is not None
         if finding is not None:
-            since = math.inf if self._resume.resumed_at is None else finding.step - self._resume.resumed_at
-            finding = replace(finding, after_resume=-_LONGEST_RUN_UP <= since < _RESUME_STEPS)
+            finding = replace(finding, after_resume=self._resume.explains(finding))
             yield from self.incidents.add(finding, self._ignore, self._always)
         elif not (baseline.beyond & (step - baseline.when[-1] < _LONGEST_WAIT)).any():
             self.incidents.add_usual(step, steps)
@@ -246,9 +244,8 @@ class Judge:
         if not new.any():
             return None
         column = int(np.where(new, sign * (row - limit), -1).argmax())
-        onset = int(np.nan_to_num(baseline.when[-2, column], nan=step - 1)) + 1
         before = np.where(np.isnan(baseline.previous[-2]), baseline.first, baseline.previous[-2])
-        return replace(self._finding(onset, step, column, row, before), kind="drift", past_limit=True)
+        return replace(self._finding(step, step, column, row, before), kind="drift", past_limit=True)
 
     def _early_growth(self, step: int, row: Array) -> Finding | None:
         over = np.zeros(len(row), bool)

@@ -4,10 +4,11 @@ A median ignores single hard batches, so the limit can be a few percent where th
 """
 
 import math
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class _Span(NamedTuple):
@@ -41,6 +42,19 @@ class LossRise:
     noise: float = math.inf
     wander: list[float] = field(default_factory=lambda: [0.0] * len(_SPANS))  # mean square of the rises, by span
     count: int = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state, which has the same size at every step."""
+        spare = [math.nan] * (_KEPT - len(self.values))
+        return asdict(self) | {"steps": [*map(float, self.steps), *spare], "values": self.values + spare}
+
+    @classmethod
+    def restored(cls, state: dict[str, Any]) -> "LossRise":
+        """Undo `state_dict`. An empty state starts afresh."""
+        made = cls(**deepcopy(state))
+        made.steps = [int(step) for step in made.steps if not math.isnan(step)]
+        made.values = made.values[: len(made.steps)]
+        return made
 
     def add(self, step: int, value: float, tolerance: float) -> Rise | None:
         """Take in a finite loss, and return the rise that it completes. ``tolerance`` multiplies the limits."""

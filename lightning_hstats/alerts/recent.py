@@ -11,7 +11,7 @@ import torch
 from lightning_hstats.records.alerts import Signals
 from lightning_hstats.records.base import Array
 
-_KEPT, _SAVED, _BEFORE, _AFTER = 400, 100, 60, 25  # steps
+_KEPT, _SAVED, _BEFORE, _AFTER = 400, 25, 60, 25  # steps
 
 
 class Recent:
@@ -49,17 +49,24 @@ class Recent:
         if not self._windows:
             return {}
         last = self._windows[-1].step
-        signals = self.around(last, last, _SAVED)
-        parts = {"per_layer": signals.per_layer, "per_step": signals.per_step}
-        saved = {part: {name: torch.tensor(array) for name, array in arrays.items()} for part, arrays in parts.items()}
-        return {"steps": signals.steps.tolist(), **saved}
+        signals = self.around(last, last, _SAVED - 1)
+        # One small tensor, of the same size at every step.
+        table = np.column_stack([*signals.per_step.values(), *signals.per_layer.values()]).astype(np.float32)
+        return {
+            "steps": signals.steps.tolist(),
+            "per_step": list(signals.per_step),
+            "per_layer": list(signals.per_layer),
+            "table": torch.from_numpy(np.pad(table, ((0, max(0, _SAVED - len(table))), (0, 0)))),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Undo `state_dict`."""
         self._windows.clear()
         if state:
-            per_layer, per_step = ({n: t.cpu().numpy() for n, t in state[p].items()} for p in ("per_layer", "per_step"))
-            steps = np.array(state["steps"])
+            steps, count = np.array(state["steps"]), len(state["per_step"])
+            table = state["table"].cpu().numpy()[: len(steps)]
+            per_step = dict(zip(state["per_step"], table[:, :count].T, strict=True))
+            per_layer = dict(zip(state["per_layer"], np.hsplit(table[:, count:], len(state["per_layer"])), strict=True))
             self.add(Signals(step=int(steps[-1]), steps=steps, per_layer=per_layer, per_step=per_step))
 
 

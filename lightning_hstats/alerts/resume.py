@@ -13,6 +13,7 @@ from lightning_hstats.records.alerts import Evidence
 
 _RATE_STEPS = 3  # a scheduler that was not restored overwrites the restored rate only after its first step
 _RATE_TOLERANCE = 0.15
+_SEEN_LATE, _AFTERMATH = 4, 10  # steps by which an onset may be misdated; in which a lost state does its harm
 
 
 def optimizer_facts(optimizers: Iterable[Optimizer]) -> dict[str, Any]:
@@ -37,6 +38,13 @@ class ResumeCheck:
     epoch: float = math.nan
     openings: list[tuple[int, float]] = field(default_factory=list)  # first steps of the run and the epoch; checksums
     period: int = 0  # steps after which the run's first batches came again
+
+    def explains(self, finding: Finding) -> bool:
+        """Return whether a change began with the latest resume, or soon after one that has lost something."""
+        if self.resumed_at is None:
+            return False
+        late = _AFTERMATH if self.told else _SEEN_LATE if finding.lasts or "weight_norm" in finding.signal else 0
+        return self.resumed_at - _SEEN_LATE <= finding.step <= self.resumed_at + late
 
     def add(self, step: int, facts: Mapping[str, float]) -> Finding | None:
         """Take in a step, and return what did not go on as it should have."""

@@ -49,7 +49,8 @@ class Baseline:
         linear = columns.each(lambda signal: signal.scale == "linear")
         self._gross = np.where(linear, GROSS_LINEAR * self.least, np.maximum(self.least, GROSS))
         # Tokens with huge states are healthy if they recur, and the first steps are needed to meet them.
-        self._gross_early = np.where(columns.each(lambda signal: signal in LARGEST), np.inf, self._gross)
+        largest = columns.each(lambda signal: signal in LARGEST)
+        self._gross_early = np.where(largest, np.inf, np.maximum(self._gross, 2 * self.least))
         self._per_step = columns.layer < 0
 
     def move(self, step: int, depth: Array) -> None:

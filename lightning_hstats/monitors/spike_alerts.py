@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import asdict, replace
+from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,7 +73,8 @@ class SpikeAlerts(SignalLog):
         if isinstance(sensitivity, bool) or not isinstance(sensitivity, int | float) or not 0 < sensitivity < math.inf:
             raise SetupError(f"`sensitivity` must be a number above 0, but is {sensitivity!r:.60}.")
         self.on_alert, self.sensitivity = on_alert, float(sensitivity)
-        self.ignore = _choices("ignore", ignore, None)  # checked once the run's signals are known
+        self.ignore = _choices("ignore", ignore, None)  # checked in full once the run's signals are known
+        _choices("ignore", [each for each in self.ignore if get_close_matches(each.lower(), KINDS, cutoff=0.88)], KINDS)
         self.stop_on = _choices("stop_on", stop_on, KINDS)
         self.notify_on = _choices("notify_on", notify_on, (*KINDS, PERSISTENT))
         if both := set(self.stop_on) & set(self.ignore):

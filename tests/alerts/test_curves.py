@@ -44,7 +44,7 @@ def test_the_limit_follows_the_runs_own_noise(noise, count):
 @pytest.mark.parametrize("every", [1, 10])
 def test_single_hard_batches_raise_nothing(noise, factor, every):
     loss = curve(noise)
-    loss[[399, 899, 1299]] = loss[390:399].mean() * factor
+    loss[[399, 899, 1299]] = curve(0)[[399, 899, 1299]] * factor
     assert raised({"step": STEPS[every - 1 :: every], "loss": loss[every - 1 :: every]}) == []
 
 
