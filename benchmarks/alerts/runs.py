@@ -112,6 +112,8 @@ class Run:
             self.scenario, RATE
         )
         warmup = {"short_warmup": 10, "long_warmup": 600, "divergence": 700}.get(self.scenario, 50)
+        if (self.scenario, self.model) == ("divergence", "gpt_qk_norm"):  # it is still stable at 0.3
+            peak *= 10
         if self.scenario == "hot_start":
             return 0.3
         if self.scenario == "resume_rate" and step >= self.onset:  # the schedule starts again

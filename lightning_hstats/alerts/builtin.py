@@ -28,7 +28,7 @@ FACTS = (
     Signal("loss_scaled", merge="max", bad=None),
     Signal("depth", per="block", bad=None),  # how many blocks ran before this one in its pass
     Signal("epoch", merge="max", bad=None),
-    Signal("batch_idx", merge="min", bad=None),
+    Signal("mid_epoch", merge="min", bad=None),  # 1 unless the step holds an epoch's first batch
     Signal("checksum", merge="sum", bad=None),  # of the step's tokens, however its rows are dealt to ranks
     # On the first step after a resume:
     Signal("resumed", merge="max", bad=None),

@@ -92,7 +92,7 @@ class Collector:
         values = {name: v.detach().clone() if isinstance(v, Tensor) else v for name, v in given.items()}
         values |= {"loss": step.loss, "grad_norm": step.grad_square, "loss_scaled": float(step.loss_scaled)}
         if self._open:
-            values |= {"epoch": self._open[0].epoch, "batch_idx": self._open[0].batch_idx}
+            values |= {"epoch": self._open[0].epoch, "mid_epoch": float(bool(self._open[0].batch_idx))}
         self._waiting.append(StepSummary(step.index, self._open, {k: v for k, v in values.items() if v is not None}))
         self._open = []
 

@@ -21,11 +21,9 @@ class Columns:
         self.layer = np.array([-1] * len(per_step) + [layer for layer in range(layers) for _ in per_block], int)
         self.of = {signal.name: slice(i, i + 1) for i, signal in enumerate(per_step)}  #: the columns of each signal
         self.of |= {s.name: slice(len(per_step) + i, None, len(per_block)) for i, s in enumerate(per_block)}
-        #: Of each column, +1 or -1 for the way that is bad, and `Signal.limit` on its scale; None if none has one.
-        self.limits: tuple[Array, Array] | None = None
-        if any(signal.limit is not None for signal in self.signals):
-            limit = self.each(lambda s: np.nan if s.limit is None else float(s.scaled(np.array(s.limit))))
-            self.limits = self.each(lambda signal: -1 if signal.bad == "low" else 1), limit
+        self.sign = self.each(lambda signal: -1 if signal.bad == "low" else 1)
+        self.limit = self.each(lambda s: np.nan if s.limit is None else float(s.scaled(np.array(s.limit))))  #: scaled
+        self.has_limits = any(signal.limit is not None for signal in self.signals)
 
     def named(self, column: int) -> tuple[str, int | None]:
         """Return a column's signal and layer."""

@@ -13,7 +13,7 @@ from lightning_hstats.records.base import Array
 HISTORY = 300  # steps before the onset that are looked at
 _LEVEL_STEPS = 25  # before the onset, which give a signal's usual value
 _LARGE_LOGIT, _HUGE_LOGIT = 100, 1000  # where QK-clip acts, and where training is known to degrade
-_LARGE_UPDATE, _HUGE_UPDATE = 0.01, 0.1  # of a block's weights, in one step
+_LARGE_UPDATE, _HUGE_UPDATE = 0.02, 0.04  # of a block's weights, in one step
 
 
 class Diagnosis(NamedTuple):
@@ -63,9 +63,13 @@ class _Case:
         return [] if usual is None or not len(values) else [self.evidence(name, usual, values[0], values[0] / usual)]
 
     def growth(self, name: str, *, low: bool = False) -> list[Evidence]:
-        """Return the change of a periodic signal from its first value in the case to its latest."""
+        """Return the change of a periodic signal from its best value to its latest."""
         _, values = self.values(name, -np.inf, np.inf)
-        return [self.evidence(name, values[0], values[-1], -values[-1] if low else None)] if len(values) else []
+        if not len(values):
+            return []
+        return [
+            self.evidence(name, (np.fmax if low else np.fmin).reduce(values), values[-1], -values[-1] if low else None)
+        ]
 
 
 def diagnose(finding: Finding, signals: Signals, *, alone: bool = False) -> Diagnosis:
@@ -102,7 +106,7 @@ def _rate_jump(case: _Case) -> list[Evidence] | None:
 
 def _collapsed_router(case: _Case) -> list[Evidence] | None:
     idle = case.growth("idle_experts")
-    collapsed = idle and (idle[0].after or 0) >= max(0.45, (idle[0].before or 0) + 0.25)
+    collapsed = idle and (idle[0].after or 0) >= max(0.5, (idle[0].before or 0) + 0.25)
     return (
         [*case.growth("max_load"), *idle] if collapsed or case.finding.signal in ("max_load", "idle_experts") else None
     )
@@ -186,19 +190,19 @@ def _one_block(case: _Case) -> list[Evidence] | None:
 
 
 def _high_rate(case: _Case) -> list[Evidence] | None:
-    """The updates are huge, or they are large and the rate has been climbing."""
+    """A change has built up under updates that are huge, or large under a rate that has been climbing."""
     _, rates = case.values("learning_rate", -np.inf, case.end)
-    _, updates = case.values("update_ratio", case.end - 8, case.end)
-    if not len(rates) or not len(updates):
+    _, updates = case.values("update_ratio", -np.inf, case.end)
+    if not len(rates) or not len(updates) or (case.sudden and case.finding.size > 3 and len(rates) > 10):
         return None
-    update = np.median(np.nanmax(updates, axis=1))
-    lowest = rates[min(len(rates) - 1, 50) :].min(0) if len(rates) > 100 else rates[0]
-    climbing = rates[-1, 0] >= max(1.5 * lowest[0], 0.9 * rates.max()) and case.end - case.steps[0] >= 100
-    if update < (_LARGE_UPDATE if climbing else _HUGE_UPDATE):
+    climbing = rates[-1, 0] >= max(1.5 * rates[-100:].min(), 0.9 * rates.max())
+    if np.median(np.nanmax(updates[-8:], axis=1)) < (_LARGE_UPDATE if climbing else _HUGE_UPDATE):
         return None
-    _, all_updates = case.values("update_ratio", -np.inf, case.end)
-    least = np.fmin.reduce(all_updates[min(len(all_updates) - 1, 50) :]) if climbing else updates[0] * np.nan
-    return [case.evidence("learning_rate", lowest, rates[-1]), case.evidence("update_ratio", least, updates[-1])]
+    earlier = max(0, len(updates) - 100)
+    return [
+        case.evidence("learning_rate", rates[-100:][0], rates[-1]),
+        case.evidence("update_ratio", updates[earlier], updates[-1]),
+    ]
 
 
 # What happened on one step is surer evidence than what has built up.

@@ -231,12 +231,12 @@ class Judge:
 
     def _past_limit(self, step: int, row: Array) -> Finding | None:
         """Return a finding when a signal passes its `Signal.limit`, and none again until it has come well back."""
-        if (limits := self._columns.limits) is None:
+        if not self._columns.has_limits:
             return None
-        baseline, (sign, limit) = self._baseline, limits
+        baseline, sign, limit = self._baseline, self._columns.sign, self._columns.limit
         least = np.where(np.isfinite(each := baseline.least.min(0)), each, 0)
         # A pretrained model may start beyond the limit, and be healthy there.
-        past = (sign * (row - limit) > 0) & (sign * (row - baseline.first) > least) & self._heeded
+        past = (sign * (row - limit) > 0) & (sign * (row - baseline.best) > least) & self._heeded
         new = past & ~baseline.past_limit
         for name in {self._columns.signals[column].name for column in np.flatnonzero(new)}:
             new[self._columns.of[name]] &= not baseline.past_limit[self._columns.of[name]].any()
@@ -244,17 +244,17 @@ class Judge:
         if not new.any():
             return None
         column = int(np.where(new, sign * (row - limit), -1).argmax())
-        before = np.where(np.isnan(baseline.previous[-2]), baseline.first, baseline.previous[-2])
+        before = baseline.previous[-2]  # the last row is this step
         return replace(self._finding(step, step, column, row, before), kind="drift", past_limit=True)
 
     def _early_growth(self, step: int, row: Array) -> Finding | None:
         over = np.zeros(len(row), bool)
         over[self._columns.of["norm"]] = True
-        over &= ((row - self._baseline.first) * self.sensitivity > _EARLY_GROWTH) & self._heeded
+        over &= ((row - self._baseline.best) * self.sensitivity > _EARLY_GROWTH) & self._heeded
         if not over.any():
             return None
         onset = step - self._course.age + 1
-        return replace(self._finding(onset, step, self._first(over), row, self._baseline.first), kind="drift")
+        return replace(self._finding(onset, step, self._first(over), row, self._baseline.best), kind="drift")
 
     def _drift(self, step: int, share: float) -> Finding | None:
         trend, baseline = self._trend, self._baseline

@@ -49,7 +49,7 @@ class ResumeCheck:
     def add(self, step: int, facts: Mapping[str, float]) -> Finding | None:
         """Take in a step, and return what did not go on as it should have."""
         rate, epoch, checksum = facts["learning_rate"], facts["epoch"], facts["checksum"]
-        new_epoch, resumed = epoch > self.epoch and not facts["batch_idx"] > 0, facts["resumed"] == 1
+        new_epoch, resumed = epoch > self.epoch and facts["mid_epoch"] != 1, facts["resumed"] == 1
         found = []
         if resumed:
             self.resumed_at, self.told = step, False

@@ -25,7 +25,7 @@ class Baseline:
     """Per column, a level, its noise, and its largest excursions. Row 0 of a pair is upwards and row 1 downwards."""
 
     ARRAYS = (
-        *("count", "level", "variance", "excursion", "first", "previous", "before", "when"),
+        *("count", "level", "variance", "excursion", "best", "previous", "before", "when"),
         *("near_limit", "beyond", "past_limit", "depth", "unsteady"),
     )
 
@@ -33,7 +33,7 @@ class Baseline:
         width, self._of = len(columns.signals), columns.of
         self.count, self.level, self.variance = np.zeros((3, width))
         self.excursion = np.zeros((2, width))
-        self.first = np.full(width, np.nan)  # the run's first value
+        self.best = np.full(width, np.nan)  # the run's lowest value, or its highest where low is bad
         self.previous = np.full((LASTING - 1, width), np.nan)  # the last values, oldest first
         self.before = np.full((LASTING - 1, 2, width), np.nan)  # the level and the variance that each of them met
         self.when = np.full((LASTING - 1, width), np.nan)  # their steps
@@ -51,6 +51,7 @@ class Baseline:
         # Tokens with huge states are healthy if they recur, and the first steps are needed to meet them.
         largest = columns.each(lambda signal: signal in LARGEST)
         self._gross_early = np.where(largest, np.inf, np.maximum(self._gross, 2 * self.least))
+        self._sign = columns.sign
         self._per_step = columns.layer < 0
 
     def move(self, step: int, depth: Array) -> None:
@@ -96,7 +97,7 @@ class Baseline:
         self.excursion = np.fmax(faded, np.where(self.count > _SETTLING, height, 0))
         self.near_limit = (self.near_limit + 1) * (scores > _NEAR)
         np.copyto(self.beyond, scores > 1, where=measured)
-        np.copyto(self.first, row, where=np.isnan(self.first))
+        self.best = self._sign * np.fmin(self._sign * self.best, self._sign * row)
         for latest, new in ((self.previous, row), (self.before, (self.level, self.variance)), (self.when, step)):
             np.copyto(latest[:-1], latest[1:], where=measured)
             np.copyto(latest[-1], new, where=measured)

@@ -36,7 +36,8 @@ class Signal:
             negative, or "asinh", which is linear near zero and logarithmic beyond.
         least_lasting: As ``least_change``, for a change that lasts several values in a row.
         least_drift: As ``least_change``, for a change that builds up over many steps.
-        limit: A value beyond which the signal raises an alert, however slowly it got there.
+        limit: A value beyond which the signal raises an alert, however slowly it got there. A signal that
+            starts beyond it must also move on by ``least_change``.
         tag: The scalar under which the latest value is logged, of the worst block. It defaults to
             ``hstats_signal/<name>``; with "" none is logged.
         label: What figures call the signal, with its unit. It defaults to the name.
