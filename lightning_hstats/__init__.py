@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_hstats.callback import HStats
+    from lightning_hstats.discovery.tokens import Tokens
     from lightning_hstats.errors import HStatsWarning, SetupError
-    from lightning_hstats.model.tokens import Tokens
     from lightning_hstats.monitors.base import Monitor
     from lightning_hstats.monitors.decoding_trace import DecodingTrace
     from lightning_hstats.monitors.jump_norms import JumpNorms
@@ -63,7 +63,7 @@ _HOMES = {
     "SetupError": "errors",
     "Signal": "records.signals",
     "SpikeAlerts": "monitors.spike_alerts",
-    "Tokens": "model.tokens",
+    "Tokens": "discovery.tokens",
     "Trajectories": "monitors.trajectories",
     "read_run": "records.reading",
     "read_runs": "records.reading",

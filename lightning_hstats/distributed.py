@@ -15,7 +15,7 @@ T = TypeVar("T")
 class Share:
     """One rank's part of a mergeable value. Ranks may differ in the length of the first dimension alone."""
 
-    value: Tensor  # int64 or float64; under "max", neither negative nor NaN
+    value: Tensor  # int64 or float64; under "max", not NaN
     op: str  # "sum" or "max"
     rows: int  # a length on which all ranks agreed before
 
@@ -25,6 +25,26 @@ def with_rows(value: Tensor, rows: int) -> Tensor:
     if len(value) >= rows:
         return value[:rows]
     return torch.cat([value, value.new_zeros(rows - len(value), *value.shape[1:])])
+
+
+def _ordered(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Turn floats into integers of the same order, or back, so that one integer maximum serves both types."""
+    if values.dtype == dtype:
+        return values
+    bits = values.view(torch.int64)
+    return torch.where(bits < 0, bits ^ (2**63 - 1), bits).view(dtype)
+
+
+def collective_device(device: torch.device) -> torch.device:
+    """Return ``device``, or this rank's accelerator if the default group takes no tensors on the host."""
+    if (
+        device.type == "cpu"
+        and dist.is_available()
+        and dist.is_initialized()
+        and dist.get_backend() in ("nccl", "xccl")
+    ):
+        return torch.device(str(torch.accelerator.current_accelerator()), torch.accelerator.current_device_index())
+    return device
 
 
 class Ranks:
@@ -47,8 +67,7 @@ class Ranks:
         peaks = [share for share in shares if share.op == "max"]
         header = torch.tensor([*flags, *(len(share.value) for share in shares)], dtype=torch.int64)
         while True:
-            # Non-negative floats are ordered as their bits are, so one integer maximum serves both types.
-            parts = [with_rows(share.value, share.rows).contiguous().view(torch.int64) for share in peaks]
+            parts = [_ordered(with_rows(share.value, share.rows).contiguous(), torch.int64) for share in peaks]
             agreed, *maxima = self._reduce([header, *parts], torch.int64, dist.ReduceOp.MAX)
             sent = [share.rows for share in peaks]
             for share, rows in zip(shares, agreed[len(flags) :].tolist(), strict=True):
@@ -56,15 +75,19 @@ class Ranks:
             if sent == [share.rows for share in peaks]:
                 break
         for share, maximum in zip(peaks, maxima, strict=True):
-            share.value = maximum.view(share.value.dtype).to(share.value.device)
+            share.value = _ordered(maximum, share.value.dtype).to(share.value.device)
         if sums := [share for share in shares if share.op == "sum"]:
             totals = self._reduce([with_rows(s.value, s.rows) for s in sums], torch.float64, dist.ReduceOp.SUM)
             for share, total in zip(sums, totals, strict=True):
                 share.value = total.to(share.value)  # float64 holds counts up to 2^53 exactly
         return [bool(flag) for flag in agreed[: len(flags)].tolist()]
 
+    def any(self, *flags: bool) -> list[bool]:
+        """Return which flags any rank has set."""
+        return self.merge([], flags)
+
     def elect(self, payload: T | None, score: float = 0.0) -> T | None:
-        """The payload of the rank with the highest score (not negative; the lowest rank on a tie), if any has one."""
+        """Return the payload of the rank with the highest score (not negative; the lowest rank on a tie), if any."""
         if self.size == 1:
             return payload
         bits = int(torch.tensor(score, dtype=torch.float32).abs().view(torch.int32))  # NaN ranks above infinity

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from lightning_hstats.alerts.builtin import STATES
-from lightning_hstats.model.backlog import Backlog
-from lightning_hstats.model.seen import Pass, Step
+from lightning_hstats.capture.backlog import Backlog
+from lightning_hstats.capture.passes import Pass, Step
 from lightning_hstats.records.base import Array
 from lightning_hstats.records.signals import Signal
 
@@ -38,10 +38,10 @@ class PassSummary:
 
     def __init__(self, seen: Pass) -> None:
         tokens = seen.tokens
-        self.epoch, self.batch_idx, self.rows = seen.epoch, seen.batch_idx, list(range(len(seen.order)))
+        self.epoch, self.batch_idx, self.rows = seen.epoch, seen.batch_idx, list(seen.rows)
         self.size, self.time = tokens.ids.numel(), tokens.ids.shape[1]
         self.ids: Tensor | None = tokens.ids
-        self.token_mask: Tensor | None = tokens.real
+        self.token_mask: Tensor | None = tokens.token_mask
         self.losses = None if seen.losses is None or tokens.targets is None else (seen.losses, tokens.targets)
         self.signals: dict[str, TokenSummary] = {}
         self.totals: dict[str, Array] = {}  # of the signals of the tokens themselves: a total and its weight
@@ -129,7 +129,9 @@ class Collector:
 
     def _summaries(self, passes: list[Pass]) -> dict[str, list[Tensor]]:
         """Reduce passes of one shape together."""
-        fields = attrgetter("norms", "distances", "tokens.ids", "tokens.real", "tokens.follows", "tokens.position")
+        fields = attrgetter(
+            "norms", "distances", "tokens.ids", "tokens.token_mask", "tokens.follows", "tokens.position"
+        )
         norms, jumps, ids, token_mask, follows, position = map(torch.stack, zip(*map(fields, passes), strict=True))
         # A first token is often huge, and so is the jump away from it. A jump of zero has no logarithm.
         later = (norms, follows), (torch.maximum(jumps, norms * 0.01), follows & (position > 1))

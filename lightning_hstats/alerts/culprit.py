@@ -12,7 +12,7 @@ import torch
 from lightning_hstats.alerts.collector import PassSummary, StepSummary
 from lightning_hstats.alerts.incidents import Finding
 from lightning_hstats.alerts.window import finish
-from lightning_hstats.model.vocabulary import Vocabulary
+from lightning_hstats.discovery.vocabulary import Vocabulary
 from lightning_hstats.records.signals import Signal
 
 _BEFORE, _AFTER = 16, 8  # tokens of text around the culprit

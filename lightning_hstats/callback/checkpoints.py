@@ -17,8 +17,9 @@ _REPLACING = ("_save_topk_checkpoint", "_save_last_checkpoint")  # all that Mode
 class CheckpointGuard:
     """Wraps the saving methods of one Trainer's objects until `remove`."""
 
-    def __init__(self, trainer: pl.Trainer, engine: Engine) -> None:
-        self._trainer, self._engine = trainer, engine
+    def __init__(self, trainer: pl.Trainer, engine: Engine, end_batch: Callable[[], None]) -> None:
+        """``end_batch`` tells the engine of an update that is in the weights, if it has not heard of that yet."""
+        self._trainer, self._engine, self._end_batch = trainer, engine, end_batch
         self._undo: list[tuple[Any, str, _Wrapper]] = []
         self._removals: dict[str, tuple[int, Callable[[], None]]] = {}  # by path: the step, and how to remove it
         self._wrap(trainer, "save_checkpoint", self._save)
@@ -45,26 +46,27 @@ class CheckpointGuard:
         self._undo.append((owner, method, wrapper))
         setattr(owner, method, wrapper)
 
-    def _settle(self) -> None:
+    def _before_saving(self) -> None:
         # After an exception or in a signal handler, the other ranks may be anywhere.
         if self._trainer.interrupted or _in_signal_handler():
             return
+        self._end_batch()
         if is_ending(self._trainer):
             self._engine.finish()  # or the checkpoint would hold a window that the end of training logs too
-        self._engine.settle()
-        if self._engine.context.stop:
+        self._engine.before_checkpoint()
+        if self._engine.should_stop:
             stop(self._trainer)
 
     def _save(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
-        self._settle()
+        self._before_saving()
         known, path = self._engine.context.checkpoints, os.fspath(filepath)
         known[:] = [*(entry for entry in known if entry[1] != path), (self._engine.step - 1, path)][-_REMEMBERED:]
         self._removals.pop(path, None)
         save(filepath, *args, **kwargs)
 
     def _replace(self, replace: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self._settle()
-        if not self._engine.context.stop:
+        self._before_saving()
+        if not self._engine.should_stop:
             self._remove_replaced(self._engine.step)
             replace(*args, **kwargs)
 
@@ -73,7 +75,7 @@ class CheckpointGuard:
         self._removals[os.fspath(filepath)] = (self._engine.step, lambda: remove(trainer, filepath))
 
     def _remove_replaced(self, before: int) -> None:
-        if self._engine.context.stop or self._trainer.interrupted:
+        if self._engine.should_stop or self._trainer.interrupted:
             return
         for path, (step, remove) in list(self._removals.items()):
             if step < before:

@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -14,13 +15,14 @@ from lightning_hstats.callback import older_name
 from lightning_hstats.callback import trainer_facts as facts
 from lightning_hstats.callback.checkpoints import CheckpointGuard
 from lightning_hstats.callback.destination import log_directory
-from lightning_hstats.model.gradients import loss_scale
-from lightning_hstats.model.options import Options
-from lightning_hstats.model.tokens import Tokens
-from lightning_hstats.model.vocabulary import tokenizer_of
+from lightning_hstats.callback.trainer_run import TrainerRun
+from lightning_hstats.discovery.options import Options
+from lightning_hstats.discovery.tokens import Tokens
+from lightning_hstats.discovery.vocabulary import tokenizer_of
 from lightning_hstats.monitors.base import Monitor
-from lightning_hstats.recorder.engine import Engine, Host
-from lightning_hstats.recorder.roster import checked_name, listed_monitors
+from lightning_hstats.recorder.engine import Engine
+from lightning_hstats.recorder.monitor_list import checked_monitors, checked_name
+from lightning_hstats.recorder.setup import Host
 from lightning_hstats.recorder.state import readable
 
 
@@ -61,7 +63,7 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         pad_id: int | None = None,
         document_end_id: int | None = None,
     ) -> None:
-        self._monitors, self._name = listed_monitors(monitors), checked_name(name)
+        self._monitors, self._name = checked_monitors(monitors), checked_name(name)
         self._log_dir = None if log_dir is None else os.fspath(log_dir)
         self._options = Options(
             probe=probe,
@@ -77,22 +79,19 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         )
         self._state: dict[str, Any] = {}
         self._before_load: dict[str, Any] | None = None  # the state that a checkpoint's has just replaced
-        self._engine: Engine | None = None
-        self._guard: CheckpointGuard | None = None
-        self._scratch: tempfile.TemporaryDirectory[str] | None = None
-        self._backward_loss: Tensor | None = None
+        self._run: TrainerRun | None = None
+        self._cleanup = ExitStack()  # what outlives the engine: checkpoints are still saved after training ends
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy made during a run, as with a model that is saved whole, takes no part in that run."""
-        idle = {"_engine": None, "_guard": None, "_scratch": None, "_backward_loss": None}
-        return vars(self) | idle
+        return vars(self) | {"_run": None, "_cleanup": ExitStack()}
 
     @property
     def state_key(self) -> str:
         return f"HStats[{self._name}]" if self._name else "HStats"
 
     def state_dict(self) -> dict[str, Any]:
-        return self._engine.saved() if self._engine is not None else self._state
+        return self._state if self._run is None else self._run.saved()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._before_load, self._state = self._state, readable(state_dict)
@@ -104,59 +103,44 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         self._open(trainer)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        engine = self._open(trainer)
-        engine.step = facts.logger_step(trainer)
-        engine.start_batch(batch, trainer.current_epoch, batch_idx)
+        self._open(trainer).start_batch(batch, batch_idx)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        if not pl_module.automatic_optimization and self._backward_loss is None:  # such a step need not return it
-            scaler = facts.scaler(trainer)
-            self._backward_loss = (
-                loss.detach() / loss_scale(scaler) if scaler and scaler.is_enabled() else loss.detach()
-            )
+        if self._run is not None:
+            self._run.note_loss(loss)
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-        if self._engine is not None and not pl_module.automatic_optimization:  # such a step clips before its update
+        if self._run is not None and not pl_module.automatic_optimization:  # such a step clips before its update
             for optimizer in trainer.optimizers:
-                self._engine.note_gradients(optimizer, facts.scaler(trainer))
+                self._run.engine.note_gradients(optimizer, facts.scaler(trainer))
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
-        if self._engine is not None and trainer.training:
-            self._engine.before_update(optimizer, facts.scaler(trainer))
+        if self._run is not None and trainer.training:
+            self._run.engine.before_update(optimizer, facts.scaler(trainer))
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        engine = self._open(trainer)
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if not isinstance(loss, Tensor):
-            loss = self._backward_loss
-        elif pl_module.automatic_optimization and trainer.accumulate_grad_batches > 1:
-            loss = loss * trainer.accumulate_grad_batches  # Lightning has divided it
-        self._backward_loss = None
-        engine.end_batch(loss, accumulating=facts.is_accumulating(trainer))
-        if engine.context.stop:
-            facts.stop(trainer)
+        self._open(trainer).end_batch(outputs)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._close(trainer)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._open(trainer).start_evaluation("test" if trainer.testing else "val", facts.loader_count(trainer))
+        self._open(trainer).engine.start_evaluation("test" if trainer.testing else "val", facts.loader_count(trainer))
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._open(trainer).start_batch(batch, trainer.current_epoch, batch_idx, dataloader_idx)
+        self._open(trainer).engine.start_batch(batch, trainer.current_epoch, batch_idx, dataloader_idx)
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._open(trainer).end_batch()
+        self._open(trainer).engine.end_batch()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        engine = self._open(trainer)
-        step = facts.logger_step(trainer) if trainer.state.fn == "fit" else engine.step
-        engine.end_evaluation(None if trainer.sanity_checking else step)
-        if trainer.state.fn != "fit":
+        engine, fitting = self._open(trainer).engine, trainer.state.fn == "fit"
+        engine.end_evaluation(None if trainer.sanity_checking else max(0, engine.step - fitting))
+        if not fitting:
             self._close(trainer)
 
     on_test_start = on_validation_start
@@ -165,66 +149,52 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
     on_test_end = on_validation_end
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._close(trainer, crashed=True)
-        self._release()
+        self._close(trainer, exception)
+        self._cleanup.close()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._close(trainer)  # a fit with nothing left to train ends without `on_train_end`
-        self._release()
+        self._cleanup.close()
 
-    def _open(self, trainer: pl.Trainer) -> Engine:
+    def _open(self, trainer: pl.Trainer) -> TrainerRun:
         """Not before the first use: only then is the model built and wrapped, and the Tuner done."""
-        if self._engine is not None:
-            return self._engine
-        step, stage = facts.logger_step(trainer), getattr(trainer.state.fn, "value", "fit")
-        before, self._before_load = self._before_load, None
-        if stage != "fit":
-            if before and before.get("run_id") == self._state.get("run_id"):
-                self._state = before  # an older checkpoint is only evaluated, and training may go on
-            # A Trainer that has not trained is at step 0, whichever checkpoint it evaluates.
-            step = step or self._state.get("step", 0)
-        elif before is None and self._state.get("step", 0) != step:
+        if self._run is not None:
+            return self._run
+        stage, before, self._before_load = getattr(trainer.state.fn, "value", "fit"), self._before_load, None
+        if stage != "fit" and before and before.get("run_id") == self._state.get("run_id"):
+            self._state = before  # an older checkpoint is only evaluated, and training may go on
+        elif stage == "fit" and before is None and self._state.get("step", 0) != facts.updates_done(trainer, {}):
             self._state = {}  # left by another run
-        log_dir = self._log_dir
-        if trainer.fast_dev_run and log_dir is None:  # type: ignore[attr-defined]
-            self._scratch = tempfile.TemporaryDirectory(prefix="hstats-rehearsal-")
-            log_dir = self._scratch.name
+        step = facts.updates_done(trainer, self._state)
+        log_dir, rehearsal = self._log_dir, bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+        if rehearsal and log_dir is None:
+            log_dir = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hstats-rehearsal-"))
         host = Host(
-            stage=stage,
-            step=step,
-            device=trainer.strategy.root_device,
-            optimised={id(p) for optimizer in trainer.optimizers for g in optimizer.param_groups for p in g["params"]},
-            rehearsal=bool(trainer.fast_dev_run),  # type: ignore[attr-defined]
-        )
-        tokenizer = tokenizer_of(
-            self._options.tokenizer, trainer.lightning_module, getattr(trainer, "datamodule", None)
-        )
-        self._engine = Engine(
-            facts.watched_module(trainer),
-            self._monitors,
-            replace(self._options, tokenizer=tokenizer),
-            host,
             log_dir=log_directory(trainer, log_dir),
             name=self._name,
             loggers=trainer.loggers,
-            earlier=self._state,
+            saved=self._state,
+            stage=stage,
+            inspects=stage != "fit" and not facts.has_trained(trainer),
+            strict=stage == "fit",
+            # A Trainer that has not trained is at step 0, whichever checkpoint it evaluates.
+            step=step if stage == "fit" else step or self._state.get("step", 0),
+            device=trainer.strategy.root_device,
+            optimizers=trainer.optimizers,
+            rehearsal=rehearsal,
         )
+        owners = trainer.lightning_module, getattr(trainer, "datamodule", None)
+        options = replace(self._options, tokenizer=tokenizer_of(self._options.tokenizer, *owners))
+        self._run = TrainerRun(trainer, Engine(facts.watched_module(trainer), self._monitors, options, host))
         if stage == "fit":
-            self._guard = CheckpointGuard(trainer, self._engine)
-        return self._engine
+            self._cleanup.callback(CheckpointGuard(trainer, self._run.engine, self._run.catch_up).remove)
+        return self._run
 
-    def _close(self, trainer: pl.Trainer, *, crashed: bool = False) -> None:
-        engine, self._engine = self._engine, None
-        if engine is not None:
-            engine.close(crashed=crashed)
-            state = engine.saved()
+    def _close(self, trainer: pl.Trainer, error: BaseException | None = None) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.engine.close(error, stopped=trainer.should_stop and trainer.state.fn == "fit")
+            state = run.saved()
             if trainer.state.fn != "fit":  # an evaluation leaves the state of training as it was
                 state = {key: state[key] for key in ("version", "run_id")} | self._state | {"probe": state["probe"]}
             self._state = state
-
-    def _release(self) -> None:
-        if self._guard is not None:
-            self._guard.remove()
-        if self._scratch is not None:
-            self._scratch.cleanup()
-        self._guard = self._scratch = None

@@ -6,9 +6,36 @@ import lightning.pytorch as pl
 from torch import nn
 
 
-def logger_step(trainer: pl.Trainer) -> int:
-    """The step of `self.log`. `global_step` counts each optimizer's updates, so it doubles with two."""
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
+def updates_done(trainer: pl.Trainer, saved: dict[str, Any]) -> int:
+    """Return how many steps the weights hold when a run starts. ``saved`` is our state from its checkpoint.
+
+    The step of `self.log` is one behind in a checkpoint from the middle of an epoch. `global_step` is not, but under
+    manual optimization it counts each optimizer's updates.
+    """
+    if trainer.lightning_module.automatic_optimization:
+        return trainer.global_step
+    return int(saved.get("step", trainer.fit_loop.epoch_loop._batches_that_stepped))
+
+
+def has_trained(trainer: pl.Trainer) -> bool:
+    return trainer.fit_loop.epoch_loop.batch_progress.total.ready > 0
+
+
+def is_batch_done(trainer: pl.Trainer) -> bool:
+    """Whether the training step of the latest batch has returned, with its update if it has one."""
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress.current
+    return bool(progress.processed == progress.ready)
+
+
+def is_last_step(trainer: pl.Trainer, batch_idx: int) -> bool:
+    """At the start of a batch: whether its step is known to be the last."""
+    batches, per_step = trainer.num_training_batches, trainer.accumulate_grad_batches
+    ends_epoch = batches != float("inf") and batch_idx // per_step == (batches - 1) // per_step
+    return (ends_epoch and _is_last_epoch(trainer)) or trainer.global_step + 1 == trainer.max_steps
+
+
+def _is_last_epoch(trainer: pl.Trainer) -> bool:
+    return trainer.max_epochs not in (None, -1) and trainer.current_epoch + 1 >= (trainer.max_epochs or 0)
 
 
 def is_accumulating(trainer: pl.Trainer) -> bool:
@@ -18,7 +45,7 @@ def is_accumulating(trainer: pl.Trainer) -> bool:
 def is_ending(trainer: pl.Trainer) -> bool:
     """Between batches: whether the one just done was the last."""
     loop = trainer.fit_loop
-    last_epoch = trainer.max_epochs not in (None, -1) and trainer.current_epoch + 1 >= (trainer.max_epochs or 0)
+    last_epoch = _is_last_epoch(trainer)
     return (loop.epoch_loop._is_training_done and (last_epoch or -1 < trainer.max_steps <= trainer.global_step)) or (
         trainer.should_stop and loop._can_stop_early
     )
@@ -36,7 +63,8 @@ def scaler(trainer: pl.Trainer) -> Any:
 def watched_module(trainer: pl.Trainer) -> nn.Module:
     """The LightningModule, inside the first FSDP's wrapper if there is one: that holds its outer parameters."""
     model = trainer.strategy.model
-    return model if model is not None and "_fsdp_wrapped_module" in model._modules else trainer.lightning_module
+    is_wrapped = type(model).__name__ == "FullyShardedDataParallel"
+    return model if model is not None and is_wrapped else trainer.lightning_module
 
 
 def loader_count(trainer: pl.Trainer) -> int:

@@ -1,5 +1,7 @@
 """Distributions of non-negative values, one per layer."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -32,19 +34,28 @@ class LogHistogram(Mergeable):
 
     def update(self, values: Tensor, mask: Tensor | None = None) -> None:
         """Add ``[layers, ...]`` values where ``mask``, shaped ``[...]``, is true."""
+        self.add(values, mask, range(len(values)))
+
+    def add(self, values: Tensor, mask: Tensor | None, rows: Sequence[int]) -> None:
+        """Like `update`, with each layer of ``values`` going to its own one of ``rows``."""
         if not values.numel():
             return
         layers = len(values)
-        self.grow(layers)
+        self.grow(max(rows) + 1)
         values = values.detach().reshape(layers, -1).to(torch.promote_types(values.dtype, torch.float32))
         mask = None if mask is None else mask.reshape(-1).bool()
         columns = histogram.columns(values, mask)
-        self.counts[:layers].scatter_add_(1, columns, columns.new_ones(()).expand_as(columns))
         positive = values.nan_to_num(0.0, 0.0, 0.0).clamp_min_(0)
         if mask is not None:
             positive.mul_(mask.to(positive.dtype))
-        self.total[:layers].add_(positive.sum(1, dtype=torch.float64))
-        self.largest[:layers].clamp_min_(positive.amax(1))
+        ones, totals, largest = columns.new_ones(()), positive.sum(1, dtype=torch.float64), positive.amax(1)
+        # Runs of consecutive rows are slices, which need no index on the device.
+        starts = [layer for layer in range(layers) if not layer or rows[layer] != rows[layer - 1] + 1]
+        for start, stop in pairwise([*starts, layers]):
+            into = slice(rows[start], rows[start] + stop - start)
+            self.counts[into].scatter_add_(1, columns[start:stop], ones.expand_as(columns[start:stop]))
+            self.total[into].add_(totals[start:stop])
+            self.largest[into].clamp_min_(largest[start:stop])
 
     def compute(self) -> dict[str, Tensor]:
         """``count``, ``mean``, ``p50``, ``p99``, ``max``, ``zeros`` and ``non_finite``, each ``[layers]``.
@@ -53,12 +64,18 @@ class LogHistogram(Mergeable):
         """
         return self._statistics()
 
-    def distribution(self, layers: int | None = None) -> Distribution:
-        """This process's state, for the first ``layers`` layers or all, as a record holds it."""
-        counts = self.counts[:layers, :BINS].cpu().numpy()
+    def used_rows(self) -> list[int]:
+        """Return the rows that have been given a value. Waits for the device."""
+        return self.counts.cpu().any(1).nonzero()[:, 0].tolist()
+
+    def distribution(self, rows: Sequence[int] | None = None) -> Distribution:
+        """Return this process's state, or some rows of it, as a record holds it."""
+        rows = range(len(self.counts)) if rows is None else rows
+        self.grow(max(rows, default=0) + 1)
+        counts = self.counts[:, :BINS].cpu().numpy()[list(rows)]
         used = counts.sum(0).nonzero()[0]
         first, stop = (int(used[0]), int(used[-1]) + 1) if used.size else (0, 0)
-        statistics = {name: value[:layers].numpy() for name, value in self._statistics().items()}
+        statistics = {name: value.numpy()[list(rows)] for name, value in self._statistics().items()}
         return Distribution(first_bin=first, counts=counts[:, first:stop].copy(), **statistics)
 
     def _statistics(self) -> dict[str, Tensor]:

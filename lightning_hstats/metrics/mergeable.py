@@ -11,7 +11,7 @@ from lightning_hstats.distributed import Ranks, Share, with_rows
 
 
 class Mergeable(Metric):
-    """A metric whose states start at zero, are int64 or float64, and under "max" are neither negative nor NaN."""
+    """A metric whose states start at zero, are int64 or float64, and under "max" are not NaN."""
 
     full_state_update = True
     is_differentiable = False
@@ -37,6 +37,12 @@ class Mergeable(Metric):
     def reset(self) -> None:
         with torch.inference_mode(False):
             super().reset()
+
+    def before_merge(self) -> None:
+        """Bring the states up to date."""
+
+    def after_merge(self) -> None:
+        """Act on the merged states."""
 
     def stored(self) -> dict[str, Any]:
         """The states as a checkpoint holds them: only what is not zero."""
@@ -66,6 +72,9 @@ class Mergeable(Metric):
 
 def merge(metrics: Iterable[Mergeable], ranks: Ranks, flags: Sequence[bool] = ()) -> list[bool]:
     """Give each metric the totals of all ranks, on all ranks; return which flags any rank set."""
+    metrics = list(metrics)
+    for metric in metrics:
+        metric.before_merge()
     places = [(metric, name) for metric in metrics for name in metric._ops]
     shares = [Share(getattr(metric, name), metric._ops[name], metric._agreed_rows[name]) for metric, name in places]
     raised = ranks.merge(shares, flags)
@@ -73,4 +82,6 @@ def merge(metrics: Iterable[Mergeable], ranks: Ranks, flags: Sequence[bool] = ()
         value: Tensor = share.value
         setattr(metric, name, value)
         metric._agreed_rows[name] = share.rows
+    for metric in metrics:
+        metric.after_merge()
     return raised

@@ -2,53 +2,103 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torchmetrics import Metric
 
+from lightning_hstats.capture.passes import Pass, Step
+from lightning_hstats.discovery.description import Description
+from lightning_hstats.discovery.layers import Layers
+from lightning_hstats.discovery.parts import Parts
+from lightning_hstats.discovery.vocabulary import Vocabulary
 from lightning_hstats.distributed import Ranks
-from lightning_hstats.errors import whole_number
-from lightning_hstats.metrics.mergeable import Mergeable
-from lightning_hstats.model.probe import Probe
-from lightning_hstats.model.seen import Pass, Step
-from lightning_hstats.model.vocabulary import Vocabulary
+from lightning_hstats.errors import SetupError, whole_number
+from lightning_hstats.probe.probe import Probe
 from lightning_hstats.records.base import Origin, Record
+from lightning_hstats.records.signals import Signal
+
+WANTS = ("gradients", "losses", "norms", "probe")
 
 
-@dataclass
+class Elected(NamedTuple):
+    """The candidate with the highest score among those that the ranks gave in `Monitor.exchange`."""
+
+    payload: Any
+    rank: int
+    score: float
+    runner_up_score: float | None  # None if no other rank had a candidate
+
+
+@dataclass(kw_only=True)
 class Context:
     """The run that a monitor watches."""
 
     origin: Origin
-    blocks: tuple[str, ...]  # module paths
+    model: Parts
     device: torch.device  # where state belongs
     ranks: Ranks
     vocabulary: Vocabulary
-    probe: Probe
     directory: str  # a path or an fsspec URL, the same on all ranks
     say: Callable[[str], None]  # prints a line from this rank, without breaking a progress bar
+    signals: tuple[Signal, ...]  # what the run's monitors declare
+    inspecting: bool  # there is no training: `observe` is shown the evaluation passes, and `report` follows them
+    resumed: bool  # from a checkpoint that held our state
+    #: Until `Monitor.check`, only what the model's structure shows, and a probe that is not `usable`.
+    description: Description
+    probe: Probe
+    optimizers: list[Optimizer] = field(default_factory=list)  # a Trainer's, or those seen in `before_update`
     checkpoints: list[tuple[int, str]] = field(default_factory=list)  # (last step in it, path), oldest first
-    causal: bool = True  # each position sees only those before it; known once `check` is called
-    no_losses: str | None = None  # why `Pass.losses` is missing in training; known once `check` is called
-    may_stop: bool = False  # set it in `start`: replaced checkpoints are then kept a while longer
-    stop: bool = False  # set it in `report`, on all ranks alike, to end training
+    elected: dict[Any, Elected] = field(default_factory=dict)  # during `report`: the results of its `exchange`
+    may_stop: bool = False  # set it in `start`: a stop is then agreed at once, and replaced checkpoints stay longer
+    stop: bool = False  # set it in `report`, on any rank, to end training
+
+    @property
+    def blocks(self) -> tuple[str, ...]:
+        """The module paths of the blocks."""
+        return self.model.blocks
+
+    @property
+    def layers(self) -> Layers:
+        """Which block, and which of its calls, each of `Pass.rows` is."""
+        return self.description.layers
 
 
 class Monitor:
     """The base of all monitors. **Provisional**: it may change between minor versions.
 
-    Every method runs on every rank, and rank 0's records are written. A method that raises after the first step
-    switches its monitor off on all ranks, with one warning. Only `report` and its kin may wait for the device.
+    Every method runs on every rank, and rank 0's records are written. A method that raises after the start switches
+    its monitor off on all ranks, with one warning. Methods make no collective of their own, and only `report` and its
+    kin may wait for the device.
+
+    Args:
+        every_n_steps: How often `report` is called.
+
+    Example:
+        A value for each token of each block, which is merged over ranks, stored, drawn and judged:
+
+        >>> class LargestValue(Monitor):
+        ...     signals = (Signal("largest_value", per="block", merge="max", bad="high"),)
+        ...
+        ...     def measure_block(self, states):
+        ...         return {"largest_value": states.abs().amax(-1)}
     """
 
     #: What to capture: "norms" (and distances), "losses", "gradients", "probe".
     wants: ClassVar[frozenset[str]] = frozenset()
+    #: The values that `measure_block` and `measure_step` give.
+    signals: Sequence[Signal] = ()
     #: Report before each checkpoint too, instead of saving an unfinished window.
     reports_before_saving: ClassVar[bool] = False
+    #: Take no part where a model is only inspected, as by `trainer.validate`.
+    needs_training: ClassVar[bool] = False
     context: Context
 
     def __init__(self, *, every_n_steps: int = 50) -> None:
         self.every_n_steps = whole_number("every_n_steps", every_n_steps)
+        check_declarations(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy belongs to no run."""
@@ -59,53 +109,94 @@ class Monitor:
         self.context = context
 
     def boundaries(self) -> Sequence[int]:
-        """The ids between which `Pass.segments` should be measured."""
+        """Return the token ids between which `Pass.segments` should be measured."""
         return ()
 
     def check(self) -> None:
-        """Once, after the first training batch: rehearse, and raise `SetupError` if this cannot work."""
+        """Rehearse once, after the first batch, and raise `SetupError` if this cannot work."""
 
-    def before_step(self, step: int) -> None:
-        """Before the update of a step on which this monitor is due."""
+    def measure_block(self, states: Tensor) -> Mapping[str, Tensor]:
+        """Reduce one block's ``[batch, time, width]`` states, as they pass, to ``[batch, time]`` values by signal name.
+
+        The states are at least float32, and must be neither changed nor kept. Padding is left out afterwards.
+        """
+        return {}
 
     def observe(self, seen: Pass) -> None:
         """Take in a training pass. Of ranks that hold the same tokens, only one is shown them."""
 
+    def before_step(self, step: int) -> None:
+        """Use the probe before the update of a step on which this monitor may report."""
+
+    def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
+        """See each optimizer just before it updates, with its gradients unclipped."""
+
+    def measure_step(self, step: Step) -> Mapping[str, Tensor | float]:
+        """Return values by signal name after each update: scalars, or ``[blocks]``. A signal may be left out."""
+        return {}
+
     def end_step(self, step: Step) -> None:
-        """After each step's update."""
+        """Take in a finished step."""
 
     def flush(self) -> None:
-        """Before the windows are merged or saved: add to them what has been held back."""
+        """Add to the windows what has been held back. It is called before they are merged or saved."""
 
-    def windows(self) -> Mapping[str, Mergeable]:
-        """State that is merged over ranks before `report`, reset after it, and saved in checkpoints."""
+    def windows(self) -> Mapping[str, Metric]:
+        """Return the metrics that are merged over ranks before `report`, reset after it, and saved in checkpoints."""
+        return {}
+
+    def exchange(self) -> Mapping[Any, tuple[float, Any]]:
+        """Return this rank's ``{key: (score, payload)}`` after the merge. `Context.elected` then holds the winners."""
         return {}
 
     def report(self, step: int) -> Iterable[Record]:
-        """On due steps, and when training ends between two of them."""
+        """Return the records of a step on which this monitor is due, or on which training ends between two such."""
+        return ()
+
+    def report_first(self, step: int) -> Iterable[Record]:
+        """Return the records of a new run's first step, unless it is due then anyway. No window is merged or reset."""
         return ()
 
     def report_alone(self, step: int) -> Iterable[Record]:
-        """After an exception: what can be said from this rank's own windows, with no collective or model pass."""
+        """After an exception, return what this rank's own windows say, with no probe pass."""
         return ()
 
-    def evaluation_windows(self, splits: Sequence[str]) -> Sequence[Mergeable]:
-        """Make the state of one validation or test run. It is merged before `report_evaluation`."""
+    def evaluation_windows(self, splits: Sequence[str]) -> Sequence[Metric]:
+        """Make the metrics of one validation or test run. They are merged before `report_evaluation`."""
         return ()
 
     def observe_evaluation(self, seen: Pass) -> None:
-        """Take in a validation or test pass. It has losses, but no norms."""
+        """Take in a validation or test pass."""
 
     def report_evaluation(self, step: int) -> Iterable[Record]:
-        """After a validation or test run."""
+        """Return the records of a validation or test run."""
         return ()
 
     def state_dict(self) -> dict[str, Any]:
-        """What to keep in a checkpoint beside the windows: small, and loadable with ``weights_only=True``."""
+        """Return what to keep in a checkpoint beside the windows: small, and loadable with ``weights_only=True``."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """After `start`, on a resume."""
+        """Take that back on a resume, after `start`."""
 
     def close(self) -> None:
         """End threads and release memory. `state_dict` may still be called."""
+
+
+def name_of(monitor: Monitor) -> str:
+    """Return the name under which a monitor's state is saved."""
+    return type(monitor).__name__
+
+
+def defines(monitor: Monitor, method: str) -> bool:
+    """Whether a monitor has a method of its own under this name."""
+    return getattr(type(monitor), method) is not getattr(Monitor, method) or method in vars(monitor)
+
+
+def check_declarations(monitor: Monitor) -> None:
+    """Raise `SetupError` if a monitor's `wants` or `signals` cannot be meant."""
+    wants: Any = monitor.wants
+    if unknown := [wants] if isinstance(wants, str) else sorted(set(wants) - set(WANTS), key=str):
+        raise SetupError(f"`{name_of(monitor)}.wants` must be a set of some of {WANTS}, but holds {unknown[0]!r}.")
+    if not isinstance(monitor.signals, list | tuple) or not all(isinstance(each, Signal) for each in monitor.signals):
+        raise SetupError(f"`{name_of(monitor)}.signals` must be a tuple of `Signal`, but is {monitor.signals!r:.80}.")

@@ -11,6 +11,7 @@ from lightning_hstats.errors import SetupError, whole_number
 from lightning_hstats.functional import settling
 from lightning_hstats.functional.unmasking import NO_PREDICTION, random_priority, unmask
 from lightning_hstats.monitors.base import Context, Monitor
+from lightning_hstats.probe.probe import NoProbe
 from lightning_hstats.records.decoding import Decoding
 
 Text = str | Sequence[int] | Tensor
@@ -103,6 +104,8 @@ class DecodingTrace(Monitor):
                 "`DecodingTrace` found no tokenizer with a `mask_token_id`. "
                 "Pass `mask_id=`, or `sampler=` for a model that does not decode by unmasking."
             )
+        if self._mask_id is not None and self._mask_id >= (context.model.id_limit or self._mask_id + 1):
+            raise SetupError(f"`mask_id` is {self._mask_id}, but the model has {context.model.id_limit} tokens.")
         self._spans = []
         self._answers = torch.full((len(self.prompts), self.length), -1, device="cpu")
         for index, answer in enumerate(self.answers or ()):
@@ -118,7 +121,7 @@ class DecodingTrace(Monitor):
                 self._unmask([longest], steps=1, block_length=self.length)
             else:
                 self._ask(self.sampler, longest)
-        except SetupError:
+        except (SetupError, NoProbe):
             raise
         except Exception as error:
             advice = "Check `sampler`." if self.sampler else "Check `mask_id`, and that the model takes so many tokens."
@@ -136,7 +139,7 @@ class DecodingTrace(Monitor):
             changed=settling.changed(predictions).numpy(),
             committed=committed.numpy(),
             prompts=tuple(given if isinstance(given, str) else vocabulary.decode(given) for given in self.prompts),
-            words={str(i): vocabulary.decode([i]) if i >= 0 else "" for i in predictions.unique().tolist()},
+            words={str(i): vocabulary.each([i])[0] if i >= 0 else "" for i in predictions.unique().tolist()},
         )
         if self.answers is None:
             return [record]
@@ -159,6 +162,9 @@ class DecodingTrace(Monitor):
             committed_at=share_of_steps(settling.commit_step(committed, self._answers)),
         )
         return [record]
+
+    def report_first(self, step: int) -> Iterable[Decoding]:
+        return self.report(step)
 
     def _decode(self) -> tuple[Tensor, Tensor]:
         """Predictions and commits of all prompts, ``[prompts, steps, length]``, on the CPU."""
@@ -183,7 +189,9 @@ class DecodingTrace(Monitor):
         assert self._mask_id is not None
         ids = self._on_device(prompts)
         predictions, committed = unmask(
-            lambda tokens: self.context.probe.logits(tokens, None),
+            lambda tokens: self.context.probe.logits(
+                tokens, f"It could not decode {self.length} tokens, since a prompt with them"
+            ),
             ids,
             mask_id=self._mask_id,
             length=self.length,
@@ -196,8 +204,8 @@ class DecodingTrace(Monitor):
 
     def _ask(self, sampler: Sampler, prompt: list[int]) -> tuple[Tensor, Tensor]:
         """One prompt's history from the user's sampler, as ``[steps, length]`` even if it stopped early."""
-        with self.context.probe.quietly():
-            history = sampler(self.context.probe.module, self._on_device(prompt))
+        with self.context.probe.model() as module:
+            history = sampler(module, self._on_device(prompt))
         if not (isinstance(history, tuple | list) and len(history) == 2):
             raise SetupError(f"`sampler` must return (predictions, committed), but returned {history!r:.60}.")
         ids, commits = (torch.as_tensor(part).cpu() for part in history)

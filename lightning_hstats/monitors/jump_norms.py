@@ -1,24 +1,32 @@
 """`JumpNorms`: how far hidden states move between tokens, steps and segments."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from itertools import groupby
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_hstats.capture.backlog import Backlog, joined
+from lightning_hstats.capture.passes import Pass
 from lightning_hstats.errors import SetupError, warn, whole_number
 from lightning_hstats.functional import jumps
 from lightning_hstats.metrics import LogHistogram
 from lightning_hstats.metrics.mergeable import Mergeable
-from lightning_hstats.model.backlog import Backlog, joined
-from lightning_hstats.model.probe import ProbeLost
-from lightning_hstats.model.seen import Pass, States
 from lightning_hstats.monitors.base import Context, Monitor
-from lightning_hstats.records.base import Record
+from lightning_hstats.probe.probe import NoProbe
+from lightning_hstats.probe.runner import States
+from lightning_hstats.records.base import Array, Record
 from lightning_hstats.records.jumps import Jumps
 
 _MEASURES = ("distance", "norm_change")
+
+
+class _StepJumps(NamedTuple):
+    step: int
+    histograms: dict[str, LogHistogram]
+    rounding_floor: dict[int, float]  # by row
 
 
 class JumpNorms(Monitor):
@@ -45,61 +53,55 @@ class JumpNorms(Monitor):
             raise SetupError(f"`boundary_ids` holds {max(self.boundary_ids or [])}, but the model has {size} tokens.")
         names = ["norm", *(f"{measure}/{level}" for measure in _MEASURES for level in ("token", "segment"))]
         self._windows = {name: LogHistogram(len(context.blocks)).to(context.device) for name in names}
-        self._before: States | None = None
         self._backlog = Backlog()
+        self._before: tuple[int, States] | None = None  # a step, and the probe's states before its update
+        self._reserve: _StepJumps | None = None  # of the first update, until a window has step jumps of its own
 
     def boundaries(self) -> Sequence[int]:
         return self.context.vocabulary.segment_ends() if self.boundary_ids is None else self.boundary_ids
 
     def check(self) -> None:
-        if (problem := self.context.probe.problem) and self.context.ranks.rank == 0:
-            warn(f"JumpNorms logs no step jumps. {problem}")
+        context = self.context
+        if context.probe.problem and context.ranks.rank == 0 and not context.inspecting:
+            warn(f"JumpNorms logs no step jumps. {context.probe.problem}")
 
     def before_step(self, step: int) -> None:
-        self._before = self.context.probe.states() if self.context.probe.usable else None
+        self._before = step, self.context.probe.states()
 
     def observe(self, seen: Pass) -> None:
         if self._backlog.add(seen):
             self.flush()
 
     def flush(self) -> None:
-        for _, as_deep in groupby(self._backlog.take(), lambda seen: len(seen.order)):
-            self._count(list(as_deep))
+        for rows, alike in groupby(self._backlog.take(), lambda seen: seen.rows):
+            self._count(list(alike), rows)
 
-    def _count(self, passes: list[Pass]) -> None:
+    def _count(self, passes: list[Pass], rows: Sequence[int]) -> None:
         windows = self._windows
         norms, follows = joined((seen.norms for seen in passes), 1), joined(seen.tokens.follows for seen in passes)
-        windows["norm"].update(norms, joined(seen.tokens.real for seen in passes))
-        windows["distance/token"].update(joined((seen.distances for seen in passes), 1), follows)
-        windows["norm_change/token"].update(norms.diff().abs_(), follows[1:])  # a row's first place follows nothing
+        windows["norm"].add(norms, joined(seen.tokens.token_mask for seen in passes), rows)
+        windows["distance/token"].add(joined((seen.distances for seen in passes), 1), follows, rows)
+        windows["norm_change/token"].add(norms.diff().abs_(), follows[1:], rows)  # a row's first token follows nothing
         if segments := [seen.segments for seen in passes if seen.segments is not None]:
             distances, changes, masks = zip(*segments, strict=True)
             paired = joined(masks)
-            windows["distance/segment"].update(joined(distances, 1), paired)
-            windows["norm_change/segment"].update(joined(changes, 1), paired)
+            windows["distance/segment"].add(joined(distances, 1), paired, rows)
+            windows["norm_change/segment"].add(joined(changes, 1), paired, rows)
 
     def windows(self) -> Mapping[str, Mergeable]:
         return self._windows
 
+    def report_first(self, step: int) -> Iterable[Record]:
+        self._reserve = self._step_jumps(step)
+        return ()
+
     def report(self, step: int) -> Iterable[Record]:
-        histograms, floor = dict(self._windows), None
-        before, self._before = self._before, None
-        with suppress(ProbeLost):
-            if before is not None:
-                after = self.context.probe.states()
-                pairs = list(zip(before.values, after.values, strict=False))  # a looped model's depth may change
-                measured = {
-                    "distance": [jumps.distances(old, new) for old, new in pairs],
-                    "norm_change": [(jumps.norms(new) - jumps.norms(old)).abs() for old, new in pairs],
-                }
-                for measure, values in measured.items():
-                    histograms[f"{measure}/step"] = histogram = LogHistogram(len(pairs))
-                    histogram.update(torch.stack(values).cpu())
-                if (rerounded := self.context.probe.rerounded_states()) is not None:
-                    floor = jumps.distances(after.values, rerounded.values).median(1).values.cpu().numpy()
+        update, self._reserve = self._step_jumps(step) or self._reserve, None
         if self.context.ranks.rank:
             return []
-        found = {name: histogram.distribution() for name, histogram in histograms.items()}
+        histograms, layers = self._windows | (update.histograms if update else {}), self.context.layers
+        rows = layers.in_running_order({row for each in histograms.values() for row in each.used_rows()})
+        found = {name: histogram.distribution(rows) for name, histogram in histograms.items()}
         distance, norm_change = (
             {
                 level: each
@@ -108,4 +110,44 @@ class JumpNorms(Monitor):
             }
             for measure in _MEASURES
         )
-        return [Jumps(step=step, distance=distance, norm_change=norm_change, norm=found["norm"], rounding_floor=floor)]
+        labels = tuple(map(layers.label, rows))
+        record = Jumps(
+            step=step,
+            distance=distance,
+            norm_change=norm_change,
+            norm=found["norm"],
+            rounding_floor=_by_row(update.rounding_floor, rows) if update else None,
+            layers=None if labels == tuple((row, 0) for row in range(len(rows))) else labels,
+        )
+        return [record]
+
+    def _step_jumps(self, step: int) -> _StepJumps | None:
+        """Measure the update of ``step`` on the probe, if the states from before it were taken."""
+        (taken_at, before), self._before = self._before or (None, None), None
+        if before is None or taken_at != step:
+            return None
+        try:
+            after, rerounded = self.context.probe.states(), self.context.probe.rerounded_states()
+        except NoProbe:
+            return None
+        rows, old, new = self._paired(before, after)
+        histograms = {f"{measure}/step": LogHistogram(0) for measure in _MEASURES}
+        distances = torch.stack([jumps.distances(*pair) for pair in zip(old, new, strict=True)])
+        changes = torch.stack([jumps.norms(b) - jumps.norms(a) for a, b in zip(old, new, strict=True)]).abs()
+        for histogram, values in zip(histograms.values(), (distances, changes), strict=True):
+            histogram.add(values.cpu(), None, rows)
+        floor = {}
+        if rerounded is not None:
+            rows, *pairs = self._paired(after, rerounded)
+            floor = {row: float(jumps.distances(a, b).cpu().median()) for row, a, b in zip(rows, *pairs, strict=True)}
+        return _StepJumps(step, histograms, floor)
+
+    def _paired(self, first: States, second: States) -> tuple[list[int], list[Tensor], list[Tensor]]:
+        """Return the rows that both passes have, and their states in each. A looped model's depth may change."""
+        one, other = (dict(zip(self.context.layers.rows(s.order), s.values, strict=True)) for s in (first, second))
+        rows = [row for row in one if row in other]
+        return rows, [one[row] for row in rows], [other[row] for row in rows]
+
+
+def _by_row(values: Mapping[int, float], rows: Sequence[int]) -> Array | None:
+    return np.array([values.get(row, np.nan) for row in rows], np.float32) if values else None

@@ -34,22 +34,22 @@ class LayerJSD(Monitor):
     def report(self, step: int) -> Iterable[Record]:
         divergence = self._divergence(self.context.probe.states().values)
         tokens = self.context.probe.tokens
-        ids = tokens.ids[tokens.real].cpu()
+        ids = tokens.ids[tokens.token_mask].cpu()
         summary = self._summary(divergence, None)
         supervised: dict[str, Tensor] = {}
         if tokens.targets is not None:
             counted = tokens.targets >= 0
             # A document's last token has no target either, and is no prompt.
             if (tokens.follows[:, 1:] & ~counted[:, :-1]).any() and counted.any():
-                supervised = self._summary(divergence, counted[tokens.real].cpu())
+                supervised = self._summary(divergence, counted[tokens.token_mask].cpu())
         snapshot = JSDSnapshot(
             step=step,
             jsd=divergence.float().numpy(),
             mean=summary["jsd"].reshape(-1).numpy(),  # torchmetrics makes a scalar of one layer
             depth=settling_depth(divergence, self.threshold).numpy(),
             token_ids=ids.numpy(),
-            rows=tokens.real.nonzero()[:, 0].cpu().numpy(),
-            text=self.context.vocabulary.each(ids.tolist()),
+            rows=tokens.token_mask.nonzero()[:, 0].cpu().numpy(),
+            text=self.context.probe.texts(self.context.vocabulary),
             threshold=self.threshold,
             depth_fraction=self.depth_fraction,
             deep_from=deep_from(len(divergence), self.depth_fraction),
@@ -60,9 +60,12 @@ class LayerJSD(Monitor):
         )
         return [snapshot]
 
+    def report_first(self, step: int) -> Iterable[Record]:
+        return self.report(step)
+
     def _divergence(self, states: Tensor) -> Tensor:
         probe = self.context.probe
-        return probe.read(lambda readout: layer_jsd(states, readout, probe.readout.words)).cpu()
+        return probe.read(lambda readout: layer_jsd(states, readout, probe.vocab_size)).cpu()
 
     def _summary(self, divergence: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
         self._metric.reset()

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from lightning_hstats.capture.backlog import Backlog, joined
+from lightning_hstats.capture.passes import Pass
 from lightning_hstats.errors import SetupError
 from lightning_hstats.metrics import LossByPosition
 from lightning_hstats.metrics.mergeable import Mergeable
-from lightning_hstats.model.backlog import Backlog, joined
-from lightning_hstats.model.seen import Pass
 from lightning_hstats.monitors.base import Context, Monitor
+from lightning_hstats.probe.probe import NoProbe
 from lightning_hstats.records.base import Record
 
 
@@ -31,11 +32,11 @@ class PositionLoss(Monitor):
         self._told_empty: set[str] = set()
 
     def check(self) -> None:
-        if self.context.no_losses:
-            raise SetupError(self.context.no_losses)
+        if (reason := self.context.description.no_losses) is not None:
+            raise SetupError(reason) if reason else NoProbe
 
     def observe(self, seen: Pass) -> None:
-        if self._backlog.add(seen):
+        if seen.split == "train" and self._backlog.add(seen):
             self.flush()
 
     def flush(self) -> None:
@@ -45,7 +46,7 @@ class PositionLoss(Monitor):
         return {"train": self._training}
 
     def report(self, step: int) -> Iterable[Record]:
-        return self._curves(step, {"train": self._training})
+        return self._curves(step, {} if self.context.inspecting else {"train": self._training})
 
     def evaluation_windows(self, splits: Sequence[str]) -> Sequence[Mergeable]:
         self._evaluation = {split: LossByPosition().to(self.context.device) for split in splits}
@@ -62,7 +63,7 @@ class PositionLoss(Monitor):
             return []
         curves: list[Record] = []
         for split, window in windows.items():
-            curve = window.curve(step, split, causal=self.context.causal)
+            curve = window.curve(step, split, causal=self.context.description.causal)
             if curve.counts.size or curve.non_finite:
                 curves.append(curve)
             elif split not in self._told_empty:

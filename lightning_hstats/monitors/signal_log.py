@@ -10,9 +10,9 @@ from lightning_hstats.alerts.builtin import BUILT_IN, FACTS, LARGEST
 from lightning_hstats.alerts.collector import Collector, StepSummary
 from lightning_hstats.alerts.resume import optimizer_facts
 from lightning_hstats.alerts.window import SignalWindow
+from lightning_hstats.capture.passes import Pass, Step
 from lightning_hstats.errors import whole_number
 from lightning_hstats.metrics.mergeable import Mergeable
-from lightning_hstats.model.seen import Pass, Step
 from lightning_hstats.monitors.base import Context, Monitor
 from lightning_hstats.records.alerts import Signals
 from lightning_hstats.records.base import Record
@@ -28,7 +28,7 @@ class SignalLog(Monitor):
     """
 
     wants = frozenset({"norms", "gradients"})
-    reports_before_saving = True
+    reports_before_saving = needs_training = True
 
     def __init__(self, *, every_n_steps: int = 25) -> None:
         super().__init__(every_n_steps=whole_number("every_n_steps", every_n_steps, most=MOST_STEPS))

@@ -158,13 +158,10 @@ class SpikeAlerts(SignalLog):
         return candidates
 
     def report(self, step: int) -> Iterable[Record]:
-        own, ranks, elected = self.exchange(), self.context.ranks, {}
-        for key in range(len(self._found)):
-            score, mine = own.get(key, (0.0, None))
-            if (worst := ranks.elect(mine, score)) is not None:
-                other = score if mine and mine.rank != worst.rank else None
-                second = ranks.elect(other, score)
-                elected[key] = replace(worst, alone=second is not None and second < worst.moved / 3)
+        elected = {
+            key: replace(won.payload, alone=won.runner_up_score is not None and won.runner_up_score < won.score / 3)
+            for key, won in self.context.elected.items()
+        }
         return self._tell(elected)
 
     def report_alone(self, step: int) -> Iterable[Record]:

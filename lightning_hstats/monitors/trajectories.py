@@ -76,7 +76,7 @@ class Trajectories(Monitor):
         if states is None:
             return []
         tokens = self.context.probe.tokens
-        ids = tokens.ids[tokens.real][: len(states)].cpu()
+        ids = tokens.ids[tokens.token_mask][: len(states)].cpu()
         points = list(range(states.shape[1]))
         if self.axis == "training":
             self._remember(step, states[:, 0], ids.tolist())
@@ -96,11 +96,14 @@ class Trajectories(Monitor):
             distance=paths.distance_to_end(states).float().cpu().numpy(),
             explained=explained.cpu().numpy(),
             token_ids=ids.numpy(),
-            text=self.context.vocabulary.each(ids.tolist()),
+            text=self.context.probe.texts(self.context.vocabulary)[: len(ids)],
             last_move=paths.last_move(states),
             mean_cosine=paths.mean_cosine(states),
         )
         return [record]
+
+    def report_first(self, step: int) -> Iterable[Paths]:
+        return self.report(step)
 
     def _states(self) -> Tensor | None:
         """This snapshot's ``[tokens, points, width]``, after the final norm. ``None`` if the block did not run."""

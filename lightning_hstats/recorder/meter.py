@@ -8,8 +8,11 @@ import torch
 
 
 class Meter:
-    def __init__(self, device: torch.device) -> None:
+    """Adds up the seconds that our own work takes on the training thread."""
+
+    def __init__(self, device: torch.device, step: int) -> None:
         self._device = device
+        self._step = step
         self.spent = 0.0
         self._mark = (perf_counter(), 0.0)
 
@@ -25,7 +28,12 @@ class Meter:
         finally:
             self.spent += perf_counter() - began
 
-    def share(self, elsewhere: float) -> float:
-        """Since the last call. ``elsewhere`` is the running total of seconds spent in hooks and other threads."""
+    def steps_since(self, step: int) -> int:
+        """Return how many steps have passed since `share` was last taken."""
+        return step - self._step
+
+    def share(self, step: int, elsewhere: float) -> float:
+        """Return the share since the last call. ``elsewhere`` is all seconds so far in hooks and other threads."""
+        self._step = step
         (then, spent), self._mark = self._mark, (perf_counter(), self.spent + elsewhere)
         return min(1.0, (self._mark[1] - spent) / (self._mark[0] - then))

@@ -1,17 +1,19 @@
 """`Recorder`: the way in for Fabric and plain PyTorch loops."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_hstats.model.options import Options
+from lightning_hstats.discovery.options import Options
 from lightning_hstats.monitors.base import Monitor
-from lightning_hstats.recorder.engine import Engine, Host
-from lightning_hstats.recorder.roster import checked_name, listed_monitors
+from lightning_hstats.recorder.engine import Engine
+from lightning_hstats.recorder.monitor_list import checked_monitors, checked_name
+from lightning_hstats.recorder.setup import Host
 from lightning_hstats.recorder.state import readable
 
 
@@ -48,22 +50,17 @@ class Recorder:
         state: dict[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self._engine = Engine(
-            module,
-            listed_monitors(monitors),
-            Options(**options),
-            Host(),
-            log_dir=log_dir,
-            name=checked_name(name),
-            loggers=loggers,
-            earlier=readable(state),
-        )
+        host = Host(log_dir=log_dir, name=checked_name(name), loggers=loggers, saved=readable(state))
+        self._engine = Engine(module, checked_monitors(monitors), Options(**options), host)
+        self._owed: list[Callable[[], None]] = []  # the end of an evaluation, which waits for the other ranks
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._engine.close(crashed=kind is not None)
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is None:
+            self._catch_up()
+        self._engine.close(error)
 
     @property
     def step(self) -> int:
@@ -73,12 +70,13 @@ class Recorder:
     @property
     def should_stop(self) -> bool:
         """Whether an alert named in `stop_on` was raised. It turns true on all ranks at the same step."""
-        return self._engine.context.stop
+        return self._engine.should_stop
 
     def start_batch(
         self, batch: Any, *, epoch: int | None = None, batch_idx: int | None = None, loader: int = 0
     ) -> None:
         """Before the forward passes on a batch. Inside `evaluation`, ``loader`` is the index of its dataloader."""
+        self._catch_up()
         self._engine.start_batch(batch, epoch, batch_idx, loader)
 
     def before_update(self, optimizer: Optimizer, scaler: Any = None) -> None:
@@ -91,16 +89,31 @@ class Recorder:
 
     @contextmanager
     def evaluation(self, split: str = "val", loaders: int = 1) -> Iterator[None]:
-        """Around a validation or test run, which is logged at the last step that ended."""
+        """Enclose a validation or test run. It is logged at the last step that ended, unless an exception leaves it."""
+        self._catch_up()
         self._engine.start_evaluation(split, loaders)
-        yield
-        self._engine.end_evaluation(max(0, self.step - 1))
+        complete = False
+        try:
+            yield
+            complete = True
+        finally:
+            self._engine.abandon_batch()
+            self._owed.append(partial(self._engine.end_evaluation, max(0, self.step - 1), complete=complete))
+            # A rank with an exception cannot know yet whether it goes on, so all ranks meet at their next call.
+            if self._engine.context.ranks.size == 1:
+                self._catch_up()
 
     def state_dict(self) -> dict[str, Any]:
         """What a resume needs. All ranks must call it, between batches."""
-        self._engine.settle()
+        self._catch_up()
+        self._engine.before_checkpoint()
         return self._engine.saved()
 
     def close(self) -> None:
         """Log what is left of each window, and let go of the model."""
+        self._catch_up()
         self._engine.close()
+
+    def _catch_up(self) -> None:
+        while self._owed:
+            self._owed.pop()()

@@ -1,100 +1,126 @@
-"""What happens once, after the first training batch: make the probe, and say what was found."""
+"""Start-up: waiting until every rank has run the blocks, then agreeing on the model and rehearsing the probe."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from lightning_hstats.errors import SetupError
-from lightning_hstats.model import probe_batch
-from lightning_hstats.model.calls import Template
-from lightning_hstats.model.capture import Capture
-from lightning_hstats.model.nested import describe
-from lightning_hstats.model.runner import Runner
-from lightning_hstats.monitors.base import Context
+from lightning_hstats.capture.capture import Capture
+from lightning_hstats.capture.passes import Pass
+from lightning_hstats.discovery.description import Description, FirstPass
+from lightning_hstats.discovery.layers import Layers
+from lightning_hstats.errors import SetupError, warn
+from lightning_hstats.monitors.base import Monitor, name_of
+from lightning_hstats.probe.probe import Probe
+from lightning_hstats.recorder import probe_setup
+from lightning_hstats.recorder.monitor_group import MonitorGroup
+from lightning_hstats.recorder.summary import summary
+
+_PATIENCE = 100  # batches without a pass, before a warning
 
 
-def agree_readable(context: Context, capture: Capture, error: Exception | None, batch: Any) -> None:
-    """Raise on all ranks if any could not read its first batch."""
-    problem = None
-    if error is not None:
-        problem = str(error) if isinstance(error, SetupError) else f"Reading the first batch raised {error!r}."
-    elif "train" not in capture.examples:
-        problem = (
-            f"The first training step, on {describe(batch)}, did not run `{context.blocks[0]}` or any other watched "
-            "block with gradients. Pass `model=` or `blocks=` with the path of what is trained."
-        )
-    if problem := context.ranks.elect(problem):
-        raise SetupError(problem) from error
+class Startup:
+    """Lives from the first batch until `advance` has set the context's description and probe.
 
+    Args:
+        split: The split whose first pass describes the model.
+        strict: Whether a monitor that cannot run is an error, and not a warning.
+        saved: The checkpoint's state, which may hold the rows of the layers.
+        deliver: Shows a pass to the monitors.
+    """
 
-def prepare_probe(context: Context, capture: Capture, stored: dict[str, Any] | None) -> None:
-    """Give all ranks the same probe, and rehearse it. ``stored`` is the one from validation data or a checkpoint."""
-    options, example = capture.reader.options, capture.examples["train"]
-    device = example.layout.ids.device
-    problem, template = None, None
-    try:
-        template = Template(example.call, example.layout) if example.call else None
-        if options.probe is not None:
-            stored = probe_batch.from_given(options.probe, example, template, capture.reader).stored()
-        elif stored is None:
-            stored = probe_batch.from_example(example, "the first training batch").stored()
-    except Exception as error:
-        problem, stored = str(error) if isinstance(error, SetupError) else f"Making the probe raised {error!r}.", None
-    useful = stored is not None and bool(stored["layout"]["real"].any())
-    stored = context.ranks.elect(stored, score=useful)
-    if stored is not None:
-        runner = Runner(
-            capture.parts, options, capture.sharding, template, example.time_first, device, capture.taps.widths
-        )
-        try:
-            batch = probe_batch.ProbeBatch.restored(stored, device)
-            if not batch.layout.real.any():
-                raise SetupError("The first batch is all padding. Pass a `probe`.")
-            context.probe.prepare(runner, batch, whole=options.probe is not None, autocast=example.autocast)
-        except Exception as error:
-            problem = str(error) if isinstance(error, SetupError) else f"Rehearsing the probe raised {error!r}."
-    context.probe.problem = context.ranks.elect(problem)
-    if context.probe.problem and (options.probe is not None or options.forward_fn is not None):
-        raise SetupError(context.probe.problem)
+    def __init__(
+        self,
+        monitors: MonitorGroup,
+        capture: Capture,
+        split: str,
+        *,
+        strict: bool,
+        saved: dict[str, Any],
+        deliver: Callable[[Pass], None],
+    ) -> None:
+        self._monitors, self._capture, self._context = monitors, capture, monitors.context
+        self.split, self._strict, self._deliver = split, strict, deliver
+        self.errors: list[Exception] = []  # from reading this rank's passes
+        self.has_rows = bool(saved.get("layers"))
+        self._held: list[Pass] = []
+        self._idle_batches = 0
 
+    def add(self, seen: Pass) -> None:
+        """Deliver a pass, or hold it until the ranks have agreed on the rows of its layers."""
+        (self._deliver if self.has_rows else self._held.append)(seen)
 
-def why_no_losses(context: Context, capture: Capture) -> str | None:
-    source, probe = capture.loss_source.get(True), context.probe
-    if doubt := capture.findings["train"].doubt():
-        return (
-            f"the targets are not known, so there is no loss curve: {doubt}. "
-            "Pass `batch_fn`, returning `Tokens(ids, mask, targets=...)`."
-        )
-    if source is None:
-        return "the model gave no logits and no language head was found. If it has one, pass `head=`."
-    plain = probe.usable and probe.readout.way == "plain" and probe.readout.guessed_norm == capture.parts.final_norm
-    if source == "readout" and not plain:
-        return (
-            "the model makes no full logits in training, and its final norm and head were not shown to give them. "
-            "Pass `final_norm=` and `head=`, or let the model return its logits."
-        )
-    return None
+    def advance(self, stored_probe: dict[str, Any] | None, taking_part: list[Monitor]) -> bool:
+        """Finish start-up if every rank has seen a pass, and return whether it has. Every rank must call it.
 
+        Raises `SetupError`, on all ranks, if any could not read its batch or a listed monitor cannot run.
+        """
+        context, first = self._context, self._capture.first_pass(self.split)
+        failed, some_ready, some_idle = context.ranks.any(bool(self.errors), first is not None, first is None)
+        if failed:
+            error = self.errors[0] if self.errors else None
+            told = str(error) if isinstance(error, SetupError) else f"Reading the first batch raised {error!r}."
+            raise SetupError(context.ranks.elect(error and told)) from error
+        if some_ready and not self.has_rows:
+            order = context.ranks.elect(first and first.order) or ()
+            context.description, self.has_rows = Description(layers=Layers.of(len(context.blocks), order)), True
+        while self.has_rows and self._held:
+            self._deliver(self._held.pop(0))
+        if some_idle or first is None:
+            return False
+        self._describe(first, stored_probe, taking_part)
+        self._monitors.check(taking_part, strict=self._strict)
+        if context.ranks.rank == 0:
+            names = [name_of(monitor) for monitor in taking_part if monitor in self._monitors.active]
+            context.say(summary(context, self._capture, self.split, names, bool(self._monitors.boundary_ids)))
+        return True
 
-def summary(context: Context, capture: Capture, monitors: list[str], segments_lost: bool) -> str:
-    parts, findings, probe = capture.parts, capture.findings["train"], context.probe
-    ends = " … ".join(dict.fromkeys([parts.blocks[0], parts.blocks[-1]]))
-    found = [f"{len(parts.blocks)} block{'s' * (len(parts.blocks) > 1)} ({ends})"]
-    found += [f"{role} {path}" for role, path in (("final norm", parts.final_norm), ("head", parts.head)) if path]
-    read = [f"padding: {findings.padding}", f"targets: {'not known' if findings.doubt() else findings.targets}"]
-    if probe.usable and probe.batch is not None:
-        read.append(f"probe: {int(probe.tokens.real.sum())} tokens of {probe.batch.source}")
-    lines = [f"found {', '.join(found)}", "; ".join(read), f"logging {', '.join(monitors)} to {context.directory}"]
-    if findings.unused_mask:
-        lines.append(
-            f"the batch's `{findings.unused_mask}` could not be matched with the ids, so padding may be counted. "
-            "Pass the mask to the model with the ids, or pass `batch_fn`"
-        )
-    if probe.usable and probe.readout.way is None and parts.head:
-        lines.append(
-            "the last block's output does not give the model's logits. If the residual is added outside the blocks, "
-            "norms, jumps and alerts are those of the branches, not of the residual stream"
-        )
-    if context.vocabulary.tokenizer is None:
-        lost = "tokens show as ids" + (", and there are no segment jumps" if segments_lost else "")
-        lines.append(f"no tokenizer, so {lost}: pass `tokenizer=`")
-    title = f"HStats[{context.origin.name}]" if context.origin.name else "HStats"
-    return "\n".join(f"{title}: {line}" for line in lines)
+    def count_idle_batch(self) -> None:
+        """Note a batch after which start-up is still waiting."""
+        self._held.clear()
+        self._idle_batches += 1
+        if self._idle_batches == _PATIENCE:
+            self._warn_idle()
+
+    def give_up(self) -> None:
+        """The run ends while start-up is still waiting."""
+        if 0 < self._idle_batches < _PATIENCE:
+            self._warn_idle()
+
+    def _warn_idle(self) -> None:
+        if self._capture.first_pass(self.split) is None:
+            rank, block = self._context.ranks.rank, self._context.blocks[0]
+            warn(
+                f"In {self._idle_batches} batches, rank {rank} did not run `{block}` or any other watched block"
+                f"{' with gradients' * (self.split == 'train')}, so there is nothing to monitor until it does. If "
+                "another model is the one in training, pass its path as `model=` or `blocks=`."
+            )
+
+    def _describe(self, first: FirstPass, stored_probe: dict[str, Any] | None, taking_part: list[Monitor]) -> None:
+        context, capture = self._context, self._capture
+        wants = {want for monitor in taking_part for want in monitor.wants}
+        # Logits that are not the model's own are checked against it, as the probe's readout is.
+        (unchecked,) = context.ranks.any(first.logit_source == "readout" or first.logits_overwritten)
+        rehearsed, problem = None, None
+        if ("probe" in wants or unchecked) and capture.reader.options.probe is not False:
+            rehearsed, problem = probe_setup.agree_on_probe(self._monitors, capture.reader, first, stored_probe)
+        context.probe = Probe(rehearsed, problem)
+        notes = capture.splits[self.split].notes
+        capture.reader.masked |= rehearsed is not None and not rehearsed.causal and notes.from_own_ids
+        plain = rehearsed is not None and rehearsed.readout.method == "modules"
+        no_losses = None
+        if doubt := notes.doubt():
+            no_losses = (
+                f"the targets are not known, so there is no loss curve: {doubt}. "
+                "Pass `batch_fn`, returning `Tokens(ids, mask, targets=...)`."
+            )
+        elif first.logit_source is None:
+            no_losses = "the model gave no logits and no language head was found. If it has one, pass `head=`."
+        elif first.logit_source == "readout" and rehearsed is None and problem is None:
+            no_losses = ""  # it would need the head to be run, and extra passes are off
+        elif not plain and (first.logit_source == "readout" or (first.logits_overwritten and rehearsed)):
+            no_losses = (
+                "the model keeps no full logits in training, and its final norm and head were not shown to give them. "
+                "Pass `final_norm=` and `head=`, or let the model return its logits."
+            )
+        causal = (rehearsed is None or rehearsed.causal) and not capture.reader.masked
+        context.description = replace(context.description, causal=causal, no_losses=no_losses)

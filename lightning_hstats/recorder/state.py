@@ -1,38 +1,46 @@
-"""The callback's state in a checkpoint: plain containers and tensors, with a version."""
+"""The callback's state in a checkpoint: plain containers and tensors, with a version.
+
+Version 2 adds "layers", and the probe's "as_it_was". Both may be absent, so version 1 reads as it is.
+"""
 
 from typing import Any
 
 from lightning_hstats.errors import warn
-from lightning_hstats.monitors.base import Monitor
-from lightning_hstats.recorder.roster import Roster, name_of
+from lightning_hstats.monitors.base import Monitor, name_of
+from lightning_hstats.recorder.monitor_group import MonitorGroup
 
-VERSION = 1
+VERSION = 2
 
 
 def readable(state: dict[str, Any] | None) -> dict[str, Any]:
-    """``state``, or nothing if this release cannot read it."""
-    if state and state.get("version") != VERSION:
+    """Return ``state``, or nothing if this release cannot read it."""
+    if state and state.get("version") not in range(1, VERSION + 1):
         warn(
-            f"The checkpoint's state has version {state.get('version')}, and this release reads {VERSION}. "
+            f"The checkpoint's state has version {state.get('version')}, and this release reads up to {VERSION}. "
             "Monitoring starts afresh; upgrade lightning-hstats to carry it on."
         )
         return {}
     return state or {}
 
 
-def stored_windows(roster: Roster) -> dict[str, Any]:
-    kept = [monitor for monitor in roster.active if not monitor.reports_before_saving]
-    return {name_of(m): {name: window.stored() for name, window in roster.windows[m].items()} for m in kept}
+def stored_windows(monitors: MonitorGroup) -> dict[str, Any]:
+    """Return the unfinished windows of this rank, by monitor."""
+
+    def store(monitor: Monitor) -> tuple[str, Any]:
+        monitor.flush()
+        return name_of(monitor), {name: window.stored() for name, window in monitors.windows[monitor].items()}
+
+    return dict(monitors.each(store, [monitor for monitor in monitors.active if not monitor.reports_before_saving]))
 
 
-def restore_monitors(roster: Roster, state: dict[str, Any]) -> None:
+def restore_monitors(monitors: MonitorGroup, state: dict[str, Any]) -> None:
     def restore(monitor: Monitor) -> None:
-        name = name_of(monitor)
+        name, windows = name_of(monitor), monitors.windows[monitor]
         if name in state.get("monitors", {}):
             monitor.load_state_dict(state["monitors"][name])
         # A saved window is the total of all ranks, however many there are now.
-        if roster.context.ranks.rank == 0 and not monitor.reports_before_saving:
+        if monitors.context.ranks.rank == 0 and not monitor.reports_before_saving:
             for key, window in state.get("windows", {}).get(name, {}).items():
-                roster.windows[monitor][key].restore(window)
+                windows[key].restore(window)
 
-    roster.each(restore)
+    monitors.each(restore)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_hstats import HStats, SpikeAlerts
-from tests.model.test_batches import LAYOUTS
+from tests.discovery.test_batches import LAYOUTS
 from tests.support.families import family
 from tests.support.models import GPT, Lit, token_batches
 from tests.support.runs import fit, monitors
@@ -45,8 +45,8 @@ class Watching(TorchDispatchMode):
 @pytest.fixture
 def watched(tmp_path, monkeypatch):
     """Trains as on an accelerator, where copying to the host waits too."""
-    monkeypatch.setattr("lightning_hstats.model.capture._disable_current_modes", nullcontext)
-    monkeypatch.setattr("lightning_hstats.model.segments.picks_rows", lambda tensor: False)
+    monkeypatch.setattr("lightning_hstats.torch_private.outside_dispatch_modes", nullcontext)
+    monkeypatch.setattr("lightning_hstats.capture.segments.picks_rows", lambda tensor: False)
 
     def run(module, batches, *callbacks, **options):
         with monkeypatch.context() as patch, Watching() as mode:
@@ -61,7 +61,7 @@ def watched(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("layout", ["bare tensor", "left", "no mask", "packed"])
 def test_only_steps_that_log_wait_for_the_device(watched, monkeypatch, layout):
-    monkeypatch.setattr("lightning_hstats.model.backlog.MOST_PASSES", 2)  # so that other steps count passes too
+    monkeypatch.setattr("lightning_hstats.capture.backlog.MOST_PASSES", 2)  # so that other steps count passes too
 
     def make():
         return Lit() if layout == "bare tensor" else Lit(family())
@@ -75,7 +75,7 @@ def test_of_a_logging_steps_micro_batches_only_the_first_and_the_last_wait(watch
     bare, ours = (
         watched(Lit(), token_batches(8), *each, accumulate_grad_batches=4).waits for each in ([], [HStats(monitors(2))])
     )
-    assert [batch for batch in range(8) if ours[batch] != bare[batch]] == [0, 4, 7]
+    assert [batch for batch in range(8) if ours[batch] != bare[batch]] == [0, 3, 4, 7]  # the first step logs too
 
 
 def test_alerts_alone_run_no_extra_forward_pass(tmp_path):

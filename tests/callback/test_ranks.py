@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExcep
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_hstats import HStats, HStatsWarning, JumpNorms, SetupError, Tokens, read_run
-from lightning_hstats.model.runner import Runner
+from lightning_hstats.probe.runner import Runner
 from tests.support import reference, sharding
 from tests.support.families import dict_batches, family
 from tests.support.models import GPT, Lit, token_batches
@@ -131,10 +131,11 @@ def counting_objects(sent):
     return counting
 
 
-def test_a_logging_step_makes_one_maximum_and_one_sum_and_other_steps_nothing(tmp_path, on_ranks):
+def test_a_logging_step_makes_three_reductions_and_other_steps_none(tmp_path, on_ranks):
     sent, _ = on_ranks(_collectives, tmp_path, 13)
     assert [step for step in range(1, 12) if sent[step]] == [3, 7, 11]
-    assert [op for op, _ in sent[7]] == ["MAX", "SUM"]
+    assert [op for op, _ in sent[7]] == ["MAX", "SUM", "MAX"]
+    assert sent[7][2][1] == 8  # one flag: whether any rank has a culprit to name
     assert sent[11] == sent[7]
 
 
@@ -168,7 +169,7 @@ def test_a_monitor_that_raises_on_one_rank_is_off_on_all_and_the_others_go_on(tm
     assert "broken here" in second
     run = read_run(tmp_path / "ranks")
     assert [record.step for record in run.jumps] == [1]
-    assert [record.step for record in run.losses] == [record.step for record in run.jsd] == [1, 3, 5]
+    assert [record.step for record in run.losses] == [record.step for record in run.jsd[1:]] == [1, 3, 5]
 
 
 def _out_of_memory(directory, layout, failing):
@@ -178,7 +179,7 @@ def _out_of_memory(directory, layout, failing):
         raise torch.OutOfMemoryError("no room")
 
     def failing_call(runner, batch):
-        if callback._engine.step >= 3 and dist.get_rank() in failing:
+        if callback._run.engine.step >= 3 and dist.get_rank() in failing:
             with runner.parts.modules["model.blocks.1"].up.register_forward_hook(run_out):
                 return call(runner, batch)
         return call(runner, batch)
@@ -192,7 +193,7 @@ def test_a_probe_that_runs_out_of_memory_costs_only_the_snapshots(tmp_path, on_r
     for [message] in on_ranks(_out_of_memory, tmp_path, layout, failing):
         assert "probe pass failed" in message
     run = read_run(tmp_path / "ranks")
-    assert [record.step for record in run.jsd] == [1]
+    assert [record.step for record in run.jsd] == [0, 1]
     assert ["step" in record.distance for record in run.jumps] == [True, False, False]
 
 

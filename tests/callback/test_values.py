@@ -27,7 +27,7 @@ def test_each_window_holds_its_own_batches(tmp_path, form):
 
 
 def test_segments_are_the_same_when_measured_as_on_an_accelerator(tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_hstats.model.segments.picks_rows", lambda tensor: False)
+    monkeypatch.setattr("lightning_hstats.capture.segments.picks_rows", lambda tensor: False)
     module, batches = Lit(lr=0), token_batches(2)
     fit(tmp_path, module, batches, HStats(monitors()))
     reference.of_gpt(module.model, batches).check_jumps(read_run(tmp_path).jumps[0])
@@ -37,7 +37,7 @@ def test_segments_are_the_same_when_measured_as_on_an_accelerator(tmp_path, monk
 def test_passes_that_are_counted_together_give_what_they_give_alone(tmp_path, monkeypatch, held):
     batches = [*token_batches(3), *token_batches(2, rows=2, length=20), *token_batches(5, seed=1)]
     for name, most in (("alone", 1), ("together", held)):
-        monkeypatch.setattr("lightning_hstats.model.backlog.MOST_PASSES", most)
+        monkeypatch.setattr("lightning_hstats.capture.backlog.MOST_PASSES", most)
         fit(tmp_path / name, Lit(), batches, HStats(monitors(5)), accumulate_grad_batches=2)
     assert_same_scalars(tmp_path / "together", tmp_path / "alone", rtol=1e-6)
     (alone,), (together,) = (read_run(tmp_path / name).signals for name in ("alone", "together"))
@@ -128,7 +128,7 @@ def test_validation_during_training_covers_its_own_run_only(tmp_path):
 def test_the_default_probe_is_validation_data_if_some_comes_first(tmp_path):
     module, val = Lit(), token_batches(1, rows=5, length=200, seed=1)
     fit(tmp_path, module, token_batches(2), HStats(), val=val, num_sanity_val_steps=1)
-    reference.check_jsd(read_run(tmp_path).jsd[0], reference.gpt_readouts(module.model, val[0][:2, :128]))
+    reference.check_jsd(read_run(tmp_path).jsd[-1], reference.gpt_readouts(module.model, val[0][:2, :128]))
 
 
 @pytest.mark.figures
@@ -142,7 +142,7 @@ def test_stock_tensorboard_shows_the_headline_tags_and_figures(tmp_path):
             assert logged[f"{group}/{level}/count"] == {1: len(values)}
             assert logged[f"{group}/{level}/mean"][1] == pytest.approx(values.mean(), rel=1e-5)
     assert logged["hstats_loss/train/mean"][1] == pytest.approx(float(torch.stack(module.losses).mean()), rel=1e-5)
-    assert logged["hstats_jsd/layer_02"] == logged["hstats_alerts/count"] == {1: 0}
+    assert (logged["hstats_jsd/layer_02"], logged["hstats_alerts/count"]) == ({0: 0, 1: 0}, {1: 0})
     assert 0 < logged["hstats_cost/share"][1] <= 1
     figures = {"jump/cdf", "loss/train/by_position", "jsd/by_block", "jsd/by_token", "jsd/by_step"}
     assert set(events(tmp_path).Tags()["images"]) == {f"hstats_{figure}" for figure in figures}

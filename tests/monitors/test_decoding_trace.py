@@ -46,7 +46,7 @@ def test_a_scripted_denoiser_settles_exactly_where_its_script_says(tmp_path):
     prompts = [[0b11111], [0b11010, 2], [0b10000], [0b01111, 2, 2]]  # the first step is the lowest bit
     trace = DecodingTrace(prompts=prompts, answers=[[RIGHT]] * 4, answer_start=4, mask_id=MASK, length=5)
     fit(tmp_path, denoising(Scripted(causal=False)), BATCHES, HStats([trace]))
-    (record,) = read_run(tmp_path).decoding
+    _, record = read_run(tmp_path).decoding
     assert record.settled.tolist() == [1, 4, 5, 0]
     assert record.right[1].tolist() == [False, True, False, True, True]
     assert record.changed[1, :, 4].tolist() == [False, True, True, True, False]
@@ -100,7 +100,7 @@ def greedy(module, prompt):
 def test_a_users_own_left_to_right_sampler(tmp_path):
     trace = DecodingTrace(prompts=PROMPTS, length=4, sampler=greedy)
     module = train_both(tmp_path, Lit, token_batches(2), HStats([trace]))
-    (record,) = read_run(tmp_path).decoding
+    _, record = read_run(tmp_path).decoding
     assert record.predictions.tolist() == [greedy(module, torch.tensor(prompt))[0].tolist() for prompt in PROMPTS]
     assert not record.changed.any()
 

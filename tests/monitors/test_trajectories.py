@@ -64,7 +64,7 @@ def test_along_depth(tmp_path):
 
 def test_along_recurrence(tmp_path):
     module = train_both(tmp_path, lambda: Lit(Looped()), BATCHES, HStats([Trajectories(axis="recurrence")]))
-    (record,) = read_run(tmp_path).paths
+    _, record = read_run(tmp_path).paths
     assert (record.block, record.points.tolist()) == (1, [0, 1, 2, 3, 4])
     check_paths(record, normalised(module.model, module.model.blocks[1:2]))
 
@@ -148,4 +148,5 @@ def test_a_depth_that_changes_neither_crashes_nor_alerts(tmp_path):
     assert not run.alerts
     counts = run.jumps[0].norm.count
     assert len(counts) == 10
-    assert counts[0] == counts[2] == 50 * 48 > counts[3] > counts[9] > 0
+    assert run.jumps[0].layers == ((0, 0), *((1, call) for call in range(8)), (2, 0))
+    assert counts[0] == counts[1] == counts[9] == 50 * 48 > counts[2] > counts[8] > 0

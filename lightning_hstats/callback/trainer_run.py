@@ -1,0 +1,62 @@
+"""Telling the engine of a Trainer's training batches, each exactly once."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import lightning.pytorch as pl
+from torch import Tensor
+
+from lightning_hstats.callback import trainer_facts as facts
+from lightning_hstats.recorder.engine import Engine
+from lightning_hstats.torch_private import loss_scale
+
+
+class TrainerRun:
+    """One call of `fit`, `validate` or `test`."""
+
+    def __init__(self, trainer: pl.Trainer, engine: Engine) -> None:
+        self.engine, self._trainer = engine, trainer
+        self._in_batch = False
+        self._backward_loss: Tensor | None = None  # for a step that does not return its loss
+
+    def start_batch(self, batch: Any, batch_idx: int) -> None:
+        self._in_batch, self._backward_loss = True, None
+        trainer = self._trainer
+        self.engine.start_batch(
+            batch, trainer.current_epoch, batch_idx, ends_run=facts.is_last_step(trainer, batch_idx)
+        )
+
+    def note_loss(self, loss: Tensor) -> None:
+        """Take in a loss that is about to be backpropagated, and so is scaled."""
+        if self._backward_loss is None:
+            scaler = facts.scaler(self._trainer)
+            self._backward_loss = (
+                loss.detach() / loss_scale(scaler) if scaler and scaler.is_enabled() else loss.detach()
+            )
+
+    def end_batch(self, outputs: Any) -> None:
+        if not self._in_batch:
+            return
+        trainer, self._in_batch = self._trainer, False
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if not isinstance(loss, Tensor):
+            loss = self._backward_loss
+        if loss is not None and trainer.lightning_module.automatic_optimization and trainer.accumulate_grad_batches > 1:
+            loss = loss * trainer.accumulate_grad_batches  # Lightning has divided it
+        self.engine.end_batch(loss, accumulating=facts.is_accumulating(trainer))
+        if self.engine.should_stop:
+            facts.stop(trainer)
+
+    def catch_up(self) -> None:
+        """End a batch whose update is done: a hook that runs before ours is saving a checkpoint."""
+        if self._update_is_unheard:
+            self.end_batch(None)
+
+    def saved(self) -> dict[str, Any]:
+        """Return the state. After an exception it may count an update of which the engine has not heard."""
+        state = self.engine.saved()
+        return state | {"step": state["step"] + (self._update_is_unheard and not facts.is_accumulating(self._trainer))}
+
+    @property
+    def _update_is_unheard(self) -> bool:
+        return self._in_batch and facts.is_batch_done(self._trainer)

@@ -1,0 +1,1 @@
+"""Hooks that measure the training and evaluation passes as they run."""

@@ -1,1 +1,0 @@
-"""Reading a user's model and batches: parts, tokens, hooks and the probe."""

@@ -1,0 +1,1 @@
+"""Extra passes through the model, each a transaction that is undone."""

@@ -1,0 +1,160 @@
+"""What a model does after its last block, applied to any states."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from lightning_hstats.discovery.nested import tensors_in, with_tensors
+from lightning_hstats.discovery.sharding import TensorParallelLayout, local_part
+from lightning_hstats.discovery.stream import first_states, float_tensors, state_like
+from lightning_hstats.errors import SetupError
+from lightning_hstats.probe.batch import ProbeBatch
+from lightning_hstats.probe.runner import Runner
+
+T = TypeVar("T")
+ToLogits = Callable[[Tensor], Tensor]  # [rows, width] to [rows, vocabulary]
+Method = Literal["modules", "one token", "same shape"]
+
+
+@dataclass(frozen=True)
+class Readout:
+    """Turns states into the logits that the model would make of them, by one of three methods.
+
+    "modules" calls the final norm and the head. The other two put the states in place of the last block's, and let the
+    model finish, which includes any scaling or soft-cap: in a pass on "one token", or in one of the "same shape".
+    """
+
+    runner: Runner
+    sample: ProbeBatch  # a batch that the model has accepted
+    order: tuple[int, ...]  # the blocks that ran on it
+    layout: TensorParallelLayout
+    vocab_size: int
+    method: Method | None = None
+    problem: str | None = None  # why there is no method
+
+    def read(self, work: Callable[[ToLogits], T]) -> T:
+        """Run ``work`` with a function from states to logits."""
+        if self.method is None:
+            raise SetupError(f"{self.problem}.")
+        if self.method == "modules":
+            return self._with_weights(lambda: work(lambda states: self._through_modules(states, head=True)))
+        return work(self._through_model)
+
+    def normalised(self, states: Tensor) -> Tensor:
+        """Return ``[..., width]`` states after the final norm, if there is one."""
+        if self.runner.first.final_norm is None:
+            return states
+        return self._with_weights(lambda: self._through_modules(states.flatten(0, -2), head=False)).view(states.shape)
+
+    def _through_modules(self, states: Tensor, *, head: bool) -> Tensor:
+        parts, values = self.runner.parts, self.layout.distribute(states.clone())  # a norm may work in place
+        if (final_norm := self.runner.first.final_norm) is not None:
+            values = float_tensors(parts.modules[final_norm](values))[0]
+        if not head:
+            return parts.sharding.whole(values, 1, self.layout.chunks).flatten(0, 1)[: len(states)]
+        if parts.head is None:
+            raise SetupError("no head module")
+        return parts.sharding.whole(parts.modules[parts.head](values), -1, self.vocab_size).flatten(0, 1)[: len(states)]
+
+    def _with_weights(self, work: Callable[[], T]) -> T:
+        """A sharded model has the weights of its final norm and head only during a forward pass."""
+        if not self.runner.parts.sharding.gathers_parameters:
+            with self.runner.using_model():
+                return work()
+        results: list[T] = []
+
+        def hook(*_: Any) -> None:
+            if not results:
+                results.append(work())
+
+        self.runner.run(self._smallest(1), [(self.runner.parts.blocks[self.order[-1]], hook)], logits=False)
+        return results[0]
+
+    def _smallest(self, rows: int) -> ProbeBatch:
+        if not self.runner.pass_options.reshape:
+            return self.sample
+        return ProbeBatch.of_ids(self.sample.tokens.ids[-1:, -1:].expand(rows, self.layout.chunks).contiguous())
+
+    def _through_model(self, states: Tensor) -> Tensor:
+        runner, shaped = self.runner, self.layout.distribute(states.clone())
+        first, batch = runner.first, self._smallest(1 if self.method == "one token" else len(shaped))
+        calls_left = self.order.count(self.order[-1])
+
+        def in_place_of(own: Tensor) -> Tensor:
+            if runner.pass_options.reshape:
+                return first.shape.as_model_has(shaped, own)
+            result, (rows, time) = own.clone(), batch.tokens.ids.shape
+            places = torch.arange(len(states), device=own.device)
+            first.shape.by_token(result, rows, time, runner.parts.sharding)[places // time, places % time] = states
+            return result
+
+        def after_block(_module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+            nonlocal calls_left
+            calls_left -= 1
+            if calls_left or first.stream.kind == "next input":
+                return None
+            outputs = state_like(float_tensors(output), first_states(args, kwargs))
+            new = in_place_of(outputs[first.stream.index])
+            exchanged = {id(each): torch.zeros_like(new) for each in outputs if first.stream.kind == "sum"}
+            exchanged[id(outputs[first.stream.index])] = new
+            return with_tensors(output, lambda _, tensor: exchanged.get(id(tensor), tensor))
+
+        def before_norm(_module: nn.Module, args: Any) -> Any:
+            return None if calls_left else (in_place_of(args[0]), *args[1:])
+
+        taker = (first.final_norm or runner.parts.head) if first.stream.kind == "next input" else None
+        hooks = [(runner.parts.blocks[self.order[-1]], after_block)]
+        logits = runner.run(batch, hooks, logits=True, pre_hooks=[(taker, before_norm)] if taker else [])
+        logits = logits if runner.pass_options.reshape else runner.logits_by_token(logits, batch)
+        if logits is None:
+            raise ValueError("the model makes logits for only some tokens")
+        return logits.flatten(0, -2)[: len(states)]
+
+
+def find_readout(runner: Runner, sample: ProbeBatch) -> Readout:
+    """Return the cheapest readout that gives the model's own logits on ``sample``."""
+    parts, heard = runner.parts, []
+    hooks = [(parts.head, lambda _m, _a, output: heard.append(output))] if parts.head and sample.as_it_was else []
+    states, logits, layout = runner.states(sample, hooks, logits=True)
+    readout = Readout(
+        runner, sample, states.order, layout, (parts.vocab_size or 0) if logits is None else logits.shape[-1]
+    )
+    if logits is None and parts.head is None:
+        return replace(readout, problem="the model has no language head. If it has one, pass `head=` or `forward_fn=`")
+    by_token = runner.logits_by_token(logits, sample)
+    if logits is None or (by_token is None and sample.as_it_was and _is_among(logits, heard)):
+        return replace(readout, method="modules")  # there is nothing to compare with, as under a fused loss
+    # Without labels, some models give only their last position's logits.
+    theirs = logits.flatten(0, -2)[-1:] if by_token is None else by_token[sample.tokens.token_mask][-8:]
+    tolerance = 200 * torch.finfo(logits.dtype).eps ** (1 if logits.dtype.itemsize > 2 else 1.75) + 1e-5
+    methods: list[Method] = ["modules", "one token", "same shape"]
+    failures = []
+    for method in methods if runner.pass_options.reshape else methods[::2]:
+        tried = replace(readout, method=method)
+        try:
+            gap = _gap(tried.read(lambda to_logits: to_logits(states.values[-1, -8:]))[-len(theirs) :], theirs)
+        except Exception as error:
+            failures.append(repr(error)[:200])
+            continue
+        if not gap > tolerance:
+            return tried
+        failures.append(f"off by {gap:.1%}")
+    problem = (
+        f"the readout of `{parts.blocks[states.order[-1]]}` does not give the model's logits ({failures[0]}). "
+        "Pass `blocks=` so that it ends with the model's last block, and `final_norm=` and `head=`"
+    )
+    return replace(readout, problem=problem)
+
+
+def _is_among(logits: Tensor, outputs: list[Any]) -> bool:
+    parts = (local_part(each) for each in tensors_in(outputs).values())
+    return any(each.shape == logits.shape and torch.equal(each.to(logits), logits) for each in parts)
+
+
+def _gap(ours: Tensor, theirs: Tensor) -> float:
+    """The largest difference, as a share of the largest logit."""
+    ours, theirs = (each.cpu().double().nan_to_num(0.0, 0.0, 0.0) for each in (ours, theirs))
+    return float((ours - theirs).abs().max() / theirs.abs().max().clamp_min(1e-30))

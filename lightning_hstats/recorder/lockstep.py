@@ -1,0 +1,34 @@
+"""Keeping ranks together through probe passes that are collectives, when code on one rank may fail before them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lightning_hstats.distributed import Ranks
+from lightning_hstats.probe.probe import NoProbe
+
+
+class Lockstep:
+    """Inside a `section`, ranks vote before each pass. One that has left votes against, until all have left.
+
+    Args:
+        needed: Whether the model's forward pass waits for other ranks. If not, nothing is sent.
+    """
+
+    def __init__(self, ranks: Ranks, *, needed: bool) -> None:
+        self._ranks, self._needed, self._inside = ranks, needed, False
+
+    @contextmanager
+    def section(self) -> Iterator[None]:
+        """Enclose code that may run probe passes. Every rank must enter it."""
+        self._inside = self._needed
+        try:
+            yield
+        finally:
+            self._inside = False
+        while self._needed and self._ranks.any(True, False)[1]:
+            pass
+
+    def join(self) -> None:
+        """Wait until all ranks are about to run a pass, or raise `NoProbe` if one has left the section."""
+        if self._inside and self._ranks.any(False, True)[0]:
+            raise NoProbe

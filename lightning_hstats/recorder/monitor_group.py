@@ -1,0 +1,210 @@
+"""The monitors of a run, kept from harming it: one that fails is switched off on all ranks together."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from lightning_hstats.errors import SetupError, warn
+from lightning_hstats.metrics.mergeable import Mergeable, merge
+from lightning_hstats.metrics.stock import as_window
+from lightning_hstats.monitors.base import Context, Elected, Monitor, defines, name_of
+from lightning_hstats.probe.probe import NoProbe
+from lightning_hstats.recorder.lockstep import Lockstep
+from lightning_hstats.records.base import Record
+
+
+class MonitorGroup:
+    """Calls the monitors, and runs all collectives on their behalf.
+
+    Which collectives run depends only on `active`, which is the same on all ranks. A monitor that has failed on this
+    rank stays in it, idle, until the ranks next `merge`.
+    """
+
+    def __init__(self, monitors: list[Monitor], context: Context) -> None:
+        self.context = context
+        self.lockstep = Lockstep(context.ranks, needed=context.model.sharding.passes_are_collective)
+        self.active: list[Monitor] = []
+        self.windows: dict[Monitor, dict[str, Mergeable]] = {}
+        self.boundary_ids: list[int] = []
+        self.should_stop = False  # `Context.stop`, once all ranks know of it
+        self._failed: set[Monitor] = set()
+        problem, cause = None, None
+        try:
+            for monitor in monitors:
+                monitor.start(context)
+                self.active.append(monitor)
+                self.windows[monitor] = {name: as_window(name, each) for name, each in monitor.windows().items()}
+                self.boundary_ids += monitor.boundaries()
+        except Exception as error:
+            problem, cause = _explained(error, f"{name_of(monitor)} could not start: "), error
+        if problem := context.ranks.elect(problem):
+            self.close()
+            raise SetupError(problem) from cause
+
+    @property
+    def wants(self) -> set[str]:
+        return {want for monitor in self.active for want in monitor.wants}
+
+    def defining(self, method: str, among: Iterable[Monitor] | None = None) -> list[Monitor]:
+        """Return the monitors that have such a method of their own."""
+        return [monitor for monitor in (self.active if among is None else among) if defines(monitor, method)]
+
+    def each(self, work: Callable[[Monitor], Any], monitors: Iterable[Monitor] | None = None) -> list[Any]:
+        """Return the results of ``work`` on the monitors for which it does not fail."""
+        results = []
+        for monitor in self.active if monitors is None else monitors:
+            if monitor not in self._failed and monitor in self.active:
+                try:
+                    results.append(work(monitor))
+                except NoProbe:
+                    pass
+                except Exception as error:
+                    self._fail(monitor, error)
+        return results
+
+    def each_with_probe(self, work: Callable[[Monitor], Any], monitors: Iterable[Monitor]) -> list[Any]:
+        """Like `each`, for work that may run probe passes. Every rank must call it, with the same monitors."""
+        results = []
+        for monitor in [monitor for monitor in monitors if monitor in self.active]:
+            with self.lockstep.section() if "probe" in monitor.wants else nullcontext():
+                results += self.each(work, [monitor])
+        return results
+
+    def records(self, report: Callable[[Monitor], Iterable[Record]], monitors: Iterable[Monitor]) -> list[Record]:
+        """Return what ``report`` gives for each monitor. Every rank must call it, with the same monitors."""
+        return [record for records in self.each_with_probe(lambda m: list(report(m)), monitors) for record in records]
+
+    def measure_block(self, states: Tensor, monitors: Sequence[Monitor]) -> dict[str, Tensor]:
+        """Return the monitors' own ``[batch, time]`` measures of one block's states."""
+
+        def measure(monitor: Monitor) -> Mapping[str, Tensor]:
+            values = _declared(monitor, monitor.measure_block(states))
+            if wrong := [name for name, value in values.items() if value.shape != states.shape[:2]]:
+                raise ValueError(f"`measure_block` must give {wrong[0]!r} as [batch, time]: a value for each token")
+            return values
+
+        return {name: value for values in self.each(measure, monitors) for name, value in values.items()}
+
+    def measure_step(self, step: Any, due: Sequence[Monitor]) -> dict[str, Tensor | float]:
+        """Return the monitors' signals of a step. Those that are ``due`` may use the probe."""
+
+        def measure(monitor: Monitor) -> Mapping[str, Any]:
+            return _declared(monitor, monitor.measure_step(step))
+
+        measuring = self.defining("measure_step")
+        found = self.each(measure, [monitor for monitor in measuring if monitor not in due])
+        found += self.each_with_probe(measure, [monitor for monitor in measuring if monitor in due])
+        return {name: value for values in found for name, value in values.items()}
+
+    def check(self, monitors: Sequence[Monitor], *, strict: bool) -> None:
+        """Let monitors rehearse. One that cannot run is dropped, or if ``strict`` raises `SetupError` on all ranks."""
+        problems: dict[str, str] = {}  # an empty reason: the user knows why
+        causes = []
+
+        def rehearse(monitor: Monitor) -> None:
+            try:
+                monitor.check()
+            except Exception as error:
+                problems[name_of(monitor)] = "" if isinstance(error, NoProbe) else _explained(error, "")
+                causes.append(error)
+
+        with self.context.probe.checking():
+            self.each_with_probe(rehearse, monitors)
+        agreed = self.context.ranks.elect(problems or None, score=any(problems.values())) or {}
+        if strict and (told := [f"{name} cannot run: {why}" for name, why in agreed.items() if why]):
+            raise SetupError(" ".join(told)) from (causes[-1] if causes else None)
+        for monitor in list(self.active):
+            if (why := agreed.get(name_of(monitor))) is not None:
+                self._drop(monitor)
+                if why and self.context.ranks.rank == 0:
+                    warn(f"{name_of(monitor)} is off: {why}")
+            elif why := problems.get(name_of(monitor)):
+                self._fail(monitor, SetupError(why))
+
+    def report(self, step: int, monitors: Sequence[Monitor]) -> list[Record]:
+        """Merge the monitors' windows, and return their records. Every rank must call it, with the same monitors."""
+        windows = self.merge_windows(monitors)
+        elected = self._exchange(self.defining("exchange", [monitor for monitor in monitors if monitor in self.active]))
+
+        def report(monitor: Monitor) -> Iterable[Record]:
+            self.context.elected = elected.get(name_of(monitor), {})
+            return monitor.report(step)
+
+        records = self.records(report, monitors)
+        self.context.elected = {}
+        for window in windows:
+            window.reset()
+        if self.context.may_stop or self.context.ranks.size == 1:
+            self.merge([])
+        return records
+
+    def merge_windows(self, monitors: Sequence[Monitor]) -> list[Mergeable]:
+        """Bring the monitors' windows up to date and merge them over ranks. Returns them."""
+        self.each(lambda monitor: monitor.flush(), monitors)
+        windows = [
+            window for monitor in monitors if monitor in self.active for window in self.windows[monitor].values()
+        ]
+        self.merge(windows)
+        return windows
+
+    def merge(self, windows: Iterable[Mergeable], flag: bool = False) -> bool:
+        """Merge windows over ranks, and agree on failures and on a stop. Returns whether any rank set ``flag``."""
+        context, first_rank = self.context, self.context.ranks.rank == 0
+        flags = [flag, context.stop, context.probe.lost, *(monitor in self._failed for monitor in self.active)]
+        flag, self.should_stop, lost, *failed = merge(windows, context.ranks, flags)
+        if lost and not context.probe.lost and first_rank:
+            warn("A probe pass failed on another rank. Step jumps and snapshots are off; training goes on.")
+        context.stop, context.probe.lost = self.should_stop, lost
+        for monitor, anywhere in zip(list(self.active), failed, strict=True):
+            if anywhere:
+                if monitor not in self._failed and first_rank:
+                    warn(f"{name_of(monitor)} failed on another rank, and is off. Training goes on.")
+                self._drop(monitor)
+        return flag
+
+    def _exchange(self, monitors: Sequence[Monitor]) -> dict[str, dict[Any, Elected]]:
+        """Elect the best of the ranks' candidates for each key. Without any candidate it costs one small collective."""
+        ranks, elected = self.context.ranks, dict[str, dict[Any, Elected]]()
+        offered = self.each(lambda monitor: (name_of(monitor), dict(monitor.exchange())), monitors)
+        own = {(name, key): candidate for name, candidates in offered for key, candidate in candidates.items()}
+        if not monitors or not ranks.any(bool(own))[0]:
+            return elected
+        while (key := ranks.elect(next(iter(own), None))) is not None:
+            score, payload = own.get(key, (0.0, None))
+            mine = Elected(payload, ranks.rank, score, None) if own.pop(key, None) else None
+            winner = ranks.elect(mine, score)
+            assert winner is not None
+            runner_up = ranks.elect(score if mine and winner.rank != ranks.rank else None, score)
+            elected.setdefault(key[0], {})[key[1]] = winner._replace(runner_up_score=runner_up)
+        return elected
+
+    def close(self) -> None:
+        for monitor in self.active:
+            _close(monitor)
+
+    def _fail(self, monitor: Monitor, error: Exception) -> None:
+        self._failed.add(monitor)
+        warn(f"{name_of(monitor)} failed with {error!r:.300}, and is off. Training goes on.")
+
+    def _drop(self, monitor: Monitor) -> None:
+        self.active.remove(monitor)
+        _close(monitor)
+
+
+def _close(monitor: Monitor) -> None:
+    try:
+        monitor.close()
+    except Exception as error:
+        warn(f"{name_of(monitor)} did not close: {error!r:.300}")
+
+
+def _explained(error: Exception, prefix: str) -> str:
+    return str(error) if isinstance(error, SetupError) else f"{prefix}{error!r}"
+
+
+def _declared(monitor: Monitor, values: Mapping[str, Any]) -> Mapping[str, Any]:
+    if unknown := [name for name in values if all(signal.name != name for signal in monitor.signals)]:
+        raise ValueError(f"{unknown[0]!r} is not among its `signals`")
+    return values

@@ -1,0 +1,112 @@
+"""Choosing the probe's batch, and giving all ranks the same one."""
+
+from typing import Any
+
+from torch import Tensor
+
+from lightning_hstats.discovery.batches import BatchReader
+from lightning_hstats.discovery.calls import Unseen
+from lightning_hstats.discovery.description import FirstPass
+from lightning_hstats.discovery.nested import leaves
+from lightning_hstats.errors import SetupError, warn
+from lightning_hstats.monitors.base import Context
+from lightning_hstats.probe import given
+from lightning_hstats.probe.batch import ProbeBatch, cut_from, whole_call
+from lightning_hstats.probe.model_state import reachable
+from lightning_hstats.probe.probe import NoProbe
+from lightning_hstats.probe.rehearsal import LeavesTrace, Rehearsed, rehearse
+from lightning_hstats.probe.runner import PassOptions, Runner
+from lightning_hstats.probe.template import Template
+from lightning_hstats.recorder.monitor_group import MonitorGroup
+
+_FORWARD_FN = "Pass `forward_fn=lambda module, tokens: ...`, returning the logits for `tokens.ids`."
+
+
+def from_evaluation(first: FirstPass) -> dict[str, Any] | None:
+    """Return a probe, in its stored form, from a validation batch that has targets and can be cut."""
+    targets = first.tokens.targets
+    if targets is None or not (targets >= 0).any() or (first.call and Template(first.call, first.tokens).unknown):
+        return None
+    return cut_from(first, "validation data").stored()
+
+
+def agree_on_probe(
+    monitors: MonitorGroup, reader: BatchReader, first: FirstPass, stored: dict[str, Any] | None
+) -> tuple[Rehearsed | None, str | None]:
+    """Rehearse the same probe on all ranks. Returns it, or else why there is none, unless that has been told.
+
+    Raises `SetupError` on all ranks if the user's own `probe` or `forward_fn` does not work.
+    """
+    context, options = monitors.context, reader.options
+    batches, problem, trace, rehearsed = [], None, None, None
+    try:
+        template = Template(first.call, first.tokens) if first.call else None
+        batches = _own_batches(context, reader, first, template, stored)
+    except Exception as error:
+        problem = str(error) if isinstance(error, SetupError) else f"Making the probe raised {error!r}."
+    useful = bool(batches and batches[0].tokens.token_mask.any())
+    shared = context.ranks.elect(batches[0].stored() if batches else None, score=useful)
+    if (problem := context.ranks.elect(problem)) is None:
+        batches[:1] = batches[:1] if shared is None else [ProbeBatch.restored(shared, first.tokens.ids.device)]
+        with monitors.lockstep.section():
+            try:
+                if not batches[0].tokens.token_mask.any():
+                    raise SetupError("The first batch is all padding. Pass a `probe`.")
+                runner = Runner(context.model, options, first, template, PassOptions(), monitors.lockstep.join)
+                rehearsed = rehearse(runner, batches)
+            except LeavesTrace as changed:
+                trace = str(changed)
+            except Exception as error:
+                problem = str(error) if isinstance(error, SetupError) else f"Rehearsing the probe raised {error!r}."
+                problem = None if isinstance(error.__cause__, NoProbe) else problem  # another rank knows why
+        trace, problem = context.ranks.elect(trace), context.ranks.elect(problem)
+    if trace and context.ranks.rank == 0:
+        warn(
+            f"An extra pass through the model changed {trace}. That cannot be undone each time, so no more are run: "
+            "step jumps and snapshots are off. `probe=False` leaves out this first pass too."
+        )
+    if problem and not trace and (options.probe is not None or options.forward_fn is not None):
+        raise SetupError(problem)
+    return (None, None) if trace else (None, problem) if problem else (rehearsed, None)
+
+
+def _own_batches(
+    context: Context, reader: BatchReader, first: FirstPass, template: Template | None, stored: dict[str, Any] | None
+) -> list[ProbeBatch]:
+    """Return the batches that this rank could use, the best first."""
+    has_forward_fn, source = reader.options.forward_fn is not None, "the first batch"
+    if not has_forward_fn:
+        if first.call is None:
+            raise SetupError(f"The step calls no module with the ids, so there is no call to repeat. {_FORWARD_FN}")
+        unseen = [name for name, value in leaves(first.call.arguments).items() if isinstance(value, Unseen)]
+        if unseen or (first.call.has_cache and not first.call.is_plain_data):
+            what = (
+                f"`{unseen[0]}` cannot be read inside the compiled graph"
+                if unseen
+                else "holds a cache, which it changes"
+            )
+            raise SetupError(f"The model's call cannot be repeated: an argument {what}. {_FORWARD_FN}")
+    if reader.options.probe is not None:
+        return [given.from_user(reader.options.probe, first, template, reader, context.model, context.vocabulary)]
+    batches = [whole_call(first.tokens, None if has_forward_fn else first.call, source)]
+    earlier = None if stored is None else ProbeBatch.restored(stored, first.tokens.ids.device)
+    if earlier is not None and earlier.as_it_was:
+        return [earlier, *batches] if earlier.arguments.keys() == batches[0].arguments.keys() != set() else batches
+    if has_forward_fn or (template and not template.unknown and not _carries_batch_state(first)):
+        cut = earlier or cut_from(first, source)
+        batches.insert(0, cut.sliced(*cut.default_part(context.model.sharding.tensor_ranks)))
+    return batches
+
+
+def _carries_batch_state(first: FirstPass) -> bool:
+    """Whether the step has left tensors on the model that belong to its batch, and so are arguments too."""
+    assert first.call is not None
+    module, rows = first.call.forward.module, len(first.tokens.ids)
+    registered = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+    return any(
+        isinstance(value, Tensor)
+        and id(value) not in registered
+        and not name.endswith("grad")
+        and (value.ndim > 1 and len(value) == rows if value.is_floating_point() else value.ndim > 0)
+        for name, value in reachable([module])
+    )

@@ -1,0 +1,51 @@
+"""A step's loss, gradient norms and learning rate, gathered over its micro-batches and optimizers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_hstats.capture.passes import Step
+from lightning_hstats.discovery.sharding import local_part
+
+
+class StepTotals:
+    """Nothing here waits for the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.losses: list[Tensor] = []
+        self.measured: dict[int, Tensor | None] = {}  # squared gradient norms by optimizer, until it updates
+        self.applied: dict[int, Tensor | None] = {}  # the same, of those that have updated in this step
+        self.batches = 0  # that have ended in this step
+        self.updates = 0  # so far
+        self._scaled = False
+        self._learning_rate: Any = None
+
+    def add_loss(self, loss: Tensor | float) -> None:
+        loss = local_part(torch.as_tensor(loss).detach()).float()
+        self.losses.append(loss.mean())  # a copy, since the loop may go on to change its own
+
+    def add_update(self, optimizer: Optimizer, scaler: Any) -> None:
+        self.updates += 1
+        self._scaled = scaler is not None and scaler.is_enabled()
+        rates = [group["lr"] for group in optimizer.param_groups if group.get("lr") is not None]
+        # Comparing tensors would wait for the device.
+        self._learning_rate = next((rate for rate in rates if isinstance(rate, Tensor)), None)
+        if self._learning_rate is None:
+            self._learning_rate = max(rates, default=None)
+        self.applied[id(optimizer)] = self.measured.pop(id(optimizer), None)
+
+    def close(self, index: int) -> Step:
+        """Return the step, and start the next."""
+        losses, squares = self.losses, [square for square in self.applied.values() if square is not None]
+        self.losses, self.applied, self.batches = [], {}, 0
+        loss = self._total(losses)
+        if loss is not None and len(losses) > 1:
+            loss = loss / len(losses)
+        return Step(index, loss, self._total(squares), self._scaled, self._learning_rate)
+
+    def _total(self, parts: list[Tensor]) -> Tensor | None:
+        parts = [part.to(self._device, non_blocking=self._device.type != "cpu") for part in parts]
+        return sum(parts[1:], parts[0]) if parts else None

@@ -1,0 +1,133 @@
+"""Every private API of torch that the package uses, so that a new torch version has one file to break."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["TorchDispatchMode"]
+
+_HOOK_TABLES = ("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def registered_children(module: nn.Module) -> dict[str, nn.Module]:
+    """Return a module's children by name. Unlike `named_children`, one that is registered twice is listed twice."""
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def is_wrapper_name(name: str) -> bool:
+    """Whether a compile, checkpoint or FSDP wrapper keeps its module under this name."""
+    return name in _WRAPPED
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """Return the dict that holds a module's own parameters."""
+    return module._parameters
+
+
+def hide_hooks(module: nn.Module, is_ours: Callable[[Any], bool]) -> None:
+    """Leave some forward hooks out of a module's copies, pickles and TorchScript, until `show_hooks`.
+
+    The tables are patched in place, since the handles of the user's own hooks refer to them. Calls read a table with
+    `items`, and only TorchScript with `values`.
+    """
+    for name in _HOOK_TABLES:
+        table, hooks = getattr(module, name), getattr(module, name.removesuffix("_with_kwargs"))
+
+        def others(table: Any = table, hooks: Any = hooks) -> dict[int, Any]:
+            return {key: value for key, value in table.items() if not is_ours(hooks.get(key))}
+
+        table.values = lambda others=others: others().values()
+        table.__reduce_ex__ = lambda _, others=others: (OrderedDict, (), None, None, iter(others().items()))
+
+
+def show_hooks(module: nn.Module, is_ours: Callable[[Any], bool]) -> None:
+    """Undo `hide_hooks`, unless another callback still has hooks on the module."""
+    if not any(is_ours(hook) for _, hook in (*module._forward_hooks.items(), *module._forward_pre_hooks.items())):
+        for name in _HOOK_TABLES:
+            vars(getattr(module, name)).clear()
+
+
+def forget_compiled_graphs() -> None:
+    """Drop what has been compiled: a graph that was compiled before a hook was added never calls it."""
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    if frames is not None and frames.input_codes.seen:
+        torch.compiler.reset()
+
+
+def is_tracing() -> bool:
+    """Whether `torch.jit.trace` is recording this thread's operators."""
+    return torch._C._get_tracing_state() is not None
+
+
+def in_backward() -> bool:
+    """Whether autograd is running a backward pass on this thread."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def outside_dispatch_modes() -> AbstractContextManager[Any]:
+    """Hide operators from the active dispatch modes."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+
+
+def written_tensors(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    """Yield the arguments that an operator's schema says it writes to."""
+    for index, name in _written_arguments(operator):
+        value = args[index] if index < len(args) else kwargs.get(name)
+        yield from (t for t in (value if isinstance(value, list | tuple) else [value]) if isinstance(t, Tensor))
+
+
+@cache
+def _written_arguments(operator: Any) -> list[tuple[int, str]]:
+    arguments = operator._schema.arguments if hasattr(operator, "_schema") else []
+    return [(index, each.name) for index, each in enumerate(arguments) if each.alias_info and each.alias_info.is_write]
+
+
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    """Return the plain tensors that hold a tensor's values: itself, or the insides of a DTensor or a quantized one."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for each in inner if isinstance(each, Tensor) for part in dense_parts(each)]
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    return [tensor] if torch._C._has_storage(tensor) and not tensor.is_meta and not nn.parameter.is_lazy(tensor) else []
+
+
+def version(tensor: Tensor) -> int | None:
+    """Return how often a tensor was changed in place. Tensors made in inference mode do not count that."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, count: int) -> None:
+    """Set that count, which a backward pass compares with the count when the tensor was saved."""
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+def norm_of_each(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Return the 2-norm of each tensor, in a few launches."""
+    return list(torch._foreach_norm(tensors, 2, dtype=dtype))
+
+
+def loss_scale(scaler: Any) -> Tensor:
+    """Return a `GradScaler`'s scale. Its public getter would wait for the device."""
+    scale: Tensor = scaler._scale
+    return scale.reshape(())
+
+
+def is_unscaled(optimizer: Optimizer, scaler: Any) -> bool:
+    """Whether a `GradScaler` has already unscaled this optimizer's gradients in this step."""
+    state = scaler._per_optimizer_states.get(id(getattr(optimizer, "optimizer", optimizer)))
+    return state is not None and state["stage"].name != "READY"
+
+
+def is_fsdp_root(unit: Any) -> bool:
+    """Whether an FSDP2 module is the outermost one."""
+    return bool(unit._get_fsdp_state()._is_root)
