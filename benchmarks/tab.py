@@ -59,7 +59,7 @@ def main():
             print(
                 f"the overview, from the tab's frame on: {timed(frame.wait_for_selector, '.heatmaplayer image'):.2f} s"
             )
-            assert frame.locator("tbody tr").count() == STEPS // 1000
+            assert frame.locator(".alerts tbody tr").count() == STEPS // 1000
             for view in ("Jumps", "Loss by position", "Layer JSD"):
                 first = timed(board.show, frame, view)
                 move(frame, "End")

@@ -33,7 +33,7 @@ def cards(runs: Sequence[Shown], choices: Choices) -> Iterator[Card]:
     per_block = {name: signal for name, signal in declared.items() if signal.per == "block"}
     name = choices.pick("signal", "Signal", {name: signal.label for name, signal in per_block.items()}, "norm")
     scale = choices.pick("scale", "Colour", {"value": "by value", "relative": "against each block's median"})
-    for run in runs:
+    for run in sorted(runs, key=lambda run: (run.run is None, run.verdict.order)):
         draw = partial(_figure, run, per_block.get(name, Signal("norm", per="block")), scale == "relative")
         yield Card("Health", draw, run.key, wide=True, extras=partial(_health, run))
 
@@ -57,7 +57,7 @@ def _health(run: Shown) -> dict[str, Any]:
         }
         for entry, alert, abandoned in run.alerts
     ]
-    said = {"status": facts["status"], "text": summary.verdict(facts)}
+    said = {"status": facts["status"], "level": facts["level"], "text": facts["verdict"]}
     return {"verdict": said, "facts": summary.facts(facts), "alerts": alerts}
 
 
@@ -81,7 +81,9 @@ def _figure(run: Shown, signal: Signal, relative: bool) -> Figure:
             x, loss, _ = signals.pooled(steps, loss, _LOSS)
             name, colour = ("", run.colour) if history is run.history else ("abandoned loss", GREY)
             curves += [Line(x, loss[:, 0], name, colour), *([] if name else signals.not_finite(x, loss))]
-    return Figure(panels + [Panel(curves, STEP, "loss", 0.3)] * bool(curves), note=note)
+    y = signals.value_axis("loss", [curve.y for curve in curves if isinstance(curve, Line)])
+    panels += [Panel(curves, STEP, y, 0.3)] if curves else []
+    return Figure(panels, subtitle=f"{signal.label} by block and step", note=note)
 
 
 def _markers(run: Shown, names: list[str]) -> Iterator[Line]:

@@ -1,13 +1,16 @@
 """A view of some runs, as the data that the browser draws."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
-from lightning_hstats.dashboard import incident, overview
+from lightning_hstats.dashboard import incident, overview, summary
 from lightning_hstats.dashboard.runs import Logs, Shown
-from lightning_hstats.figures.interactive import plotly_json
+from lightning_hstats.figures import Line, static
+from lightning_hstats.figures.interactive import legend_group, plotly_json
 from lightning_hstats.figures.style import visible
+from lightning_hstats.records.alerts import Incident
 from lightning_hstats.records.base import KINDS, Record, cards_of
 from lightning_hstats.records.views import Card, Choices, View
 
@@ -32,7 +35,7 @@ def index(logs: Logs) -> dict[str, Any]:
     return {
         "revision": logs.revision,
         "views": [[view.name, view.title] for view in tabs],
-        "runs": [_named(run) | {"abandoned": run.run is None, "alerts": run.alert_count} for run in logs.runs],
+        "runs": _table(tuple(logs.runs)),
         "skipped": logs.skipped,
         "empty": None if logs.runs else logs.why_empty,
     }
@@ -71,8 +74,34 @@ def drawn(card: Card, runs: Sequence[Shown], draw: bool = True) -> dict[str, Any
     return {"title": visible(card.title), "run": run, "wide": card.wide, "content": content or None}
 
 
+def export(name: str, runs: Sequence[Shown], query: Mapping[str, str]) -> bytes:
+    """Draw the ``card``-th card of a page as a file in ``format``, without the curves that are ``hidden``."""
+    choices, hidden = Choices(query), query.get("hidden", "").split(",")
+    card = list(views()[name][1](runs, choices))[int(query["card"])]
+    figure = card.figure()
+    panels = [
+        replace(panel, marks=[m for m in panel.marks if not (isinstance(m, Line) and legend_group(m) in hidden)])
+        for panel in figure.panels
+    ]
+    whose = [run.name for run in runs if run.key == card.run or len(runs) == 1]
+    figure = replace(figure, panels=panels, subtitle="; ".join(filter(None, [*whose, figure.subtitle])), note="")
+    width = static.PAGE if query.get("width") == "page" else static.COLUMN
+    return static.render(figure, query["format"], width=width, dpi=300)
+
+
+@lru_cache(maxsize=1)  # the tab asks on every poll
+def _table(runs: tuple[Shown, ...]) -> list[dict[str, Any]]:
+    ranked = sorted(runs, key=lambda run: (run.run is None, run.verdict.order))
+    rows = []
+    for run in runs:
+        worst = next((incident.alert_key(e, a) for e, a, _ in run.alerts if str(a) == str(run.verdict.worst)), None)
+        own = {"abandoned": run.run is None, "alerts": len(run.history.of(Incident)), "rank": ranked.index(run)}
+        rows.append(_named(run) | own | summary.row(run) | {"worst": worst})
+    return rows
+
+
 def _named(run: Shown) -> dict[str, Any]:
-    return {"key": run.key, "label": run.label, "colour": run.colour}
+    return {"key": run.key, "label": run.label, "name": run.name, "colour": run.colour}
 
 
 def _failure(error: Exception) -> str:

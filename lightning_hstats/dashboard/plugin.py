@@ -14,18 +14,19 @@ from werkzeug.wrappers import Request
 if TYPE_CHECKING:
     from lightning_hstats.dashboard.runs import Logs
 
-# Route: package, path in it, type.
+# Route: package, the files in it that are joined, type.
 ASSETS = {
-    "index.js": ("lightning_hstats.dashboard", "static/index.js", "text/javascript"),
+    "index.js": ("lightning_hstats.dashboard", "static/cards.js static/export.js static/index.js", "text/javascript"),
     "style.css": ("lightning_hstats.dashboard", "static/style.css", "text/css"),
     "plotly.min.js": ("plotly", "package_data/plotly.min.js", "text/javascript"),
 }
+_EXPORTS = {"svg": "image/svg+xml", "pdf": "application/pdf", "png": "image/png"}
 
 
 def asset(name: str) -> str:
-    """The text of a file that the tab serves and the report embeds."""
-    package, path, _ = ASSETS[name]
-    return files(package).joinpath(path).read_text(encoding="utf-8")
+    """Read a file that the tab serves and the report embeds."""
+    package, paths, _ = ASSETS[name]
+    return "\n".join(files(package).joinpath(path).read_text(encoding="utf-8") for path in paths.split())
 
 
 class HStatsPlugin(TBPlugin):  # type: ignore[misc]
@@ -36,7 +37,7 @@ class HStatsPlugin(TBPlugin):  # type: ignore[misc]
     def __init__(self, context: Any) -> None:
         self._logdir, self._logdir_spec = context.flags.logdir, context.flags.logdir_spec
         self._logs: Logs | None = None
-        self._lock = threading.Lock()
+        self._lock, self._drawing = threading.Lock(), threading.Lock()
 
     def is_active(self) -> bool:
         return True  # without data, the tab says how to get some
@@ -46,7 +47,7 @@ class HStatsPlugin(TBPlugin):  # type: ignore[misc]
 
     def get_plugin_apps(self) -> dict[str, Any]:
         routes: dict[str, Callable[[Request], Any]] = {name: partial(self._serve_asset, name) for name in ASSETS}
-        routes |= {name: partial(self._serve_data, name) for name in ("runs", "page")}
+        routes |= {name: partial(self._serve_data, name) for name in ("runs", "page", "export")}
         return {f"/{name}": Request.application(serve) for name, serve in routes.items()}
 
     def _serve_asset(self, name: str, request: Request) -> Any:
@@ -54,12 +55,12 @@ class HStatsPlugin(TBPlugin):  # type: ignore[misc]
 
     def _serve_data(self, name: str, request: Request) -> Any:
         try:
-            return Respond(request, self._answer(name, request), "application/json")
+            return Respond(request, *self._answer(name, request))
         except Exception as error:  # the page shows it, and asks again
             logging.getLogger("tensorboard").exception("The HStats tab could not answer %s", request.path)
             return Respond(request, {"error": f"{type(error).__name__}: {error}"}, "application/json")
 
-    def _answer(self, name: str, request: Request) -> str:
+    def _answer(self, name: str, request: Request) -> tuple[str | bytes, str]:
         from lightning_hstats.dashboard import pages, runs
         from lightning_hstats.figures.interactive import to_json
 
@@ -69,6 +70,12 @@ class HStatsPlugin(TBPlugin):  # type: ignore[misc]
         if name == "runs" or not self._logs.revision:
             self._logs.refresh()
         if name == "runs":
-            return to_json(pages.index(self._logs))
-        chosen = [run for run in self._logs.runs if run.key in request.args.getlist("run")]
-        return to_json(pages.page(request.args.get("view", "overview"), chosen, request.args))
+            return to_json(pages.index(self._logs)), "application/json"
+        query, view = request.args, request.args.get("view", "overview")
+        names = dict(pair.partition("=")[::2] for pair in query.getlist("name"))
+        chosen = [run.renamed(names.get(run.key)) for run in self._logs.runs if run.key in query.getlist("run")]
+        if name == "page":
+            return to_json(pages.page(view, chosen, query)), "application/json"
+        kind = _EXPORTS[query["format"]]
+        with self._drawing:  # matplotlib's settings are global
+            return pages.export(view, chosen, query), kind

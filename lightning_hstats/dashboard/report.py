@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 import sys
+import time
 from typing import Any
 
 import fsspec
@@ -11,13 +13,14 @@ from lightning_hstats.dashboard import incident, pages, summary
 from lightning_hstats.dashboard.plugin import asset
 from lightning_hstats.dashboard.runs import Logs, Shown
 from lightning_hstats.figures.interactive import to_json
-from lightning_hstats.records.alerts import Alert, headline, plain
+from lightning_hstats.records.alerts import headline, plain
+from lightning_hstats.records.verdict import severity
 
 DEFAULT_OUTPUT = "hstats_report.html"
 SUMMARY_VERSION = 1
 
 _KEPT_CONTROLS = ("split", "axis")  # they choose between records, so a run may show under one choice alone
-_PRINTED_ALERTS = 5
+_PRINTED_ALERTS = 4
 _DRAWN_ALERTS = 100  # of each run; the later ones keep their text and their facts
 
 _PAGE = """<!DOCTYPE html>
@@ -52,14 +55,15 @@ def write_report(logdir: str, output: str | None, as_json: bool) -> int:
         return _fail(f"{logdir} cannot be read: {error}")
     if not logs.runs:
         return _fail(logs.why_empty)
-    summaries = [summary.summarise(run) for run in logs.runs if run.run]
+    runs = [run for run in logs.runs if run.run]
     if as_json:
+        summaries = [summary.summarise(run) for run in runs]
         print(json.dumps(_finite({"version": SUMMARY_VERSION, "runs": summaries, "skipped": logs.skipped}), indent=2))
     else:
-        _print("\n\n".join([*map(_verdict, summaries), *logs.skipped]))
+        _print("\n\n".join([*map(_verdict, sorted(runs, key=lambda run: run.verdict.order)), *logs.skipped]))
         output = output or DEFAULT_OUTPUT
     if output:
-        document = html(logs)
+        document = html(logs, logdir if "://" in str(logdir) else os.path.abspath(logdir))
         try:
             with fsspec.open(output, "w", encoding="utf-8") as file:
                 file.write(document)
@@ -70,7 +74,7 @@ def write_report(logdir: str, output: str | None, as_json: bool) -> int:
     return 0
 
 
-def html(logs: Logs) -> str:
+def html(logs: Logs, source: str) -> str:
     """Every view of every run at its latest snapshot, with nothing left to fetch."""
     runs = [run for run in logs.runs if run.run]
     views = {}
@@ -90,7 +94,9 @@ def html(logs: Logs) -> str:
             }
     index["runs"] = [run for run in index["runs"] if not run["abandoned"]]
     index["views"] = [view for view in index["views"] if views[view[0]]["cards"]]
-    data = to_json({"index": index, "views": views, "incidents": incidents}).replace("<", "\\u003c")
+    bad = sum(run.verdict.level == "bad" for run in runs)
+    about = plain(f"Runs: {len(runs)}, of which {bad} went wrong. Made on {summary.moment(time.time())} from {source}")
+    data = to_json({"index": index, "views": views, "incidents": incidents, "about": about}).replace("<", "\\u003c")
     return _PAGE.format(style=asset("style.css"), plotly=asset("plotly.min.js"), app=asset("index.js"), data=data)
 
 
@@ -99,19 +105,20 @@ def _still(name: str, runs: list[Shown], query: dict[str, str]) -> dict[str, Any
     return page | {"controls": [control for control in page["controls"] if control["name"] in _KEPT_CONTROLS]}
 
 
-def _verdict(facts: dict[str, Any]) -> str:
-    alerts = facts["alerts"]
-    lines = [f"{facts['run']}: {summary.verdict(facts)}"]
-    lines += [f"  then {headline(Alert(**alert))}" for alert in alerts[1:_PRINTED_ALERTS]]
-    lines += [f"  and {len(alerts) - _PRINTED_ALERTS:,} more"] if len(alerts) > _PRINTED_ALERTS else []
-    return "\n".join([*lines, *(f"  {label}: {value}" for label, value in summary.facts(facts))])
+def _verdict(run: Shown) -> str:
+    others = sorted((alert for _, alert, abandoned in run.alerts if not abandoned), key=severity, reverse=True)[1:]
+    lines = [f"{run.label}: {run.verdict.text}", *(f"  also {headline(alert)}" for alert in others[:_PRINTED_ALERTS])]
+    lines += [f"  and {len(others) - _PRINTED_ALERTS:,} more"] if len(others) > _PRINTED_ALERTS else []
+    if (worst := run.verdict.worst) and (worst.cause or worst.advice):
+        lines += [plain(f"  likely cause: {(worst.cause or 'unknown').replace('_', ' ')}. {worst.advice}")]
+    return "\n".join([*lines, *(f"  {label}: {value}" for label, value in summary.facts(summary.summarise(run)))])
 
 
 def _finite(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become null."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 

@@ -3,16 +3,19 @@
 import os
 import re
 import threading
+import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from lightning_hstats.figures.style import distinct_colour
-from lightning_hstats.records.alerts import Alert, Incident, plain
+from lightning_hstats.records.alerts import Alert, Incident, Signals, plain
 from lightning_hstats.records.base import Record
 from lightning_hstats.records.events import Entry, LogDirectory
 from lightning_hstats.records.fields import fields
+from lightning_hstats.records.names import short_names
 from lightning_hstats.records.reading import History, Run, join_runs, no_runs
+from lightning_hstats.records.verdict import Verdict, judge
 from lightning_hstats.records.views import Snapshots
 
 
@@ -21,16 +24,17 @@ class Shown:
     """A run's main history, or a branch that it abandoned."""
 
     key: str
-    label: str
+    label: str  # where it is
+    name: str  # short, for legends
     colour: str
     history: History
     run: Run | None = None  # of a main history
 
-    def of(self, kind: type[Record], series: str | None = None) -> list[Entry]:
-        return [entry for entry in self.history.of(kind) if series in (None, entry.series)]
+    def renamed(self, name: str | None) -> "Shown":
+        return replace(self, name=plain(name[:40])) if name else self
 
     def snapshots(self, kind: type[Record], named: bool = False) -> Snapshots:
-        return self.history.snapshots(kind, key=self.key, name=self.label * named, colour=self.colour)
+        return self.history.snapshots(kind, key=self.key, name=self.name * named, colour=self.colour)
 
     @cached_property
     def alerts(self) -> list[tuple[Entry, Alert, bool]]:
@@ -40,9 +44,8 @@ class Shown:
         return sorted(found, key=lambda item: item[1].step)
 
     @cached_property
-    def alert_count(self) -> int:
-        """Kept, since the tab asks on every poll."""
-        return len(self.history.of(Incident))
+    def verdict(self) -> Verdict:
+        return judge(self.history)
 
 
 class Logs:
@@ -61,16 +64,15 @@ class Logs:
         with self._lock:
             for directory in self._directories:
                 directory.refresh()
-            sizes = [(file, len(file.entries)) for directory in self._directories for file in directory.files]
-            if sizes != self._sizes:
-                self.runs = [
-                    shown
+            files = [file for directory in self._directories for file in directory.files]
+            if (sizes := [(file, len(file.entries), len(file.skipped)) for file in files]) != self._sizes:
+                found = [
+                    (run, number, plain(prefix + run.label))
                     for number, (directory, prefix) in enumerate(self._directories.items())
                     for run in join_runs(directory.files)
-                    for shown in self._histories(
-                        run, f"{number}:{run.run_id}:{run.name}:{run.first_branch}", plain(prefix + run.label)
-                    )
                 ]
+                names = short_names([label for _, _, label in found])
+                self.runs = [s for each, name in zip(found, names, strict=True) for s in self._histories(*each, name)]
                 self._sizes = sizes
                 self.revision += 1
 
@@ -82,14 +84,20 @@ class Logs:
     def why_empty(self) -> str:
         return plain(" ".join(no_runs(directory) for directory in self._directories))
 
-    def _histories(self, run: Run, key: str, label: str) -> Iterable[Shown]:
-        yield Shown(key, label, self._colour(key), run, run)
-        for branch, history in run.abandoned.items():
-            steps = f"{history.entries[0].step:,}–{history.entries[-1].step:,}"
-            yield Shown(f"{key}:{branch}", f"{label}, abandoned {steps}", self._colour(f"{key}:{branch}"), history)
+    def _histories(self, run: Run, directory: int, label: str, name: str) -> Iterable[Shown]:
+        for branch, history in {run.first_branch: run, **{f"{b} left": h for b, h in run.abandoned.items()}}.items():
+            # Links hold the key, so it is short and lasts.
+            key = f"{zlib.crc32(ascii((directory, run.run_id, run.name, run.first_branch, branch)).encode()):08x}"
+            left = "" if history is run else f", abandoned {_first_step(history):,}–{history.entries[-1].step:,}"
+            yield Shown(key, label + left, name + left, self._colour(key), history, None if left else run)
 
     def _colour(self, key: str) -> str:
         return self._colours.setdefault(key, distinct_colour(len(self._colours)))
+
+
+def _first_step(history: History) -> int:
+    steps = [int(at[0]) for _, at in fields(history.of(Signals)[:1], "steps") if at.size]
+    return min([history.entries[0].step, *steps])
 
 
 def parse_spec(spec: str) -> dict[str, str]:

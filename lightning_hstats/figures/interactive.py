@@ -35,7 +35,7 @@ def plotly_json(figure: Figure) -> Json:
         layout[f"xaxis{across[1:]}"] = _axis(x, grid, down, [left / figure.columns, right / figure.columns])
         layout[f"yaxis{own}"] = _axis(y, grid, across, domain)
         if panel.height < 0.6:
-            layout[f"yaxis{own}"] |= {"nticks": 4, "title": {"text": escaped(y.label).replace(" ", "<br>", 1)}}
+            layout[f"yaxis{own}"] |= {"nticks": 3, "title": {"text": escaped(y.label).replace(" ", "<br>", 1)}}
         for mark, colour in panel.coloured():
             if isinstance(mark, Guide):
                 layout["shapes"].append(_shape(mark, across, down))
@@ -45,16 +45,24 @@ def plotly_json(figure: Figure) -> Json:
     names, counts = list[str](), dict[str, int]()
     for trace in traces:
         # Plotly keeps what the user hid by `uid`. Without one it goes by place, and hands it on to another curve.
-        group = trace["legendgroup"] = f"{zlib.crc32(ascii(trace['legendgroup']).encode()):x}"
+        group = trace["legendgroup"]
         counts[group] = counts.get(group, 0) + 1
         trace |= {"uid": f"t{group}n{counts[group]}", "showlegend": trace["name"] not in ("", *names)}
         names += [trace["name"]] * trace["showlegend"]
     rows = math.ceil(len(names) / max(1, 75 // (max(map(len, names), default=0) + 8)))
     labels = max((len(name) for panel in figure.panels for name in panel.axes[0].names), default=0)
     layout |= {
-        "height": round(70 + _PANEL_PIXELS * total + 20 * min(rows, 12) + 5 * labels),
+        "height": round(70 + _PANEL_PIXELS * total + 20 * min(rows, 24) + 5 * labels),
         "showlegend": bool(names),
-        "legend": {"orientation": "h", "x": 0, "yref": "container", "y": 0, "yanchor": "bottom", "tracegroupgap": 0},
+        "legend": {
+            "orientation": "h",
+            "x": 0,
+            "yref": "container",
+            "y": 0,
+            "yanchor": "bottom",
+            "tracegroupgap": 0,
+            "maxheight": 0.7,
+        },
         "margin": {"l": 60, "r": 20, "t": 24, "b": 48},
     }
     return {"data": traces, "layout": layout}
@@ -68,6 +76,11 @@ def plotly_figure(figure: Figure) -> Any:
     title = f"{escaped(figure.title)}<br><sup>{escaped(figure.subtitle)}</sup>"
     drawn.update_layout(title_text=title, margin_t=80, height=drawn.layout.height + 56, template="plotly_white")
     return drawn.update_xaxes(automargin=True).update_yaxes(automargin=True)
+
+
+def legend_group(line: Line) -> str:
+    """Identify the curves that one entry of the legend hides."""
+    return f"{zlib.crc32((line.key or line.name).encode(errors='replace')):x}"
 
 
 def escaped(text: str) -> str:
@@ -87,9 +100,9 @@ def to_json(value: Any) -> str:
 def _axis(axis: Axis, grid: bool, anchor: str, domain: list[float]) -> Json:
     made: Json = {"title": {"text": escaped(axis.label)}, "anchor": anchor, "domain": domain, "showgrid": grid}
     # A zoom lasts for as long as the axis means the same.
-    made |= {"type": "log" if axis.log else "linear", "uirevision": f"{axis.label} {axis.log}"}
+    made |= {"type": "log" if axis.log else "linear", "exponentformat": "e", "uirevision": f"{axis.label} {axis.log}"}
     if axis.log:
-        made |= {"tickformat": ",~g", "nticks": 6}
+        made |= {"tickformat": ",~g", "nticks": 5}
     elif axis.whole:
         made["tickformat"] = ",~f"
         if axis.range:
@@ -110,10 +123,15 @@ def _line(line: Line, colour: str, x: Axis, y: Axis) -> Json:
     trace: Json = {
         **{"type": "scatter", "x": line.x, "y": line.y, "name": escaped(line.name), "mode": "+".join(modes) or "none"},
         "line": {"color": colour, "width": 2 * line.size, "dash": line.dash.replace("none", "solid")},
-        "marker": {"symbol": symbol, "size": size * line.size, "color": list(line.shades) or colour, "line": edge},
+        "marker": {
+            "symbol": symbol,
+            "size": size * (1.2 if line.shades else line.size),
+            "color": list(line.shades) or colour,
+            "line": edge,
+        },
         "text": [escaped(text) for text in line.text],
         "hovertemplate": "<br>".join(filter(None, hover)) + "<extra></extra>",
-        "legendgroup": line.key or line.name,
+        "legendgroup": legend_group(line),
     }
     if line.error is not None:
         trace["error_y"] = {"array": line.error, "width": 0, "thickness": 1.5, "color": colour + "70"}

@@ -7,19 +7,8 @@ import numpy as np
 
 BLUE, ORANGE, GREEN, RED, GREY, MAGENTA = "#2f7ed8", "#e8710a", "#12a37f", "#e5383b", "#8a8f98", "#ff2fd0"
 RAMP = ("#7b52d6", BLUE, GREEN, "#c4aa14", ORANGE)
-_DISTINCT = (
-    BLUE,
-    ORANGE,
-    GREEN,
-    "#b55fd6",
-    "#d94f70",
-    "#a08c00",
-    "#17b8d8",
-    "#a1724e",
-    "#7bc043",
-    "#f49ac2",
-    "#5c6b8a",
-)
+_MORE = "#b55fd6 #d94f70 #a08c00 #17b8d8 #a1724e #7bc043 #f49ac2 #5c6b8a #f2c500 #4b4bf0 #0b7a3b #a3125a"
+_DISTINCT = (BLUE, ORANGE, GREEN, *_MORE.split())
 
 
 def distinct_colour(index: int) -> str:

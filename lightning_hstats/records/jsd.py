@@ -19,6 +19,7 @@ from lightning_hstats.records.views import (
     View,
     aligned,
     block_axis,
+    legend_key,
     over_training,
     row_names,
     shown_steps,
@@ -86,7 +87,7 @@ class JSDSnapshot(Record):
 
 def _by_block(records: Mapping[Snapshots, JSDSnapshot]) -> Figure:
     marks: list[Line | Guide] = []
-    notes = ["● settled: at or below the threshold. ○ not settled yet, as early blocks usually are."]
+    notes = ["A block has settled if it is at or below the threshold. Early blocks usually have not yet."]
     for run, record in records.items():
         blocks, settled = np.arange(len(record.mean)), record.mean <= record.threshold
         marks.append(run.line(blocks, record.mean, "mean JSD", marker="none"))
@@ -96,6 +97,7 @@ def _by_block(records: Mapping[Snapshots, JSDSnapshot]) -> Figure:
         ratio, supervised = number(record.deep_thinking_ratio), record.supervised_deep_thinking_ratio
         ratio = ratio if supervised is None else f"{number(supervised)} over supervised tokens, {ratio} over all"
         notes.append(run.says(f"Deep-thinking ratio {ratio}."))
+    marks += [legend_key("settled", "dot"), legend_key("not settled yet", "ring")]
     # Runs that agree share one threshold line and one band.
     marks += [Guide(at, f"threshold {at:g}", axis="y") for at in {record.threshold for record in records.values()}]
     regimes = {(record.deep_from, len(record.mean)): run.colour for run, record in records.items()}

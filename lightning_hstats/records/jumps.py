@@ -17,6 +17,7 @@ from lightning_hstats.records.views import (
     View,
     aligned,
     block_axis,
+    legend_key,
     row_names,
     shown_steps,
     thinning,
@@ -131,7 +132,7 @@ class Jumps(Record):
 
 
 def _cdfs(records: Mapping[Snapshots, Jumps], measure: str, block: str) -> Figure:
-    lines, notes, blocks = [], ["A ring marks each median."], set()
+    lines, notes, blocks = [], list[str](), set()
     for run, record in records.items():
         names = record.row_names
         row = record.norm.last_layer if block == "-1" else names.index(block) if block in names else None
@@ -152,6 +153,7 @@ def _cdfs(records: Mapping[Snapshots, Jumps], measure: str, block: str) -> Figur
         if floor > 0:
             name = f"16-bit rounding floor of step, {number(floor)}"
             lines.append(run.line([floor] * 2, [0, 1], name, "floor", dash="dashdot", marker="none", size=0.5))
+    lines += [legend_key("median", "ring")] if lines else []
     x, y = Axis(measure.replace("_", " "), log=True), Axis("share of values below", range=(-0.02, 1.02))
     subtitle = f"training data; block {' or '.join(sorted(blocks)) or '–'}; {shown_steps(records, windows=True)}"
     return Figure([Panel(lines, x, y)], subtitle=subtitle, note=" ".join(notes))

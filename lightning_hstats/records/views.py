@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_hstats.errors import SetupError
 from lightning_hstats.figures import Axis, Figure, Line, Panel
-from lightning_hstats.figures.style import BLUE
+from lightning_hstats.figures.style import BLUE, GREY
 
 Layers = Sequence[tuple[int, int]] | None  # (block, call) of each row; None where the rows are the blocks
 STEP = Axis("step", whole=True)
@@ -157,6 +157,11 @@ def over_training(title: str, runs: Sequence[Snapshots], y: Axis | str, note: st
     return Card(title, draw)
 
 
+def legend_key(name: str, marker: str) -> Line:
+    """Make an entry of the legend that explains a marker which several curves use."""
+    return Line([np.nan], [np.nan], name, GREY, dash="none", marker=marker)
+
+
 def thinning(runs: Iterable[Snapshots]) -> str:
     """Word a note for a figure that leaves snapshots out."""
     thin = any(len(run.items) > MOST_SNAPSHOTS for run in runs)
@@ -166,8 +171,9 @@ def thinning(runs: Iterable[Snapshots]) -> str:
 def shown_steps(records: Mapping[Snapshots, Any], windows: bool = False) -> str:
     """Say of which step each run's record is, or which steps it covers."""
     said = {run: run.window(r.step) if windows else f"step {r.step:,}" for run, r in records.items()}
-    same = set(said.values())
-    return same.pop() if len(same) == 1 else "; ".join(run.says(text) for run, text in said.items())
+    usual = max(said.values(), key=list(said.values()).count, default="")
+    others = "; ".join(run.says(text) for run, text in said.items() if text != usual)
+    return f"{usual} (but {others})" if others else usual
 
 
 def row_names(rows: int, layers: Layers = None) -> list[str]:

@@ -1,21 +1,28 @@
 """The tab of the installed wheel in a real TensorBoard, and the report, in Chromium."""
 
+import csv
+import io
+import re
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from xml.etree import ElementTree
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 from lightning_hstats import cli
+from lightning_hstats.records.alerts import Evidence
+from lightning_hstats.records.base import End
 from tests.outputs import made_up
 from tests.support import board, logs
 
 pytestmark = pytest.mark.skipif(not board.CHROMIUM, reason="the tab's tests need `chromium` on the PATH")
 expect.set_options(timeout=30_000)
 
-VIEWS = ("Jumps", "Loss by position", "Layer JSD", "Trajectories", "Decoding")
+VIEWS = ("Signals", "Jumps", "Loss by position", "Layer JSD", "Trajectories", "Decoding")
 MARKUP = (
     "<b>b</b>",
     "<img src=x>",
@@ -52,7 +59,14 @@ def logdir(tmp_path_factory):
     logs.write(root / "plain/0", [logs.start(), *history, made_up.incident(170)])
     again = [logs.start(150, "first", 2.0), *logs.snapshots(199), *logs.snapshots(249)]
     logs.write(root / "plain/1", again, branch="second")
-    incident = made_up.incident(30, text=("before <b>", "<img src=x>", "$after$"), summary="<u>One batch</u>")
+    incident = made_up.incident(
+        30,
+        text=("before <b>", "<img src=x>", "$after$"),
+        summary="<u>One batch</u>",
+        cause="data",
+        advice="Look at <b>it</b>.",
+        evidence=(Evidence(signal="loss", before=3, after=9),),
+    )
     logs.write(root / ODD_NAME, [logs.start(time=3.0), *logs.snapshots(49, MARKUP, 0.8), incident], "odd")
     return root
 
@@ -84,7 +98,8 @@ def traces(frame, chart=0):
 def check_alert(frame):
     dialog = frame.get_by_role("dialog")
     expect(dialog.locator("mark")).to_have_text("<img src=x>")
-    expect(dialog).to_contain_text("<u>One batch</u>")
+    for text in ("<u>One batch</u>", "Look at <b>it</b>.", "likely causedata", "loss 3 → 9"):
+        expect(dialog).to_contain_text(text)
     expect(dialog.locator(".chart")).to_contain_text("onset")
 
 
@@ -105,14 +120,15 @@ def check_views(frame):
 def test_the_overview_opens_an_alert_by_keyboard_and_by_its_marker(page, url):
     frame = board.open_tab(page, url)
     expect(frame.locator(".verdict")).to_have_text(
-        ["No alerts. 1 abandoned by a rollback.", "1 alert: spike at step 30: norm of block 2."]
+        ["1 alert: spike at step 30: norm of block 2.", "No alerts. 1 abandoned by a rollback."]
     )
-    expect(frame.locator("tbody tr").first).to_contain_text("170abandoned")
+    expect(frame.locator(".alerts tbody tr").last).to_contain_text("170abandoned")
     frame.get_by_role("button", name="Open spike at step 30").press("Enter")
     check_alert(frame)
     page.keyboard.press("Escape")
     expect(frame.get_by_role("dialog")).to_be_hidden()
-    marker = frame.locator("main .chart").nth(1).locator(".scatterlayer .point").first
+    marker = frame.locator("main .chart").first.locator(".scatterlayer .point").first
+    marker.evaluate("marker => marker.scrollIntoView({block: 'center'})")
     marker.hover(force=True)
     expect(frame.locator(".hovertext")).to_contain_text("Click to open")
     marker.click(force=True)
@@ -123,26 +139,23 @@ def test_every_view_shows_text_as_text(page, url):
     check_views(board.open_tab(page, url))
 
 
-def test_slider_block_picker_runs_hover_zoom_and_export(page, url):
+def test_slider_block_picker_runs_hover_and_zoom(page, url):
     frame = board.open_tab(page, url)
     board.show(frame, "Jumps")
-    note = frame.locator(".note").first
-    expect(note).to_contain_text("block 3; plain/0: steps 200–249")
+    note = frame.locator(".subtitle").first
+    expect(note).to_contain_text(f"block 3; steps 200–249 (but {ODD_NAME}: steps 0–49)")
     frame.get_by_role("slider").press("ArrowLeft")
     frame.get_by_label("Block", exact=True).select_option("1")
-    expect(note).to_contain_text("block 1; plain/0: steps 150–199")
+    expect(note).to_contain_text("block 1; steps 150–199 (but")
     frame.get_by_label(ODD_NAME).uncheck()
     expect(note).to_contain_text("block 1; steps 150–199")
-    assert [name.split(",")[0] for name in traces(frame) if name] == ["token", "step", "segment"]
+    assert [name.split(",")[0] for name in traces(frame) if name] == ["token", "step", "segment", "median"]
 
     chart, x_range = frame.locator(".chart").first, "chart => chart.layout.xaxis.range"
     chart.hover()
     before = chart.evaluate(x_range)
     chart.locator('[data-title="Zoom in"]').click()
     assert chart.evaluate(x_range)[0] > before[0]
-    with page.expect_download() as download:
-        chart.locator('[data-title^="Download"]').click()
-    assert download.value.path().read_bytes().startswith(b"\x89PNG")
 
     board.show(frame, "Layer JSD")
     cells = frame.locator(".card", has_text="JSD by token and block").locator(".nsewdrag")
@@ -194,13 +207,124 @@ def test_the_report_keeps_every_axis(page, tmp_path):
         expect(page.locator("h2").first).to_contain_text(f"Paths along {axis}")
 
 
-def test_an_older_run_is_shown_once_it_has_an_alert(page, site, tmp_path):
+def test_a_live_sweep(page, tmp_path):
+    """A run that turns bad is shown, takes no focus, and is marked as stale when the server is gone."""
     for index in range(6):
         logs.write(tmp_path / f"run{index}", [logs.start(time=1.0 + index), logs.signals(49)], str(index))
-    with board.tensorboard(tmp_path, site=site) as address:
+    with board.tensorboard(tmp_path) as address:
         frame = board.open_tab(page, address)
         expect(frame.locator(".verdict")).to_have_count(4)
         logs.write(tmp_path / "run0", [made_up.incident(120)], "0")
         expect(frame.locator(".verdict").first).to_contain_text("1 alert: spike at step 120")
         expect(frame.get_by_role("checkbox", name="run0")).to_be_checked()
-        page.goto("about:blank")
+
+        button = frame.get_by_role("button", name="Open spike at step 120")
+        button.focus()
+        logs.write(tmp_path / "run0", [made_up.incident(100)], "0")
+        logs.write(tmp_path / "run1", [made_up.incident(90, kind="non_finite")], "1")
+        expect(frame.locator(".alerts tbody tr")).to_have_count(3)
+        expect(button).to_be_focused()
+    expect(frame.get_by_role("alert")).to_contain_text("What you see is from")
+    expect(frame.get_by_role("alert")).to_be_in_viewport()
+    expect(frame.locator("main")).to_have_css("filter", "grayscale(1)")
+    page.goto("about:blank")
+    page.errors.clear()  # the requests that failed
+
+
+def test_the_address_keeps_what_is_shown_and_back_stays_in_the_tab(page, url):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    frame = board.open_tab(page, url)
+    frame.get_by_role("button", name="Open spike at step 30").click()
+    check_alert(frame)
+    page.reload()
+    check_alert(frame := page.wait_for_selector("iframe").content_frame())
+    page.go_back()
+    expect(page.frame_locator("iframe").get_by_role("dialog")).to_be_hidden()
+
+    board.show(frame := page.wait_for_selector("iframe").content_frame(), "Jumps")
+    frame.get_by_label(ODD_NAME).uncheck()
+    frame.get_by_label("Block", exact=True).select_option("1")
+    frame.get_by_role("slider").press("ArrowLeft")
+    expect(frame.locator(".subtitle").first).to_have_text("training data; block 1; steps 150–199")
+    frame.get_by_role("button", name="Copy link").click()
+    expect(frame.get_by_role("button", name="Copied")).to_be_visible()
+    page.wait_for_url(link := page.evaluate("navigator.clipboard.readText()"))
+    page.goto("about:blank")
+    page.goto(link)
+    frame = page.wait_for_selector("iframe").content_frame()
+    expect(frame.locator(".subtitle").first).to_have_text("training data; block 1; steps 150–199")
+    expect(frame.get_by_label(ODD_NAME)).not_to_be_checked()
+
+
+def test_zoom_and_hidden_curves_stay_with_what_they_were_meant_for(page, url):
+    frame = board.open_tab(page, url)
+    chart, x_range = frame.locator(".chart").last, "chart => chart.layout.xaxis.range"
+    chart.hover()
+    chart.locator('[data-title="Zoom in"]').click()
+    zoomed = chart.evaluate(x_range)
+    frame.get_by_label("Signal", exact=True).select_option("jump")
+    expect(frame.locator(".subtitle").last).to_contain_text("typical token jump")
+    board.settle(frame)
+    assert chart.evaluate(x_range) == zoomed
+
+    board.show(frame, "Jumps")
+    chart, hidden = frame.locator(".chart").first, "c => c.data.filter((t) => t.visible === 'legendonly' && t.name)"
+    chart.locator(".legendtoggle").first.click()
+    frame.wait_for_function(f"({hidden})(document.querySelector('.chart')).length")
+    assert [trace["name"].split(",")[0] for trace in chart.evaluate(hidden)] == ["plain/0: token"]
+    frame.get_by_label("plain/0", exact=True).uncheck()
+    board.settle(frame)
+    assert chart.evaluate(hidden) == []
+
+
+def download(page, frame, kind):
+    with page.expect_download() as started:
+        frame.get_by_label(f"Export {kind}").first.click()
+    return started.value.path().read_bytes()
+
+
+@pytest.mark.parametrize("place", ["tab", "report"])
+def test_an_export_is_a_column_wide_and_says_what_it_shows(page, url, logdir, tmp_path, place):
+    if place == "report":
+        assert cli.main(["report", str(logdir), "-o", str(tmp_path / "report.html")]) == 0
+        page.goto((tmp_path / "report.html").as_uri())
+    frame = board.open_tab(page, url) if place == "tab" else page
+    name = frame.locator("tr", has=frame.get_by_label("plain/0", exact=True)).get_by_label("Short name")
+    name.fill("=base <1>")
+    name.press("Enter")
+    board.show(frame, "Loss by position")
+
+    picture = Image.open(io.BytesIO(download(page, frame, "PNG"))).convert("RGBA")
+    assert (picture.width / 300, picture.getpixel((1, 1))) == (pytest.approx(3.4, abs=0.01), (255, 255, 255, 255))
+    text = " ".join(ElementTree.fromstring(download(page, frame, "SVG")).itertext())
+    assert all(part in text for part in ("Loss by position (val)", "val data; step 249", "=base <1>: 3.22 + 3.20"))
+    if place == "tab":
+        assert re.match(rb"%PDF.*MediaBox \[ 0 0 244.8 ", download(page, frame, "PDF"), re.DOTALL)
+    else:
+        page.evaluate("window.print = () => (window.printed = true); null")
+        page.get_by_label("Export PDF").first.click()
+        page.wait_for_function("window.printed")
+        assert len(re.findall(rb"/MediaBox \[0 0 24[45]", page.pdf(prefer_css_page_size=True))) == 1
+    rows = list(csv.DictReader(download(page, frame, "CSV").decode().splitlines()))
+    assert (rows[0]["series"][:10], rows[0]["x_axis"]) == ("'=base <1>", "T, tokens of context")
+    assert [float(row["y"]) for row in rows[:7]] == pytest.approx(made_up.loss(249, length=32).loss[:7])
+
+    board.show(frame, "Overview")
+    cells = list(csv.DictReader(download(page, frame, "CSV").decode().splitlines()))
+    assert float(cells[0]["value"]) == pytest.approx(logs.signals(49).per_layer["norm"][0, 0])
+
+
+def test_a_sweeps_report_opens_on_all_its_runs_worst_first(page, tmp_path):
+    for index in range(12):
+        records = [logs.start(time=1.0 + index), logs.signals(49, 1), logs.signals(99, 1)]
+        records += [End(step=99, status="failed", error="KeyError", time=20.0)] * (index == 7)
+        records += [made_up.incident(80, 1, kind="non_finite")] * (index == 4)
+        logs.write(tmp_path / f"{'a_long_name_' * 6}seed={index}", records, str(index))
+    assert cli.main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")]) == 0
+    page.goto((tmp_path / "report.html").as_uri())
+    expect(page.locator(".about")).to_contain_text(re.compile(rf"report.*12, of which 2 .*\d-\d\d-.*{tmp_path.name}"))
+    rows = page.locator(".sweep tbody tr")
+    expect(rows.last).to_be_in_viewport()
+    assert [box.input_value() for box in page.get_by_label("Short name").all()[:3]] == ["seed=4", "seed=7", "seed=0"]
+    expect(rows.nth(1)).to_contain_text("failed (KeyError)")
+    assert len(set(rows.locator(".swatch").evaluate_all("all => all.map((each) => each.style.background)"))) == 12

@@ -1,8 +1,10 @@
 """The pages' data, the report's command, and what loading the plugin imports."""
 
 import json
+import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -45,7 +47,7 @@ def test_runs_are_overlaid_in_their_own_colours_with_their_own_values(tmp_path):
     cdfs = contents("jumps", runs, step="49", block="1")["Distance ‖b − a‖"]["figure"]["data"]
     curves = contents("loss", runs)["Loss by position (val)"]["figure"]["data"]
     for traces in (cdfs, curves):
-        assert {(t["name"].split(":")[0], t["line"]["color"]) for t in traces if t["name"]} == {
+        assert {(t["name"].split(":")[0], t["line"]["color"]) for t in traces if ":" in t["name"]} == {
             (r.label, r.colour) for r in runs
         }
     assert runs[0].colour != runs[1].colour
@@ -90,6 +92,44 @@ def test_a_run_is_not_called_healthy_where_that_is_not_known(tmp_path, capsys):
     logs.write(tmp_path / "damaged", [made_up.incident(90)], "b", spoil=logs.as_version_99)
     assert cli.main(["report", str(tmp_path), "--json"]) == 0
     assert [run["status"] for run in json.loads(capsys.readouterr().out)["runs"]] == ["warming_up", "incomplete"]
+
+
+def test_a_ticked_run_that_is_not_drawn_is_named(tmp_path):
+    logs.write(tmp_path / "early", [logs.start(), *logs.snapshots(49), made_up.loss(49, split="train")], "a")
+    logs.write(
+        tmp_path / "late", [logs.start(time=2.0), made_up.jumps(199, count=9), made_up.loss(9, split="train")], "b"
+    )
+    runs = runs_in(tmp_path)
+    page = pages.page("jumps", runs, {"step": "49"})
+    assert page["notices"] == ["late: not drawn, since it has no snapshot up to step 49."]
+    assert not any("late" in trace["name"] for trace in page["cards"][0]["content"]["figure"]["data"])
+    assert pages.page("loss", runs, {})["cards"][0]["title"] == "Loss by position (train)"
+    assert pages.page("loss", runs, {"split": "val"})["notices"] == [
+        "late: not drawn, since it has no “val”, only train."
+    ]
+    assert pages.page("layers", runs, {})["notices"] == ["late: not drawn, since it has logged none."]
+
+
+def test_the_answer_can_be_read_off_each_picture(tmp_path):
+    wrong = replace(made_up.decoding(prompts=2), settled=np.array([6, 0]), answers=("four", "five"))
+    words = made_up.jsd(layers=6, tokens=2, words=("the", " the"))
+    logs.write(tmp_path, [logs.start(), wrong, words, made_up.paths(), made_up.loss(fitted=False)])
+    runs = runs_in(tmp_path)
+
+    tokens = contents("layers", runs)["JSD by token and block"]["figure"]
+    assert tokens["layout"]["xaxis"]["ticktext"] == ["the", "␣the"]
+    assert sorted(y for trace in tokens["data"][1:] for y in trace["y"]) == sorted(words.depth - 1)
+    assert not {"fails", "depth "} & set(re.findall("fails|depth ", to_json(tokens)))
+    assert "no fit: flat" in contents("loss", runs)["Loss by position (val)"]["note"]
+    committed = wrong.committed[0, :, 8:11].argmax(0).max() + 1
+    right = f"expected “four”; ✓ right: known from decoding step 6; committed at {committed} of 16"
+    assert right in contents("decoding", runs)["Decoding trace"]["subtitle"]
+    assert "expected “five”; ✗ wrong" in contents("decoding", runs, prompt="1")["Decoding trace"]["subtitle"]
+    paths = contents("trajectories", runs, part="4")
+    assert len(paths["Paths along recurrence"]["figure"]["data"][0]["x"]) == 6
+    cells = paths["Distance to the last state"]["figure"]["data"][0]["z"]
+    np.testing.assert_allclose(cells[:, :-1], np.log10(made_up.paths().distance[:, :-1]), atol=1e-6)
+    assert "last step over" in paths["Last move"]["note"]
 
 
 def test_a_directory_without_runs_gets_a_message(tmp_path, capsys):

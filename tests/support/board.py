@@ -40,7 +40,7 @@ def browser():
 
 def new_page(chromium, **options):
     """`page.errors` collects what goes wrong in it, and each request that leaves the machine."""
-    page = chromium.new_page(viewport={"width": 1360, "height": 900}, **options)
+    page = chromium.new_page(viewport={"width": 1280, "height": 720}, **options)
     page.errors = []
     page.set_default_timeout(60_000)
 

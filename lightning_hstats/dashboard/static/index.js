@@ -1,12 +1,11 @@
-// Draws the pages that Python builds. Text from a run reaches the page only as text nodes, never as markup.
+// The tab and the report: what is chosen, and the page around the cards. Python builds the pages.
+// Text from a run reaches the page only as text nodes, never as markup.
 
 const POLL_MS = 3000;
+const PATIENCE_MS = 120_000;
 const TICKED_AT_FIRST = 4;
-const THEMES = {
-  light: { paper: "#ffffff", ink: "#1f2328", grid: "#e6e8eb" },
-  dark: { paper: "#262626", ink: "#e8eaed", grid: "#3d3f42" },
-};
-const ALERT_COLUMNS = ["Onset", "Kind", "Signal", "Block", "Rank", "Value", "Baseline", "Cause", "Text"];
+const RUN_COLUMNS = ["Run", "Verdict", "State", "Last step", "Loss", "Last record"];
+const NOT_CHOICES = ["view", "runs", "names", "alert", "of"];
 
 /** The tab. TensorBoard calls this inside an iframe. */
 export async function render() {
@@ -17,8 +16,9 @@ export async function render() {
     load(make("script", { src: "plotly.min.js" })),
   ]);
   const get = async (path) => {
-    const [response] = await Promise.all([fetch(path), loaded]);
+    const [response] = await Promise.all([fetch(path, { signal: AbortSignal.timeout(PATIENCE_MS) }), loaded]);
     if (!response.ok) throw new Error(`TensorBoard answered ${response.status}`);
+    if (!response.headers.get("content-type").includes("json")) return response.blob();
     const answer = await response.json();
     if (answer.error) throw new Error(answer.error);
     return answer;
@@ -27,7 +27,8 @@ export async function render() {
   const followTheme = () => setTheme(host.classList.contains("dark-mode"));
   new MutationObserver(followTheme).observe(host, { attributeFilter: ["class"] });
   followTheme();
-  const app = new App({ live: true, index: () => get("runs"), page: (query) => get(`page?${query}`) });
+  const source = { index: () => get("runs"), page: (query) => get(`page?${query}`), file: (query) => get(`export?${query}`) };
+  const app = new App({ live: true, ...source }, window.parent);
   for (let first = true; ; first = false) {
     // Behind another of TensorBoard's tabs the iframe has no width.
     if (first || (!document.hidden && document.body.clientWidth)) await app.refresh();
@@ -36,60 +37,139 @@ export async function render() {
 }
 
 /** The report, which holds its pages. */
-export function renderReport({ index, views, incidents }) {
+export function renderReport({ index, views, incidents, about }) {
   const dark = matchMedia("(prefers-color-scheme: dark)");
   dark.onchange = () => setTheme(dark.matches);
   setTheme(dark.matches);
   const page = async (query) => {
-    if (query.has("alert")) return incidents[query.get("alert")];
+    if (query.has("alert")) return incidents[query.get("alert")] ?? { cards: [], note: "This report has no such alert." };
     const view = query.get("view");
-    return views[`${view} ${query.get(views[view].controls[0]?.name)}`] ?? views[view];
+    const found = structuredClone(views[`${view} ${query.get(views[view].controls[0]?.name)}`] ?? views[view]);
+    const traces = found.cards.flatMap((card) => card.content.figure?.data ?? []);
+    for (const [key, name] of query.getAll("name").map((pair) => pair.split(/=(.*)/))) {
+      const old = `${escaped(index.runs.find((run) => run.key === key)?.name ?? "")}: `;
+      for (const trace of traces) if (trace.name.startsWith(old)) trace.name = `${escaped(name)}: ${trace.name.slice(old.length)}`;
+    }
+    return found;
   };
-  return new App({ live: false, index: async () => index, page }).refresh();
+  document.body.append(make("div", { className: "about" }, make("h1", {}, document.title), make("p", {}, about)));
+  return new App({ live: false, index: async () => index, page }, window).refresh();
 }
 
 class App {
-  view = "overview";
-  choices = new Map();
   ticked = new Map();
-  alerted = new Set();
+  flagged = new Set();
   runs = [];
+  views = [];
 
-  constructor(source) {
-    this.source = source;
+  /** `owner` is the window whose address keeps what is chosen. */
+  constructor(source, owner) {
+    Object.assign(this, { source, owner });
     this.tabs = make("nav", { ariaLabel: "Views" });
-    this.runList = make("fieldset", { className: "runs", hidden: true });
+    this.width = make("select", {}, new Option("one column", "column"), new Option("a page", "page"));
+    const copy = make("button", { className: "plain", onclick: (event) => this.copyLink(event.target) }, "Copy link");
+    const tools = make("div", { className: "tools" }, make("label", {}, "Export width ", this.width), copy);
+    this.runList = make("fieldset", { className: "runs", hidden: true, ariaLabel: "Runs" });
+    const head = make("tr", {}, ...RUN_COLUMNS.map((name) => make("th", { scope: "col" }, name)));
+    this.runTable = make("table", { className: "sweep", hidden: true, ariaLabel: "Runs" }, make("thead", {}, head), make("tbody"));
+    this.banner = make("p", { className: "banner", role: "alert" });
     this.status = make("p", { className: "status", role: "status" }, "Reading the logs…");
     this.skipped = make("details", { className: "skipped", hidden: true });
     this.guide = make("p", { className: "guide" });
     this.controls = make("div", { className: "controls" });
+    this.notices = make("p", { className: "notices" });
     this.cards = make("div", { className: "cards" });
     this.dialog = make("dialog", { ariaLabel: "Alert" });
     this.dialog.onclick = (event) => event.target === this.dialog && this.dialog.close();
-    const main = make("main", {}, this.skipped, this.guide, this.controls, this.status, this.cards);
-    document.body.append(make("header", {}, this.tabs, this.runList), main, this.dialog);
+    this.dialog.onclose = () => this.alert && !this.dialog.open && this.go({ alert: null });
+    const parts = [this.skipped, this.runTable, this.guide, this.controls, this.notices, this.status, this.cards];
+    document.body.append(this.banner, make("header", {}, this.tabs, tools, this.runList), make("main", {}, ...parts), this.dialog);
+    this.readAddress();
+    owner.addEventListener("popstate", () => this.readAddress() && this.showAll());
+  }
+
+  readAddress() {
+    const [tab, ...pairs] = this.owner.location.hash.slice(1).split("&");
+    const address = new URLSearchParams(pairs.join("&"));
+    const ours = tab === "hstats" || !this.source.live;
+    if (!ours && this.view) return false; // another of TensorBoard's tabs
+    this.view = address.get("view") ?? "overview";
+    this.alert = address.has("alert") ? { run: address.get("of"), alert: address.get("alert") } : null;
+    this.names = new Map(new URLSearchParams(address.get("names") ?? ""));
+    this.choices = new Map([...address].filter(([name]) => !NOT_CHOICES.includes(name)));
+    this.linked = address.get("runs")?.split(",");
+    this.ticked.clear();
+    return true;
+  }
+
+  address(choices = this.choices) {
+    const runs = this.runs.filter((run) => this.ticked.get(run.key)).map((run) => run.key);
+    const pairs = [["view", this.view], ...(this.source.live ? [["runs", runs.join()]] : []), ...choices];
+    if (this.names.size) pairs.push(["names", new URLSearchParams([...this.names])]);
+    if (this.alert) pairs.push(["of", this.alert.run], ["alert", this.alert.alert]);
+    return new URL(`#hstats&${pairs.map((pair) => pair.map(encodeURIComponent).join("=")).join("&")}`, this.owner.location.href).href;
+  }
+
+  /** Another view or alert is a step that Back undoes. Smaller changes only rewrite the address. */
+  go(change) {
+    Object.assign(this, change);
+    this.owner.history.pushState(this.owner.history.state, "", this.address());
+    return "view" in change ? this.showAll() : this.showAlert();
+  }
+
+  change(moved = false) {
+    clearTimeout(this.rewriting); // browsers refuse more than a few rewrites a second, and a slider makes many
+    const rewrite = () => this.owner.history.replaceState(this.owner.history.state, "", this.address());
+    if (moved) this.rewriting = setTimeout(rewrite, 150);
+    else rewrite();
+    return this.draw(moved);
+  }
+
+  /** The link names the step on show, which the address leaves open while the slider follows the run. */
+  async copyLink(button) {
+    const slider = this.controls.querySelector("[type=range]");
+    const link = this.address(new Map([...this.choices, ...(slider ? [["step", slider.steps[slider.value]]] : [])]));
+    // There is no clipboard on a plain http:// address of another machine.
+    const copied = await this.owner.navigator.clipboard?.writeText(link).then(() => true, () => false);
+    if (!copied) return this.owner.prompt("Copy this link", link);
+    button.textContent = "Copied";
+    setTimeout(() => (button.textContent = "Copy link"), 1500);
   }
 
   /** Asks what there is, and draws it if that has changed. */
   async refresh() {
     try {
       const index = await this.source.index();
+      this.readAt = new Date();
       this.showSkipped(index.skipped);
       if (index.revision === this.revision) return;
-      this.revision = index.revision;
-      this.runs = index.runs;
-      this.showTabs(index.empty ? [] : index.views);
+      Object.assign(this, { revision: index.revision, runs: index.runs, views: index.empty ? [] : index.views });
+      this.fail(null);
+      if (!index.empty) return await this.showAll();
+      this.showTabs();
       this.showRuns();
-      if (index.empty) this.show({ guide: "", controls: [], cards: [], note: index.empty });
-      else await this.draw();
+      this.show({ guide: "", controls: [], cards: [], notices: [], note: index.empty });
     } catch (error) {
       this.fail(error);
     }
   }
 
   fail(error) {
-    this.revision = undefined;
-    this.status.textContent = `The logs could not be read (${error.message}). Trying again…`;
+    const since = this.readAt ? ` What you see is from ${this.readAt.toLocaleTimeString()}.` : "";
+    this.banner.textContent = error ? `The logs could not be read (${error.message}).${since} Trying again…` : "";
+    document.body.classList.toggle("stale", Boolean(error));
+    if (error) this.revision = undefined;
+  }
+
+  async showAll() {
+    if (!this.views.some(([name]) => name === this.view)) this.view = "overview";
+    this.showTabs();
+    this.showRuns();
+    await Promise.all([this.draw(), this.showAlert()]);
+  }
+
+  query(first = [["view", this.view], ...this.choices], keys = this.runs.map((run) => run.key).filter((key) => this.ticked.get(key))) {
+    return new URLSearchParams([...first, ...keys.map((key) => ["run", key]), ...[...this.names].map((pair) => ["name", pair.join("=")])]);
   }
 
   /** One request at a time: a dragged slider skips the steps that it has already left. */
@@ -99,12 +179,11 @@ class App {
     this.cards.ariaBusy = "true";
     try {
       while (this.wanted) {
-        const query = new URLSearchParams([["view", this.view], ...this.choices]);
-        for (const run of this.runs) if (this.ticked.get(run.key)) query.append("run", run.key);
+        const query = this.query();
         if (this.wanted === "moved") query.set("moved", "");
         this.wanted = null;
         const page = await this.source.page(query);
-        if (query.get("view") === this.view) await this.show(page);
+        if (query.get("view") === this.view) await this.show(page, query);
       }
     } catch (error) {
       this.fail(error);
@@ -112,47 +191,85 @@ class App {
     this.cards.ariaBusy = "false";
   }
 
-  show(page) {
+  show(page, query) {
     this.guide.textContent = page.guide;
     this.status.textContent = page.note ?? "";
+    this.notices.textContent = page.notices.join(" ");
     this.showControls(page.controls);
-    // A zoom outlives new data and the slider, but not a choice that changes what the axes mean.
-    const zoom = JSON.stringify([...this.choices].filter(([name]) => name !== "step"));
-    return showCards(this.cards, page.cards, zoom, (run, alert) => this.openAlert(run, alert));
+    return showCards(this.cards, page.cards, this.actions(query));
   }
 
-  showTabs(views) {
-    sync(this.tabs, views, ([name]) => name, ([name, title]) => {
-      const choose = () => {
-        this.view = name;
-        this.showTabs(views);
-        this.draw();
-      };
-      return make("button", { onclick: choose }, title);
-    }).forEach((button, i) => (button.ariaCurrent = views[i][0] === this.view ? "page" : null));
+  /** What the cards of the page that answered `query` may do. */
+  actions(query) {
+    const file = (card, format, hidden) =>
+      this.source.file(new URLSearchParams([...query, ...Object.entries({ card, format, hidden, width: this.width.value })]));
+    return {
+      name: (run) => this.names.get(run.key) ?? run.name,
+      open: (run, alert) => this.go({ alert: { run, alert } }),
+      width: () => this.width.value,
+      file: this.source.file && file,
+    };
   }
 
+  showTabs() {
+    const create = ([view, title]) => make("button", { onclick: () => this.go({ view }) }, title);
+    sync(this.tabs, this.views, ([name]) => name, create).forEach((button, i) => {
+      button.ariaCurrent = this.views[i][0] === this.view ? "page" : null;
+    });
+  }
+
+  /** The overview has a table of all runs, worst first. The other views have only their tick boxes. */
   showRuns() {
     const main = this.runs.filter((run) => !run.abandoned);
     const newest = this.source.live ? main.slice(-TICKED_AT_FIRST) : main;
-    for (const run of this.runs) if (!this.ticked.has(run.key)) this.ticked.set(run.key, newest.includes(run));
-    // A run is ticked when its first alert is seen, so that the overview hides none unasked.
-    for (const run of main.filter((run) => run.alerts && !this.alerted.has(run.key))) {
-      this.alerted.add(run.key);
-      this.ticked.set(run.key, true);
+    const linked = this.runs.some((run) => this.linked?.includes(run.key)) && this.linked;
+    for (const run of this.runs) {
+      // A run is ticked when it is first seen to be bad, so that the overview hides none unasked.
+      const bad = run.level === "bad" && !run.abandoned;
+      if (!this.ticked.has(run.key)) this.ticked.set(run.key, linked ? linked.includes(run.key) : bad || newest.includes(run));
+      else if (bad && !this.flagged.has(run.key)) this.ticked.set(run.key, true);
+      if (bad) this.flagged.add(run.key);
     }
-    this.runList.hidden = this.runs.length < 2;
-    this.runList.ariaLabel = "Runs";
-    sync(this.runList, this.runs, (run) => run.key, (run) => {
-      const box = make("input", { type: "checkbox", checked: this.ticked.get(run.key), hidden: !this.source.live });
-      box.onchange = () => {
-        this.ticked.set(run.key, box.checked);
-        this.draw();
+    if (linked) this.linked = undefined;
+    const box = (run) => {
+      const input = make("input", { type: "checkbox", hidden: !this.source.live, ariaLabel: run.label });
+      input.onchange = () => this.ticked.set(run.key, input.checked) && this.change();
+      return input;
+    };
+    const row = (run) => {
+      const name = make("input", { className: "name", maxLength: 40, ariaLabel: "Short name" });
+      name.onchange = () => {
+        if (name.value.trim()) this.names.set(run.key, name.value.trim());
+        else this.names.delete(run.key);
+        this.showRuns();
+        this.change();
       };
-      return make("label", {}, box, runName(run));
-    }).forEach((label, i) => {
-      label.firstChild.checked = this.ticked.get(this.runs[i].key);
-      label.lastChild.replaceWith(runName(this.runs[i]));
+      const first = make("td", {}, box(run), swatch(run), name);
+      return make("tr", {}, first, make("td", {}, make("button")), ...run.cells.map(() => make("td")));
+    };
+    const overview = this.view === "overview";
+    this.runTable.hidden = !overview || this.runs.length < (this.source.live ? 2 : 1);
+    this.runList.hidden = overview || this.runs.length < 2;
+    const ranked = this.runTable.hidden ? [] : this.runs.toSorted((a, b) => a.rank - b.rank);
+    const { name, open } = this.actions();
+    sync(this.runTable.tBodies[0], ranked, (run) => run.key, row).forEach((tr, i) => {
+      const run = ranked[i];
+      const [[tick, , input], [verdict], ...cells] = [...tr.cells].map((td, at) => (at < 2 ? td.children : td));
+      tick.checked = this.ticked.get(run.key);
+      if (changed(input, name(run))) Object.assign(input, { value: name(run), title: run.label });
+      Object.assign(verdict, { textContent: run.verdict, title: run.verdict, className: LEVELS[run.level] });
+      verdict.onclick = async () => {
+        if (run.worst) return open(run.key, run.worst);
+        this.ticked.set(run.key, (tick.checked = true));
+        await this.change();
+        [...this.cards.children].find((card) => card.key.startsWith(run.key))?.scrollIntoView({ block: "center" });
+      };
+      cells.forEach((td, at) => (td.textContent = run.cells[at]));
+    });
+    const listed = this.runList.hidden ? [] : this.runs;
+    sync(this.runList, listed, (run) => run.key, (run) => make("label", {}, box(run), make("span"))).forEach((label, i) => {
+      label.firstChild.checked = this.ticked.get(listed[i].key);
+      label.lastChild.replaceWith(runName(listed[i], name(listed[i])));
     });
   }
 
@@ -173,7 +290,7 @@ class App {
         else if (input.value === input.max) this.choices.delete(name); // at its end the slider follows the run
         else this.choices.set(name, input.steps[input.value]);
         if (steps) showStep(input);
-        this.draw(Boolean(steps));
+        this.change(Boolean(steps));
       };
       return make("label", { className: steps ? "slider" : "" }, label, input, steps && make("output"));
     };
@@ -191,16 +308,23 @@ class App {
     });
   }
 
-  async openAlert(run, alert) {
+  async showAlert() {
+    const wanted = this.alert;
+    if (!changed(this.dialog, wanted)) return;
+    if (!wanted) return this.dialog.close();
     try {
-      const page = await this.source.page(new URLSearchParams({ view: "incident", run, alert }));
+      const query = this.query([["view", "incident"], ["alert", wanted.alert]], [wanted.run]);
+      const page = await this.source.page(query);
+      if (this.alert?.alert !== wanted.alert) return;
       const cards = make("div", { className: "cards" });
-      const close = make("button", { className: "close", onclick: () => this.dialog.close() }, "Close");
-      discard(this.dialog);
-      this.dialog.replaceChildren(close, cards, make("p", { className: "guide" }, page.note ?? page.guide));
+      const close = make("button", { className: "plain", autofocus: true, onclick: () => this.dialog.close() }, "Close");
+      const copy = make("button", { className: "plain", onclick: () => this.copyLink(copy) }, "Copy link");
+      const guide = make("p", { className: "guide" }, page.note ?? page.guide);
+      discard(this.dialog).replaceChildren(make("div", { className: "close" }, copy, close), cards, guide);
       if (!this.dialog.open) this.dialog.showModal();
-      await showCards(cards, page.cards, alert);
+      await showCards(cards, page.cards, this.actions(query));
     } catch (error) {
+      changed(this.dialog, null);
       this.fail(error);
     }
   }
@@ -209,117 +333,4 @@ class App {
 function showStep(slider) {
   const latest = slider.value === slider.max ? " (latest)" : "";
   slider.ariaValueText = slider.nextSibling.value = slider.steps[slider.value].toLocaleString("en") + latest;
-}
-
-function showCards(parent, cards, zoom, openAlert) {
-  const create = (card) => {
-    const parts = ["heading", "verdict", "text", "facts", "chart", "note", "alerts"];
-    return make("section", { className: card.wide ? "card wide" : "card" }, ...parts.map((className) => make("div", { className })));
-  };
-  const boxes = sync(parent, cards, (card) => `${card.run?.key} ${card.title}`, create);
-  return Promise.all(cards.map((card, i) => card.content && fill(boxes[i], card, zoom, openAlert)));
-}
-
-async function fill(box, { title, run, content }, zoom, openAlert) {
-  const part = (name, value, build) => {
-    const node = box.querySelector(`.${name}`);
-    if (changed(node, value)) node.replaceChildren(...(value && value.length !== 0 ? [build(value)] : []));
-  };
-  const open = (alert) => openAlert(run.key, alert);
-  part("heading", [title, run], () => make("h2", {}, title, run && runName(run)));
-  part("verdict", content.verdict, ({ status, text }) => make("p", { className: `is-${status}` }, text));
-  part("text", content.text, (text) => make("blockquote", {}, ...marked(text)));
-  part("facts", content.facts, (facts) =>
-    make("dl", {}, ...facts.map(([name, value]) => make("div", {}, make("dt", {}, name), make("dd", {}, value)))),
-  );
-  part("note", [content.subtitle, content.note].filter(Boolean).join(". "), (note) => note);
-  part("alerts", content.alerts, (alerts) => alertTable(alerts, open));
-
-  const chart = box.querySelector(".chart");
-  // An empty chart without a role is hidden, and Plotly cannot measure what is hidden.
-  if (!content.figure) return Plotly.purge(Object.assign(chart, { role: null }));
-  const fresh = !chart.data;
-  const { data, layout } = content.figure;
-  Object.assign(chart, { role: "figure", ariaLabel: title }).style.height = `${layout.height}px`;
-  await Plotly.react(chart, data, { ...layout, height: undefined, uirevision: zoom, template: template() }, {
-    responsive: true,
-    displaylogo: false,
-    showSendToCloud: false, // figures hold training text
-    modeBarButtons: [["toImage", "zoom2d", "pan2d", "zoomIn2d", "zoomOut2d", "resetScale2d"]],
-    toImageButtonOptions: { filename: title.replace(/\W+/g, "_"), scale: 2 },
-  });
-  if (fresh) chart.on("plotly_click", ({ points: [point] }) => point.data.meta === "alerts" && open(point.customdata));
-}
-
-function alertTable(alerts, open) {
-  const rows = alerts.map(({ key, abandoned, headline, cells: [onset, ...cells], text }) => {
-    const button = make("button", { ariaLabel: `Open ${headline}` }, onset);
-    const first = make("td", {}, button, abandoned && make("span", { className: "badge" }, "abandoned"));
-    const last = make("td", { className: "excerpt" }, ...(text ? marked(text) : []));
-    return make("tr", { onclick: () => open(key) }, first, ...cells.map((cell) => make("td", {}, cell)), last);
-  });
-  const head = make("tr", {}, ...ALERT_COLUMNS.map((name) => make("th", { scope: "col" }, name)));
-  return make("table", { ariaLabel: "Alerts" }, make("thead", {}, head), make("tbody", {}, ...rows));
-}
-
-const marked = ([before, token, after]) => [before, make("mark", {}, token), after];
-
-function runName({ label, colour }) {
-  const swatch = make("i");
-  swatch.style.background = colour;
-  return make("span", { className: "run" }, swatch, make("bdi", {}, label));
-}
-
-function setTheme(dark) {
-  const theme = dark ? "dark" : "light";
-  if (document.documentElement.dataset.theme === theme) return;
-  document.documentElement.dataset.theme = theme;
-  for (const chart of document.querySelectorAll(".chart")) if (chart.data) Plotly.relayout(chart, { template: template() });
-}
-
-function template() {
-  const { paper, ink, grid } = THEMES[document.documentElement.dataset.theme];
-  const axis = { gridcolor: grid, linecolor: grid, zeroline: false, automargin: true, title: { standoff: 8 } };
-  return {
-    layout: {
-      paper_bgcolor: paper,
-      plot_bgcolor: paper,
-      colorway: [ink],
-      font: { color: ink, family: "Roboto, system-ui, sans-serif", size: 12 },
-      hoverlabel: { bgcolor: paper, font: { color: ink } },
-      modebar: { bgcolor: paper, color: "#8a8f98", activecolor: ink },
-      xaxis: axis,
-      yaxis: axis,
-    },
-  };
-}
-
-/** An element. Strings among the children become text nodes. */
-function make(tag, properties = {}, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children.filter(Boolean));
-  return node;
-}
-
-/** Gives `parent` a child per item. Those that it has stay in place, and so keep their focus and zoom. */
-function sync(parent, items, keyOf, create) {
-  const keys = items.map(keyOf);
-  for (const child of [...parent.children]) if (!keys.includes(child.key)) discard(child).remove();
-  const old = new Map([...parent.children].map((child) => [child.key, child]));
-  return items.map((item, i) => {
-    const child = old.get(keys[i]) ?? Object.assign(create(item), { key: keys[i] });
-    if (parent.children[i] !== child) parent.insertBefore(child, parent.children[i] ?? null);
-    return child;
-  });
-}
-
-function discard(node) {
-  for (const chart of node.querySelectorAll(".chart")) Plotly.purge(chart);
-  return node;
-}
-
-function changed(node, value) {
-  const before = node.shows;
-  node.shows = JSON.stringify(value ?? null);
-  return node.shows !== before;
 }
