@@ -25,6 +25,7 @@ _LONGEST_RUN_UP = 4  # steps
 _MOVED = 0.6  # of its limit: enough for an earlier block to count as the first that moved
 _EARLY_GROWTH = math.log(5000)  # of a norm within the first steps; healthy warm-ups stay below a thousandfold
 _EARLY_TOLERANCE = 3  # multiplies the limits of a lasting rise of the loss within the first steps
+_PERIODIC_SIZE = 4  # the most that a periodic signal adds to the size of an incident
 _LONGEST_WAIT = 1000  # steps for which an incident stays open until a periodic signal is measured again
 _FACTS = ("learning_rate", *(signal.name for signal in FACTS if signal.per == "step"))
 
@@ -123,7 +124,7 @@ class Judge:
         course, baseline = self._course, self._baseline
         steps = 1 if course.step is None else max(1, step - course.step)  # more than one in a thinned log
         course.age, course.step = course.age + steps, step
-        if (broken := self._resume.add(step, facts)) and not {"resume", broken.signal} & set(self._ignore):
+        if broken := self._resume.add(step, facts, self._ignore):
             harmless = broken.signal == "data_position"  # otherwise, what the next steps show is the same incident
             yield from [broken] if harmless else self.incidents.add(replace(broken, size=3), (), ())
         finding = self._non_finite(step, row, facts) or self._examine(step, row, ids, facts)
@@ -202,7 +203,9 @@ class Judge:
         baseline, over = self._baseline, scores > 1
         change, periodic = np.abs(row - baseline.level), step - baseline.when[-1] > 1
         # A periodic signal may show a change late, which makes it no worse.
-        sizes = np.where(over, np.minimum(change / baseline.least.min(0), np.where(periodic, 4, np.inf)), 0)
+        sizes = np.where(
+            over, np.minimum(change / baseline.least.min(0), np.where(periodic, _PERIODIC_SIZE, np.inf)), 0
+        )
         if self.incidents.kinds:  # what the open incident has moved already is not the news
             column = self._first(sizes > sizes.max() / 2, change)
         elif self._of_states[column := self._first(over, change)]:
@@ -245,7 +248,10 @@ class Judge:
             return None
         column = int(np.where(new, sign * (row - limit), -1).argmax())
         before = baseline.previous[-2]  # the last row is this step
-        return replace(self._finding(step, step, column, row, before), kind="drift", past_limit=True)
+        # After a gross fault in a run that was under way, a passed limit is one more symptom.
+        incidents, under_way = self.incidents, self.incidents.onset > step - self._course.age + _LONGEST_RUN_UP + 1
+        symptom = incidents.kinds and "drift" not in incidents.kinds and incidents.size > _PERIODIC_SIZE and under_way
+        return replace(self._finding(step, step, column, row, before), kind="drift", past_limit=not symptom)
 
     def _early_growth(self, step: int, row: Array) -> Finding | None:
         over = np.zeros(len(row), bool)

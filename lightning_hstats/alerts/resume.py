@@ -1,7 +1,7 @@
 """Checks that a resumed run goes on where it left off: its optimizer's state, its learning rate and its data."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from lightning_hstats.alerts.incidents import Finding
 from lightning_hstats.records.alerts import Evidence
 
+RESUME_SIGNALS = ("optimizer_state", "data_position")  # what its findings name, beside "learning_rate"
 _RATE_STEPS = 3  # a scheduler that was not restored overwrites the restored rate only after its first step
 _RATE_TOLERANCE = 0.15
 _SEEN_LATE, _AFTERMATH = 4, 10  # steps by which an onset may be misdated; in which a lost state does its harm
@@ -46,7 +47,7 @@ class ResumeCheck:
         late = _AFTERMATH if self.told else _SEEN_LATE if finding.lasts or "weight_norm" in finding.signal else 0
         return self.resumed_at - _SEEN_LATE <= finding.step <= self.resumed_at + late
 
-    def add(self, step: int, facts: Mapping[str, float]) -> Finding | None:
+    def add(self, step: int, facts: Mapping[str, float], ignore: Collection[str]) -> Finding | None:
         """Take in a step, and return what did not go on as it should have."""
         rate, epoch, checksum = facts["learning_rate"], facts["epoch"], facts["checksum"]
         new_epoch, resumed = epoch > self.epoch and facts["mid_epoch"] != 1, facts["resumed"] == 1
@@ -71,7 +72,7 @@ class ResumeCheck:
             self.openings = [*self.openings[:1], (step, checksum)]
         self.rate_change = abs(rate - self.rate) if math.isfinite(rate - self.rate) else abs(rate)
         self.rate, self.epoch = rate, epoch
-        if not found:
+        if "resume" in ignore or not (found := [each for each in found if each.signal not in ignore]):
             return None
         self.told, lead = True, found[0]
         return Finding(step, step, "resume", lead.signal, None, lead.after or 0.0, lead.before, evidence=tuple(found))

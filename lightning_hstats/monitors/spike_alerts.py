@@ -20,6 +20,7 @@ from lightning_hstats.alerts.judge import KINDS, Judge
 from lightning_hstats.alerts.migration import from_version_1
 from lightning_hstats.alerts.notifier import Notifier
 from lightning_hstats.alerts.recent import Recent
+from lightning_hstats.alerts.resume import RESUME_SIGNALS
 from lightning_hstats.alerts.wording import alert_of
 from lightning_hstats.errors import SetupError, warn
 from lightning_hstats.monitors.base import Context
@@ -130,7 +131,7 @@ class SpikeAlerts(SignalLog):
         self._alert: Alert | None = None
         self._found: list[Finding | Persists] = []
         self._count = 0
-        _choices("ignore", self.ignore, (*KINDS, *(signal.name for signal in self._declared)))
+        _choices("ignore", self.ignore, (*KINDS, *RESUME_SIGNALS, *(signal.name for signal in self._declared)))
         context.may_stop |= bool(self.stop_on)
         self._delivery = Delivery(
             context.directory, context.origin, context.say, self.on_alert, self._notifier, self.notify_on
