@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from lightning_hstats.monitors.layer_jsd import LayerJSD
     from lightning_hstats.monitors.position_loss import PositionLoss
     from lightning_hstats.monitors.spike_alerts import SpikeAlerts
+    from lightning_hstats.monitors.stability import Stability
     from lightning_hstats.monitors.trajectories import Trajectories
     from lightning_hstats.recorder import Recorder
     from lightning_hstats.records.alerts import Alert
@@ -40,6 +41,7 @@ __all__ = [
     "SetupError",
     "Signal",
     "SpikeAlerts",
+    "Stability",
     "Tokens",
     "Trajectories",
     "read_run",
@@ -63,6 +65,7 @@ _HOMES = {
     "SetupError": "errors",
     "Signal": "records.signals",
     "SpikeAlerts": "monitors.spike_alerts",
+    "Stability": "monitors.stability",
     "Tokens": "discovery.tokens",
     "Trajectories": "monitors.trajectories",
     "read_run": "records.reading",

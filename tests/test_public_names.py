@@ -9,7 +9,7 @@ from tests.support.runs import fit, scalars
 
 NAMES = {
     lightning_hstats: "Alert Chart DecodingTrace HStats HStatsWarning JumpNorms LayerJSD Monitor PositionLoss Recorder "
-    "Run Runs Scalars SetupError Signal SpikeAlerts Tokens Trajectories read_run read_runs",
+    "Run Runs Scalars SetupError Signal SpikeAlerts Stability Tokens Trajectories read_run read_runs",
     metrics: "DeepThinking LogHistogram LossByPosition TokenJumps",
 }
 

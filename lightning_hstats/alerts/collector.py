@@ -8,12 +8,15 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_hstats.alerts.builtin import STATES
 from lightning_hstats.capture.backlog import Backlog
 from lightning_hstats.capture.passes import Pass, Step
+from lightning_hstats.discovery.sharding import local_part
+from lightning_hstats.errors import WarnOnce
 from lightning_hstats.records.base import Array
 from lightning_hstats.records.signals import Signal
 
@@ -57,10 +60,15 @@ class StepSummary:
 
 
 class Collector:
-    """Holds the steps that wait to be judged. Only `collect` waits for the device."""
+    """Holds the steps that wait to be judged. Only `collect` waits for the device.
 
-    def __init__(self, declared: Sequence[Signal]) -> None:
-        self._declared = {signal.name: signal for signal in declared}
+    Args:
+        declared: The signals of the run's monitors.
+        blocks: How many blocks the model has.
+    """
+
+    def __init__(self, declared: Sequence[Signal], blocks: int) -> None:
+        self._declared, self._blocks, self._warn = {signal.name: signal for signal in declared}, blocks, WarnOnce()
         self._backlog = Backlog()
         self._on_device: list[dict[str, list[Tensor]]] = []  # `TokenSummary` fields, with a first dimension of passes
         self._unfilled: list[PassSummary] = []  # the passes behind those, then the passes in the backlog
@@ -85,19 +93,20 @@ class Collector:
             oldest.ids = oldest.token_mask = oldest.losses = None
             self._tokens -= oldest.size
 
-    def add_step(self, step: Step, measured: Mapping[str, Tensor | float]) -> None:
-        """Close a step. ``measured`` holds its signals beyond those in the fields of `Step`."""
+    def add_step(self, step: Step, facts: Mapping[str, float]) -> None:
+        """Close a step. ``facts`` are stored with its signals."""
         # Schedulers change a rate in place, and a monitor may reuse its tensor.
-        given = {"learning_rate": step.learning_rate, **measured}
-        values = {name: v.detach().clone() if isinstance(v, Tensor) else v for name, v in given.items()}
+        measured = {name: value for name, value in step.signals.items() if self._fits(self._declared[name], value)}
+        given = {"learning_rate": step.learning_rate, **facts, **measured}
+        values = {name: local_part(v.detach()).clone() if isinstance(v, Tensor) else v for name, v in given.items()}
         values |= {"loss": step.loss, "grad_norm": step.grad_square, "loss_scaled": float(step.loss_scaled)}
         if self._open:
             values |= {"epoch": self._open[0].epoch, "mid_epoch": float(bool(self._open[0].batch_idx))}
         self._waiting.append(StepSummary(step.index, self._open, {k: v for k, v in values.items() if v is not None}))
         self._open = []
 
-    def collect(self, device: torch.device) -> list[StepSummary]:
-        """Bring the waiting steps to the host in one transfer, and return them."""
+    def collect(self, device: torch.device, block_rows: Sequence[int]) -> list[StepSummary]:
+        """Bring the waiting steps to the host in one transfer, and return them. A block's value goes in its row."""
         steps, self._waiting = self._waiting, []
         if not steps:
             return []
@@ -117,14 +126,31 @@ class Collector:
                         summary.signals[name] = TokenSummary(*fields)
         for step, name in places:
             step.values[name] = next(arrays)
+        if list(block_rows) != list(range(self._blocks)):
+            per_block = [name for name, signal in self._declared.items() if signal.per == "block"]
+            for step, name in ((step, name) for step in steps for name in per_block if name in step.values):
+                by_row = np.full((*np.shape(step.values[name])[:-1], max(block_rows) + 1), np.nan)
+                by_row[..., block_rows] = step.values[name]
+                step.values[name] = by_row
         for step in steps:  # from a monitor, NaN means "not measured"; from training, it is a fault
             broken = [name for name in ("loss", "grad_norm", "learning_rate") if math.isnan(step.values.get(name, 0))]
             step.values |= dict.fromkeys(broken, math.inf)
         self._with_tokens, self._tokens = deque(self._open), sum(summary.size for summary in self._open)
         return steps
 
+    def _fits(self, signal: Signal, value: Any) -> bool:
+        """Return whether a value from `measure_step` has its signal's shape, and warn if not."""
+        shape = (*[2][: signal.merge == "norm_ratio"], *[self._blocks][: signal.per == "block"])
+        with self._warn.guard(f"The signal {signal.name!r} is not stored"):
+            found = tuple(value.shape) if isinstance(value, Tensor) else np.asarray(value, float).shape
+            if value is not None and found != shape and (shape, found) != ((), (1,)):
+                raise ValueError(f"`measure_step` gave the shape {found}, where {shape} is due")
+            return True
+        return False
+
     def _summarise(self) -> None:
-        for _, passes in groupby(self._backlog.take(), lambda seen: (len(seen.order), seen.tokens.ids.shape)):
+        alike = groupby(self._backlog.take(), lambda seen: (len(seen.order), seen.tokens.ids.shape, [*seen.measured]))
+        for _, passes in alike:
             self._on_device.append(self._summaries(list(passes)))
 
     def _summaries(self, passes: list[Pass]) -> dict[str, list[Tensor]]:
@@ -136,6 +162,14 @@ class Collector:
         # A first token is often huge, and so is the jump away from it. A jump of zero has no logarithm.
         later = (norms, follows), (torch.maximum(jumps, norms * 0.01), follows & (position > 1))
         sources = dict(zip(STATES, [*later, *later, (norms, token_mask ^ follows)], strict=True))
+        for name in passes[0].measured:
+            if self._declared[name].per == "block" and self._declared[name].merge != "norm_ratio":
+                sources[self._declared[name]] = (
+                    torch.stack([seen.measured[name] for seen in passes]).float(),
+                    token_mask,
+                )
+            else:
+                self._warn(f'The signal {name!r} is not stored: `measure_block` needs per="block", and no "norm_ratio"')
         reduced = {signal.name: _reduce(signal, values, mask, ids) for signal, (values, mask) in sources.items()}
         return reduced | _of_ids(ids, token_mask, position)
 

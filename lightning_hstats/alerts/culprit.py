@@ -50,8 +50,11 @@ def find(finding: Finding, signal: Signal, step: StepSummary, rank: int, vocabul
     place |= {"sample": sample, "position": position}
     if summary.ids is not None and sample is not None and position is not None:
         row = summary.ids[sample].tolist()
-        around = row[max(0, position - _BEFORE) : position], [row[position]], row[position + 1 :][:_AFTER]
-        place |= {"token_id": row[position], "text": tuple(map(vocabulary.decode, around))}
+        start = max(0, position - _BEFORE)
+        place |= {
+            "token_id": row[position],
+            "text": vocabulary.around(row[start : position + 1 + _AFTER], position - start),
+        }
     in_batch = of_tokens or signal.name == "loss" or signal.name.endswith("grad_norm")
     batches = _saved([summary, *(other for other in passes if other is not summary)]) if in_batch else []
     shared = not of_tokens and signal.merge not in ("mean", "max", "min")

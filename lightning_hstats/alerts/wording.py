@@ -70,7 +70,10 @@ def alert_of(finding: Finding, around: Signals, rank: int | None = None) -> Aler
 
 def _label(signals: Signals, layer: int | None) -> tuple[int | None, int | None]:
     """Return a column's block and, in a model that loops, its call."""
-    return (layer, None) if layer is None or signals.layers is None else signals.layers[layer]
+    if layer is None or signals.layers is None:
+        return layer, None
+    block, call = signals.layers[layer]
+    return block, call if any(each for _, each in signals.layers) else None
 
 
 def _summary(finding: Finding, cause: str | None, block: int | None, rank: int | None) -> str:

@@ -132,7 +132,10 @@ class Monitor:
         """See each optimizer just before it updates, with its gradients unclipped."""
 
     def measure_step(self, step: Step) -> Mapping[str, Tensor | float]:
-        """Return values by signal name after each update: scalars, or ``[blocks]``. A signal may be left out."""
+        """Return values by signal name after each update: scalars, or ``[blocks]``. A signal may be left out.
+
+        It may use the probe on step 0, and on the steps on which this monitor is due.
+        """
         return {}
 
     def end_step(self, step: Step) -> None:

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from torch.optim import Optimizer
 
-from lightning_hstats.alerts.builtin import BUILT_IN, FACTS, LARGEST
+from lightning_hstats.alerts.builtin import BUILT_IN, FACTS, LARGEST, RESERVED
 from lightning_hstats.alerts.collector import Collector, StepSummary
 from lightning_hstats.alerts.resume import optimizer_facts
 from lightning_hstats.alerts.window import SignalWindow
 from lightning_hstats.capture.passes import Pass, Step
-from lightning_hstats.errors import whole_number
+from lightning_hstats.errors import SetupError, whole_number
 from lightning_hstats.metrics.mergeable import Mergeable
 from lightning_hstats.monitors.base import Context, Monitor
 from lightning_hstats.records.alerts import Signals
@@ -38,8 +38,10 @@ class SignalLog(Monitor):
 
     def start(self, context: Context) -> None:
         super().start(context)
-        self._declared = BUILT_IN
-        self._collector = Collector(self._declared)
+        if taken := [signal.name for signal in context.signals if signal.name in RESERVED]:
+            raise SetupError(f"A monitor declares the signal {taken[0]!r}, which is built in. Give it another name.")
+        self._declared = (*BUILT_IN, *context.signals)
+        self._collector = Collector(self.context.signals, len(self.context.blocks))
         self._collected: list[StepSummary] = []  # this rank's share of the windows
         self._optimizers: dict[int, Optimizer] = {}
         self._saved: dict[str, Any] | None = None  # what the optimizers held at the latest save
@@ -66,11 +68,12 @@ class SignalLog(Monitor):
         self._resume_facts = {}
 
     def flush(self) -> None:
-        if steps := self._collector.collect(self.context.device):
+        block_rows = self.context.layers.rows(range(len(self.context.blocks)))
+        if steps := self._collector.collect(self.context.device, block_rows):
             self._collected = steps
             rows = max((max(summary.rows) + 1 for step in steps for summary in step.passes), default=0)
             self._windows["step"].update(steps, 1)
-            self._windows["block"].update(steps, max(rows, len(self.context.blocks)))
+            self._windows["block"].update(steps, max(rows, max(block_rows) + 1))
 
     def windows(self) -> Mapping[str, Mergeable]:
         return self._windows
@@ -94,7 +97,7 @@ class SignalLog(Monitor):
     def close(self) -> None:
         SignalLog.state_dict(self)  # which may still be asked for
         self._optimizers = {}
-        self._collector, self._collected = Collector(self._declared), []
+        self._collector, self._collected = Collector(self.context.signals, len(self.context.blocks)), []
 
     def _signals(self) -> Signals | None:
         """Return what the windows hold, if they hold a step."""
@@ -103,6 +106,7 @@ class SignalLog(Monitor):
             return None
         _, per_layer, ids = self._windows["block"].read()
         depths = per_layer.pop("depth")
+        layers = tuple(map(self.context.layers.label, range(depths.shape[1])))
         return Signals(
             step=int(steps[-1]),
             steps=steps,
@@ -110,6 +114,7 @@ class SignalLog(Monitor):
             per_step={name: values[:, 0] for name, values in per_step.items()},
             largest_ids=np.stack([ids[signal.name] for signal in LARGEST], 1).astype(np.int32),
             declared=self._declared,
+            layers=None if all(layer == (row, 0) for row, layer in enumerate(layers)) else layers,
             judged=np.zeros(len(steps), np.int8),
             depths=None if (depths == np.arange(depths.shape[1])).all() else depths,
         )

@@ -137,7 +137,7 @@ class Engine:
         self.step += 1
         if self._is_observing:
             with self._meter.running():
-                if signals := self.monitors.measure_step(step, due):
+                if signals := self.monitors.measure_step(step, due if step.index else self.monitors.active):
                     step = replace(step, signals=signals)
                 self.monitors.each(lambda monitor: monitor.end_step(step))
         if first := self._schedule.end_step(due, started=self._startup is None):

@@ -11,6 +11,7 @@ from lightning_hstats.monitors.layer_jsd import LayerJSD
 from lightning_hstats.monitors.position_loss import PositionLoss
 from lightning_hstats.monitors.signal_log import SignalLog
 from lightning_hstats.monitors.spike_alerts import SpikeAlerts
+from lightning_hstats.monitors.stability import Stability
 
 
 def checked_monitors(monitors: Sequence[Monitor] | None) -> list[Monitor] | None:
@@ -34,7 +35,7 @@ def checked_monitors(monitors: Sequence[Monitor] | None) -> list[Monitor] | None
 
 def monitors_of_run(listed: list[Monitor] | None) -> list[Monitor]:
     """Return the listed monitors or the defaults, with one that stores their signals if none does."""
-    monitors = listed or [JumpNorms(), PositionLoss(), LayerJSD(), SpikeAlerts()]
+    monitors = listed or [JumpNorms(), PositionLoss(), LayerJSD(), SpikeAlerts(), Stability()]
     periods = [monitor.every_n_steps for monitor in monitors if monitor.signals]
     if periods and not any(isinstance(monitor, SignalLog) for monitor in monitors):
         return [*monitors, SignalLog(every_n_steps=min(*periods, 50))]

@@ -1,0 +1,169 @@
+"""`Stability`: the signals that lie behind loss spikes, so that an alert can name its likely cause."""
+
+import re
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_hstats.alerts.collector import StepSummary
+from lightning_hstats.alerts.window import SignalWindow
+from lightning_hstats.capture.passes import Step
+from lightning_hstats.errors import WarnOnce
+from lightning_hstats.metrics.mergeable import Mergeable
+from lightning_hstats.monitors.base import Context, Monitor
+from lightning_hstats.probe.probe import NoProbe
+from lightning_hstats.records.base import Record, Scalars
+from lightning_hstats.records.signals import Signal
+from lightning_hstats.stability.observer import Observer
+from lightning_hstats.stability.weights import Weights
+
+_WEIGHTS_EVERY = 5  # steps between two norms of all weights
+_ATTENTION = re.compile("attention|attn", re.IGNORECASE)
+_per_block = partial(Signal, per="block", tag="")
+_gradient = partial(Signal, merge="root_of_sum", least_change=50, tag="")
+_weights = partial(Signal, merge="root_of_sum", bad="either", least_change=1.2, tag="")
+
+_ON_PROBE = (
+    _per_block("max_logit", merge="max", scale="asinh", least_change=5, limit=1000, label="largest attention logit"),
+    _per_block(
+        "min_entropy", merge="min", bad="low", scale="linear", least_change=1, label="lowest head entropy (nats)"
+    ),
+    _per_block("max_load", merge="max", least_change=2, label="busiest expert's load over the mean"),
+    _per_block("idle_experts", merge="max", scale="linear", least_change=0.3, limit=0.49, label="idle experts (share)"),
+)
+_UPDATE = _per_block(
+    "update_ratio", merge="norm_ratio", least_change=3, least_lasting=2.5, label="‖update‖ / ‖weights‖"
+)
+_LOGGED = (*_ON_PROBE, _UPDATE, _per_block("grad_norm", merge="root_of_sum"))
+_TAGS = {
+    "max_logit": "hstats_attention/max_logit",
+    "min_entropy": "hstats_attention/min_entropy",
+    "update_ratio": "hstats_update/max_ratio",
+    "grad_norm": "hstats_gradient/norm",
+    "max_load": "hstats_router/max_load",
+}
+
+
+class Stability(Monitor):
+    """Measures attention logits and entropy, the load of experts, and the size of updates, weights and gradients.
+
+    All are signals, which `SpikeAlerts` judges and uses to name an alert's likely cause. Updates and gradients are
+    measured on every step and weights on every fifth, without waiting for the device.
+
+    Args:
+        every_n_steps: How often attention and experts are measured on the probe, and the scalars are logged.
+
+    >>> from lightning_hstats import HStats, SpikeAlerts
+    >>> callback = HStats([Stability(every_n_steps=25), SpikeAlerts()])
+    """
+
+    wants = frozenset({"gradients", "probe"})
+    needs_training = True
+    signals = (
+        *_ON_PROBE,
+        _UPDATE,
+        _gradient("block_grad_norm", per="block", label="gradient norm"),
+        _gradient("embedding_grad_norm", label="gradient norm of the embedding"),
+        _gradient("head_grad_norm", label="gradient norm of the head"),
+        _weights("weight_norm", per="block", label="weight norm"),
+        _weights("outer_weight_norm", label="weight norm outside the blocks"),
+    )
+
+    def __init__(self, *, every_n_steps: int = 50) -> None:
+        super().__init__(every_n_steps=every_n_steps)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if not name.startswith("_")}
+
+    def start(self, context: Context) -> None:
+        super().start(context)
+        model = context.model
+        self._blocks = [model.modules[path] for path in model.blocks]
+        self._weights: Weights | None = Weights(model.root, self._blocks, model.sharding, context.ranks.size)
+        self._window = SignalWindow(_LOGGED, slots=1).to(context.device)
+        self._latest: dict[str, Tensor] = {}
+        self._probed, self._described, self._warn = False, context.ranks.rank > 0, WarnOnce()
+
+    def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
+        assert self._weights is not None
+        self._weights.remember()
+
+    def measure_step(self, step: Step) -> dict[str, Tensor]:
+        assert self._weights is not None
+        measured = {}
+        if (updates := self._weights.update_squares()) is not None:
+            measured["update_ratio"] = updates
+        if (squares := step.grad_squares) is not None:
+            measured["block_grad_norm"] = squares[:-3]
+            model = self.context.model
+            measured |= {"embedding_grad_norm": squares[-3]} if model.embedding else {}
+            measured |= {"head_grad_norm": squares[-2]} if model.head else {}
+        if (step.index + 1) % _WEIGHTS_EVERY == 0 and (squares := self._weights.squares()) is not None:
+            measured |= {"weight_norm": squares[:-1], "outer_weight_norm": squares[-1]}
+        # A run's first values tell logits that have grown from those that a pretrained model came with.
+        self._probed = (step.index + 1) % self.every_n_steps == 0 or step.index == 0
+        measured |= self._on_probe() if self._probed else {}
+        total = {} if step.grad_squares is None else {"grad_norm": step.grad_squares}  # it is added up on the host
+        self._latest = measured | total
+        return measured
+
+    def flush(self) -> None:
+        self._window.reset()  # it holds the latest step alone
+        values = {name: each.sum() if name == "grad_norm" else each for name, each in _on_host(self._latest).items()}
+        self._window.update([StepSummary(0, [], values)], len(self._blocks))
+
+    def windows(self) -> Mapping[str, Mergeable]:
+        return {"latest": self._window}
+
+    def report(self, step: int) -> Iterable[Record]:
+        values = self._window.read()[1]
+        if not self._probed:  # the run has ended between two logging steps
+            sees_all_heads = self.context.model.sharding.tensor_mesh is None
+            values |= dict.fromkeys((signal.name for signal in _ON_PROBE), np.zeros(0))
+            values |= _on_host(self._on_probe()) if sees_all_heads else {}
+        scalars = {}
+        for name, tag in _TAGS.items():
+            if len(known := values[name][~np.isnan(values[name])]) and np.isfinite(known).all():
+                scalars[tag] = float(known.min() if name == "min_entropy" else known.max())
+        return [Scalars(step=step, values=scalars)] if scalars else []
+
+    def close(self) -> None:
+        self._blocks, self._weights, self._latest = [], None, {}
+
+    def _on_probe(self) -> dict[str, Tensor]:
+        if not (probe := self.context.probe).usable:
+            if probe.problem and not self._described:
+                self._described = True
+                self.context.say("HStats: attention and experts are not measured, since there is no probe.")
+            return {}
+        try:
+            observer = Observer(self._blocks, probe.tokens.token_mask)
+            probe.run(around=observer.watching())
+        except NoProbe:
+            return {}
+        if observer.error is not None:
+            self._warn("Attention and experts could not be measured on the probe", observer.error)
+            return {}
+        results = observer.results()
+        if not self._described:
+            self._described = True
+            self._say_what_is_hidden(results.get("max_logit"))
+        return results
+
+    def _say_what_is_hidden(self, logits: Tensor | None) -> None:
+        unseen = [True] * len(self._blocks) if logits is None else logits.isnan().tolist()
+        attending = [any(_ATTENTION.search(type(m).__name__) for m in block.modules()) for block in self._blocks]
+        hidden = [str(index) for index, pair in enumerate(zip(unseen, attending, strict=True)) if all(pair)]
+        if hidden or all(unseen):
+            self.context.say(
+                f"HStats: no attention logits are logged{'' if all(unseen) else ' for blocks ' + ', '.join(hidden)}. "
+                "A fused kernel hides them, or there is no softmax attention; SDPA and eager attention can be seen."
+            )
+
+
+def _on_host(values: dict[str, Tensor]) -> dict[str, Any]:
+    return {name: value.cpu().double().numpy() for name, value in values.items()}
