@@ -107,7 +107,13 @@ class Judge:
         return {name: getattr(part, name) for part in (self._baseline, self._trend) for name in part.ARRAYS}
 
     def _by_name(self) -> dict[str, dict[str, Any]]:
-        return {n: {k: a[..., at].tolist() for k, a in self._arrays().items()} for n, at in self._columns.of.items()}
+        """Return the arrays of each signal that has been measured. Only some signals need a trend."""
+        arrays, by_name = self._arrays(), {}
+        for signal in dict.fromkeys(self._columns.signals):
+            at, keys = self._columns.of[signal.name], Baseline.ARRAYS + Trend.ARRAYS * bool(signal.least_drift)
+            if not np.isnan(self._baseline.previous[-1, at]).all():
+                by_name[signal.name] = {key: arrays[key][..., at].tolist() for key in keys}
+        return by_name
 
     def _resize(self, columns: Columns, by_name: dict[str, dict[str, Any]]) -> None:
         """Start afresh, but for the signals in ``by_name``."""

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_hstats.alerts.builtin import FACTS
 from lightning_hstats.records.alerts import Signals
 from lightning_hstats.records.base import Array
 
 _KEPT, _SAVED, _BEFORE, _AFTER = 400, 25, 60, 25  # steps
+_FACTS = {signal.name for signal in FACTS}
 
 
 class Recent:
@@ -29,8 +31,9 @@ class Recent:
     def around(self, onset: int, raised_at: int, before: int = _BEFORE) -> Signals:
         """Return the steps from ``before`` the onset to a little after the alert, as far as they are known."""
         latest = self._windows[-1]
-        names = latest.per_layer.keys(), latest.per_step.keys()
-        windows = [window for window in self._windows if (window.per_layer.keys(), window.per_step.keys()) == names]
+        per_step = [name for name in latest.per_step if name not in _FACTS]
+        names = {*latest.per_layer, *per_step}  # a run may be resumed with other monitors
+        windows = [window for window in self._windows if names <= {*window.per_layer, *window.per_step}]
         steps = np.concatenate([window.steps for window in windows])
         shown = (steps >= onset - before) & (steps <= raised_at + _AFTER)
         return replace(
@@ -38,7 +41,7 @@ class Recent:
             step=int(steps[shown][-1]),
             steps=steps[shown],
             per_layer={n: _joined([w.per_layer[n] for w in windows])[shown] for n in latest.per_layer},
-            per_step={n: np.concatenate([w.per_step[n] for w in windows])[shown] for n in latest.per_step},
+            per_step={n: np.concatenate([w.per_step[n] for w in windows])[shown] for n in per_step},
             largest_ids=None,
             judged=None,
             depths=None,

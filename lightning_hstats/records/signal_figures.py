@@ -34,7 +34,8 @@ def declarations(runs: Sequence[Snapshots]) -> dict[str, Signal]:
     for run in runs:
         for _, per_block, per_step, declared in run.fields("per_layer", "per_step", "declared", most=8):
             known = {signal.name: signal for signal in declared or ()}
-            for name in [name for name in (*per_block, *per_step) if name not in found]:
+            drawn = known.keys() | LABELS.keys()  # the rest are facts that only the rules need
+            for name in [name for name in (*per_block, *per_step) if name in drawn and name not in found]:
                 signal = known.get(name) or Signal(name, per="block" if name in per_block else "step")
                 found[name] = replace(signal, label=signal.label or LABELS.get(name, name))
     return found

@@ -118,7 +118,7 @@ class Observer(TorchFunctionMode):
                 self._add(block, max_logit=top)
 
     def _queries(self, tensor: Tensor) -> Tensor | None:
-        """Return which of the ``[batch..., queries, any]`` tensor's queries are the probe's tokens, if that is clear."""
+        """Return which queries of a ``[batch..., queries, any]`` tensor are the probe's tokens, if that is clear."""
         rows, time = self._token_mask.shape
         if tensor.ndim < 3 or len(tensor) % rows or tensor.shape[-2] < time or not tensor.numel():
             return None
