@@ -21,13 +21,14 @@ from lightning_hstats.records.views import Snapshots
 
 @dataclass(frozen=True, eq=False)
 class Shown:
-    """A run's main history, or a branch that it abandoned."""
+    """A run's main history, a branch that it abandoned, or an inspection beside it."""
 
     key: str
     label: str  # where it is
     name: str  # short, for legends
     colour: str
     history: History
+    state: str  # `Run.status`, "abandoned" or "inspected"
     run: Run | None = None  # of a main history
 
     def renamed(self, name: str | None) -> "Shown":
@@ -85,11 +86,17 @@ class Logs:
         return plain(" ".join(no_runs(directory) for directory in self._directories))
 
     def _histories(self, run: Run, directory: int, label: str, name: str) -> Iterable[Shown]:
-        for branch, history in {run.first_branch: run, **{f"{b} left": h for b, h in run.abandoned.items()}}.items():
+        def shown(branch: str, history: History, state: str, suffix: str = "") -> Shown:
             # Links hold the key, so it is short and lasts.
             key = f"{zlib.crc32(ascii((directory, run.run_id, run.name, run.first_branch, branch)).encode()):08x}"
-            left = "" if history is run else f", abandoned {_first_step(history):,}–{history.entries[-1].step:,}"
-            yield Shown(key, label + left, name + left, self._colour(key), history, None if left else run)
+            return Shown(key, label + suffix, name + suffix, self._colour(key), history, state, None if suffix else run)
+
+        yield shown("", run, run.status)
+        for branch, left in run.abandoned.items():
+            yield shown(branch, left, "abandoned", f", abandoned {_first_step(left):,}–{left.entries[-1].step:,}")
+        for branch, inspected in run.inspections.items():
+            stage = run.branches[branch].stage
+            yield shown(branch, inspected, "inspected", plain(f", {stage} at {inspected.entries[-1].step:,}"))
 
     def _colour(self, key: str) -> str:
         return self._colours.setdefault(key, distinct_colour(len(self._colours)))

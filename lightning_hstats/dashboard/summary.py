@@ -15,7 +15,9 @@ from lightning_hstats.records.loss import LossCurve, PowerLaw
 def summarise(run: Shown) -> dict[str, Any]:
     """Gather what ``report --json`` prints for a run."""
     history, verdict = run.history, run.verdict
-    jsd = fields(history.of(JSDSnapshot)[-1:], "deep_thinking_ratio", "settling_depth")
+    jsd = fields(
+        history.of(JSDSnapshot)[-1:], "deep_thinking_ratio", "settling_depth", "supervised_deep_thinking_ratio"
+    )
     starts = [start for start in run.run.starts if start.stage == "fit"] if run.run else []
     return {
         "run": run.label,
@@ -25,7 +27,7 @@ def summarise(run: Shown) -> dict[str, Any]:
         "level": verdict.level,
         "verdict": verdict.text,
         "judged": verdict.judged,
-        "ended": run.run.status if run.run else "abandoned",
+        "ended": run.state,
         "error": run.run.error if run.run else None,
         "last_time": run.run.last_time if run.run else history.entries[-1].time,
         "last_step": max((entry.step for entry in history.entries if entry.kind != Start.KIND), default=None),
@@ -38,6 +40,7 @@ def summarise(run: Shown) -> dict[str, Any]:
         "loss": _losses(run),
         "deep_thinking_ratio": jsd[0][1] if jsd else None,
         "settling_depth": jsd[0][2] if jsd else None,
+        "supervised_deep_thinking_ratio": jsd[0][3] if jsd else None,
         "jsd_step": jsd[0][0].step if jsd else None,
         "skipped": run.run.skipped if run.run else [],
     }
@@ -84,7 +87,9 @@ def facts(summary: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append((visible(f"{split} loss"), broken if curve["non_finite"] else value))
     if summary["deep_thinking_ratio"] is not None:
         depth = f"settling depth {number(summary['settling_depth'])}, at step {summary['jsd_step']:,}"
-        rows.append(("deep-thinking ratio", f"{number(summary['deep_thinking_ratio'])}; {depth}"))
+        ratio, supervised = number(summary["deep_thinking_ratio"]), summary["supervised_deep_thinking_ratio"]
+        ratio = ratio if supervised is None else f"{number(supervised)} over supervised tokens, {ratio} over all"
+        rows.append(("deep-thinking ratio", f"{ratio}; {depth}"))
     return rows
 
 

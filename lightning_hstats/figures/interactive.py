@@ -153,6 +153,7 @@ def _heatmap(cells: Heatmap, x: Axis, y: Axis, domain: list[float]) -> Iterator[
     if cells.kinds:
         scale = [[(i + end) / len(colours), colour] for i, colour in enumerate(colours) for end in (0, 1)]
         trace |= dict.fromkeys(("xgap", "ygap"), int(max(z.shape) <= 64))
+    trace |= {"texttemplate": "%{text}", "textfont": {"size": 11}} if cells.printed else {}
     hover = ["%{text}" if cells.text else "", _at(x, "x"), _at(y, "y"), value]
     yield trace | {
         **{"z": z.astype(np.float32), "zmin": low, "zmax": high, "colorscale": scale, "colorbar": bar},

@@ -90,6 +90,7 @@ class Heatmap:
         colours: The colours from low to high; by default viridis.
         kinds: Makes ``z`` an index into these names and ``colours``, with a legend in place of the bar.
         text: ``[rows][columns]``, what each cell says under the mouse.
+        printed: Also write that text in the cells.
     """
 
     z: Numbers
@@ -99,6 +100,7 @@ class Heatmap:
     colours: Sequence[str] = ()
     kinds: Sequence[str] = ()
     text: Sequence[Sequence[str]] = ()
+    printed: bool = False
 
     def __post_init__(self) -> None:
         _as_arrays(self, "z", "x")

@@ -107,6 +107,13 @@ def _heatmap(axes: Any, cells: Heatmap, size: float) -> dict[str, Any]:
         first, last = np.diff(x)[[0, -1]] if len(x) > 1 else (1, 1)
         edges = [x[0] - first / 2, *(x[1:] + x[:-1]) / 2, x[-1] + last / 2], np.arange(len(cells.z) + 1) - 0.5
         mesh = axes.pcolormesh(*edges, np.ma.masked_invalid(cells.z), cmap=shades, norm=norm, rasterized=True)
+        for row, texts in enumerate(cells.text if cells.printed else ()):
+            points = min(size - 1, 8 * axes.figure.get_figwidth() / len(x))  # for about ten letters
+            for at, text, colour in zip(x, texts, mesh.to_rgba(cells.z[row]), strict=False):
+                ink = _INK if colour[1] > 0.55 or not colour[3] else "white"
+                axes.text(
+                    at, row, _wrapped(text, 99), size=points, color=ink, ha="center", va="center", in_layout=False
+                )
         if not cells.kinds:
             bar = axes.figure.colorbar(mesh, ax=axes, pad=0.02, aspect=25)
             bar.outline.set_visible(False)

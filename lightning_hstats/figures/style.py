@@ -36,12 +36,12 @@ def visible(text: str, drawable: Container[int] | None = None) -> str:
 
 
 def token_label(text: str, most: int = 12) -> str:
-    """Show a token with its spaces, so that two tokens never look alike.
+    """Show a token with its spaces, so that two tokens never look alike. One that ends inside a character has no text.
 
     >>> print(*map(token_label, ["the", " the", ""]))
-    the ␣the ∅
+    the ␣the …
     """
-    return (text[:most] + "…" * (len(text) > most)).replace(" ", "␣") or "∅"
+    return (text[:most] + "…" * (len(text) > most)).replace(" ", "␣") or "…"
 
 
 def number(value: float | None, digits: int = 3) -> str:

@@ -30,7 +30,7 @@ def _entropy(total: Tensor, weighted: Tensor) -> Tensor:
 
 
 def _distribution(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Probabilities ``[rows, words]``, and the entropy in nats ``[rows]``."""
+    """Probabilities ``[rows, vocab_size]``, and the entropy in nats ``[rows]``."""
     rows = _rows(logits)
     p, scratch, sums = _room(logits, len(logits)), _room(logits, min(rows, len(logits))), []
     for part, weights in zip(logits.split(rows), p.split(rows), strict=True):
@@ -40,7 +40,7 @@ def _distribution(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _against(p: Tensor, p_entropy: Tensor, logits: Tensor) -> Tensor:
-    """The JSD in bits between probabilities and logits, both ``[rows, words]``."""
+    """The JSD in bits between probabilities and logits, both ``[rows, vocab_size]``."""
     rows = _rows(logits)
     (weights, scratch), sums = _room(logits, 2, min(rows, len(logits))), []
     for p_part, part in zip(p.split(rows), logits.split(rows), strict=True):
@@ -54,7 +54,7 @@ def _against(p: Tensor, p_entropy: Tensor, logits: Tensor) -> Tensor:
 
 
 def jsd(first: Tensor, second: Tensor) -> Tensor:
-    """The divergence in bits, not its root, between two ``[rows, words]`` logits.
+    """The divergence in bits, not its root, between two ``[rows, vocab_size]`` logits.
 
     >>> jsd(torch.tensor([[0.0, -torch.inf]]), torch.tensor([[-torch.inf, 0.0]]))
     tensor([1.])
@@ -62,20 +62,30 @@ def jsd(first: Tensor, second: Tensor) -> Tensor:
     return _against(*_distribution(first), second)
 
 
-def layer_jsd(states: Tensor, readout: Callable[[Tensor], Tensor], words: int) -> Tensor:
-    """``[layers, tokens]``: each layer's divergence from the last, for ``[layers, tokens, width]`` states.
+def layer_jsd(
+    states: Tensor, readout: Callable[[Tensor], Tensor], vocab_size: int, top_ids: Tensor | None = None
+) -> Tensor:
+    """Return each layer's divergence from the last, ``[layers, tokens]``, for ``[layers, tokens, width]`` states.
 
-    ``readout`` turns ``[rows, width]`` into ``[rows, words]`` logits, and is given a bounded number of rows.
+    ``readout`` turns ``[rows, width]`` into ``[rows, vocab_size]`` logits, and is given a bounded number of rows.
+    ``top_ids``, ``[layers, tokens]``, is filled with each layer's likeliest token.
     """
     tokens = states.shape[1]
-    chunks = max(1, min(-(-tokens * words // _LOGITS_AT_ONCE), tokens))
+    chunks = max(1, min(-(-tokens * vocab_size // _LOGITS_AT_ONCE), tokens))
     # Made first, or its parts would fragment the heap.
     result = states.new_empty(len(states), tokens, dtype=torch.promote_types(states.dtype, torch.float32))
-    for chunk, into in zip(states.tensor_split(chunks, dim=1), result.tensor_split(chunks, dim=1), strict=True):
-        final, entropy = _distribution(readout(chunk[-1]))
-        into[-1] = entropy * 0  # 0, unless the logits are not finite
-        for layer in range(len(chunk) - 1):
-            into[layer] = _against(final, entropy, readout(chunk[layer]))
+
+    def logits(layer: int, span: slice) -> Tensor:
+        found = readout(states[layer, span])
+        if top_ids is not None:
+            top_ids[layer, span] = found.max(-1).indices  # on a CPU, quicker than `argmax`
+        return found
+
+    for span in (slice(tokens * chunk // chunks, tokens * (chunk + 1) // chunks) for chunk in range(chunks)):
+        final, entropy = _distribution(logits(-1, span))
+        result[-1, span] = entropy * 0  # 0, unless the logits are not finite
+        for layer in range(len(states) - 1):
+            result[layer, span] = _against(final, entropy, logits(layer, span))
     return result
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -36,19 +36,31 @@ class LogHistogram(Mergeable):
         """Add ``[layers, ...]`` values where ``mask``, shaped ``[...]``, is true."""
         self.add(values, mask, range(len(values)))
 
-    def add(self, values: Tensor, mask: Tensor | None, rows: Sequence[int]) -> None:
-        """Like `update`, with each layer of ``values`` going to its own one of ``rows``."""
+    def add(
+        self, values: Tensor, mask: Tensor | None, rows: Sequence[int], apart: tuple[Self, Tensor] | None = None
+    ) -> None:
+        """Like `update`, with each layer of ``values`` going to its own one of ``rows``.
+
+        ``apart`` is another histogram, and a mask of the values that go there instead. They are binned only once.
+        """
         if not values.numel():
             return
         layers = len(values)
-        self.grow(max(rows) + 1)
         values = values.detach().reshape(layers, -1).to(torch.promote_types(values.dtype, torch.float32))
         mask = None if mask is None else mask.reshape(-1).bool()
         columns = histogram.columns(values, mask)
         positive = values.nan_to_num(0.0, 0.0, 0.0).clamp_min_(0)
         if mask is not None:
             positive.mul_(mask.to(positive.dtype))
-        ones, totals, largest = columns.new_ones(()), positive.sum(1, dtype=torch.float64), positive.amax(1)
+        if apart is None:
+            return self._count(columns, columns.new_ones(()), positive, rows)
+        other, chosen = apart[0], apart[1].reshape(-1).long()
+        other._count(columns, chosen, theirs := positive * chosen.to(positive.dtype), rows)
+        self._count(columns, 1 - chosen, positive.sub_(theirs), rows)
+
+    def _count(self, columns: Tensor, ones: Tensor, positive: Tensor, rows: Sequence[int]) -> None:
+        self.grow(max(rows) + 1)
+        layers, totals, largest = len(rows), positive.sum(1, dtype=torch.float64), positive.amax(1)
         # Runs of consecutive rows are slices, which need no index on the device.
         starts = [layer for layer in range(layers) if not layer or rows[layer] != rows[layer - 1] + 1]
         for start, stop in pairwise([*starts, layers]):
@@ -56,6 +68,16 @@ class LogHistogram(Mergeable):
             self.counts[into].scatter_add_(1, columns[start:stop], ones.expand_as(columns[start:stop]))
             self.total[into].add_(totals[start:stop])
             self.largest[into].clamp_min_(largest[start:stop])
+
+    def joined(self, other: Self) -> "LogHistogram":
+        """Return a histogram on the host that holds the values of both."""
+        rows = max(len(self.counts), len(other.counts))
+        both = LogHistogram(rows)
+        for part in (self, other):
+            part.grow(rows)
+            both.counts, both.total = both.counts + part.counts.cpu(), both.total + part.total.cpu()
+            both.largest = torch.maximum(both.largest, part.largest.cpu())
+        return both
 
     def compute(self) -> dict[str, Tensor]:
         """``count``, ``mean``, ``p50``, ``p99``, ``max``, ``zeros`` and ``non_finite``, each ``[layers]``.

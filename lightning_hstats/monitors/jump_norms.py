@@ -51,11 +51,17 @@ class JumpNorms(Monitor):
         size = context.vocabulary.size
         if size and max(self.boundary_ids or [0]) >= size:
             raise SetupError(f"`boundary_ids` holds {max(self.boundary_ids or [])}, but the model has {size} tokens.")
-        names = ["norm", *(f"{measure}/{level}" for measure in _MEASURES for level in ("token", "segment"))]
+        # Pairs with a document's first token are counted apart, and joined with the other token pairs in a report.
+        names = [
+            "norm",
+            "first_pairs",
+            *(f"{measure}/{level}" for measure in _MEASURES for level in ("token", "segment")),
+        ]
         self._windows = {name: LogHistogram(len(context.blocks)).to(context.device) for name in names}
         self._backlog = Backlog()
         self._before: tuple[int, States] | None = None  # a step, and the probe's states before its update
         self._reserve: _StepJumps | None = None  # of the first update, until a window has step jumps of its own
+        self._start: tuple[int, States] | None = None  # the first such step, and on rank 0's host those states
 
     def boundaries(self) -> Sequence[int]:
         return self.context.vocabulary.segment_ends() if self.boundary_ids is None else self.boundary_ids
@@ -66,7 +72,13 @@ class JumpNorms(Monitor):
             warn(f"JumpNorms logs no step jumps. {context.probe.problem}")
 
     def before_step(self, step: int) -> None:
-        self._before = step, self.context.probe.states()
+        self._before = step, (states := self.context.probe.states())
+        if self._start is None:
+            kept = states.values[:, :0] if self.context.ranks.rank else states.values
+            self._start = step, States(kept.to("cpu", copy=True), states.order)
+
+    def close(self) -> None:
+        self._start = self._before = None
 
     def observe(self, seen: Pass) -> None:
         if self._backlog.add(seen):
@@ -80,7 +92,8 @@ class JumpNorms(Monitor):
         windows = self._windows
         norms, follows = joined((seen.norms for seen in passes), 1), joined(seen.tokens.follows for seen in passes)
         windows["norm"].add(norms, joined(seen.tokens.token_mask for seen in passes), rows)
-        windows["distance/token"].add(joined((seen.distances for seen in passes), 1), follows, rows)
+        first = windows["first_pairs"], joined(seen.tokens.position for seen in passes) == 1
+        windows["distance/token"].add(joined((seen.distances for seen in passes), 1), follows, rows, first)
         windows["norm_change/token"].add(norms.diff().abs_(), follows[1:], rows)  # a row's first token follows nothing
         if segments := [seen.segments for seen in passes if seen.segments is not None]:
             distances, changes, masks = zip(*segments, strict=True)
@@ -97,9 +110,12 @@ class JumpNorms(Monitor):
 
     def report(self, step: int) -> Iterable[Record]:
         update, self._reserve = self._step_jumps(step) or self._reserve, None
+        since_start = self._since_start()
         if self.context.ranks.rank:
             return []
         histograms, layers = self._windows | (update.histograms if update else {}), self.context.layers
+        histograms["later_pairs"] = histograms["distance/token"]
+        histograms["distance/token"] = histograms["later_pairs"].joined(histograms["first_pairs"])
         rows = layers.in_running_order({row for each in histograms.values() for row in each.used_rows()})
         found = {name: histogram.distribution(rows) for name, histogram in histograms.items()}
         distance, norm_change = (
@@ -117,6 +133,11 @@ class JumpNorms(Monitor):
             norm_change=norm_change,
             norm=found["norm"],
             rounding_floor=_by_row(update.rounding_floor, rows) if update else None,
+            first_pairs=found["first_pairs"],
+            later_pairs=found["later_pairs"],
+            update_step=update.step if update else None,
+            since_start=_by_row(since_start, rows),
+            start_step=self._start[0] if self._start and since_start else None,
             layers=None if labels == tuple((row, 0) for row in range(len(rows))) else labels,
         )
         return [record]
@@ -141,6 +162,18 @@ class JumpNorms(Monitor):
             rows, *pairs = self._paired(after, rerounded)
             floor = {row: float(jumps.distances(a, b).cpu().median()) for row, a, b in zip(rows, *pairs, strict=True)}
         return _StepJumps(step, histograms, floor)
+
+    def _since_start(self) -> dict[int, float]:
+        """Return by row the median distance of the probe's states from their first, relative to their norm then."""
+        if self._start is None:
+            return {}
+        try:
+            now = self.context.probe.states()  # on every rank, since a sharded model's pass is collective
+        except NoProbe:
+            return {}
+        rows, old, new = self._paired(self._start[1], now) if self.context.ranks.rank == 0 else ([], [], [])
+        moved = (jumps.distances(a, b.cpu()) / jumps.norms(a) for a, b in zip(old, new, strict=True))
+        return {row: float(shares.quantile(0.5)) for row, shares in zip(rows, moved, strict=True)}
 
     def _paired(self, first: States, second: States) -> tuple[list[int], list[Tensor], list[Tensor]]:
         """Return the rows that both passes have, and their states in each. A looped model's depth may change."""

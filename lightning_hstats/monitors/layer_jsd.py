@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 from lightning_hstats.functional.jsd import deep_from, layer_jsd, settling_depth
@@ -32,16 +33,20 @@ class LayerJSD(Monitor):
         self._divergence(self.context.probe.states().values[-2:])
 
     def report(self, step: int) -> Iterable[Record]:
-        divergence = self._divergence(self.context.probe.states().values)
+        states = self.context.probe.states().values
+        top_ids = states.new_empty(states.shape[:2], dtype=torch.long)
+        divergence = self._divergence(states, top_ids)
         tokens = self.context.probe.tokens
         ids = tokens.ids[tokens.token_mask].cpu()
         summary = self._summary(divergence, None)
         supervised: dict[str, Tensor] = {}
+        answers = None
         if tokens.targets is not None:
             counted = tokens.targets >= 0
             # A document's last token has no target either, and is no prompt.
             if (tokens.follows[:, 1:] & ~counted[:, :-1]).any() and counted.any():
-                supervised = self._summary(divergence, counted[tokens.token_mask].cpu())
+                answers = counted[tokens.token_mask].cpu()
+                supervised = self._summary(divergence, answers)
         snapshot = JSDSnapshot(
             step=step,
             jsd=divergence.float().numpy(),
@@ -57,15 +62,24 @@ class LayerJSD(Monitor):
             settling_depth=float(summary["settling_depth"]),
             supervised_deep_thinking_ratio=float(supervised["deep_thinking_ratio"]) if supervised else None,
             supervised_settling_depth=float(supervised["settling_depth"]) if supervised else None,
+            supervised=None if answers is None else answers.numpy(),
+            supervised_mean=supervised["jsd"].reshape(-1).numpy() if supervised else None,
+            top_ids=(top := top_ids.cpu()).numpy(),
+            top_text={str(token): self._text(token) for token in top.unique().tolist()},
         )
         return [snapshot]
 
     def report_first(self, step: int) -> Iterable[Record]:
         return self.report(step)
 
-    def _divergence(self, states: Tensor) -> Tensor:
+    def _text(self, token: int) -> str:
+        # Some tokenizers drop the space of a text's first token, so it is read after itself.
+        first, second = self.context.vocabulary.each([token, token])
+        return second if second.strip() == first.strip() else self.context.vocabulary.each([token])[0]
+
+    def _divergence(self, states: Tensor, top_ids: Tensor | None = None) -> Tensor:
         probe = self.context.probe
-        return probe.read(lambda readout: layer_jsd(states, readout, probe.vocab_size)).cpu()
+        return probe.read(lambda readout: layer_jsd(states, readout, probe.vocab_size, top_ids)).cpu()
 
     def _summary(self, divergence: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
         self._metric.reset()

@@ -1,6 +1,10 @@
 """`PositionLoss`: the loss against the length of the context."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
 
 from lightning_hstats.capture.backlog import Backlog, joined
 from lightning_hstats.capture.passes import Pass
@@ -10,6 +14,11 @@ from lightning_hstats.metrics.mergeable import Mergeable
 from lightning_hstats.monitors.base import Context, Monitor
 from lightning_hstats.probe.probe import NoProbe
 from lightning_hstats.records.base import Record
+
+
+class _Windows(NamedTuple):
+    document: LossByPosition  # by position in the document
+    answer: LossByPosition  # by position in a run of supervised tokens that follows masked ones
 
 
 class PositionLoss(Monitor):
@@ -26,9 +35,9 @@ class PositionLoss(Monitor):
 
     def start(self, context: Context) -> None:
         super().start(context)
-        self._training = LossByPosition().to(context.device)
+        self._training = self._new_windows()
         self._backlog = Backlog()
-        self._evaluation: dict[str, LossByPosition] = {}
+        self._evaluation: dict[str, _Windows] = {}
         self._told_empty: set[str] = set()
 
     def check(self) -> None:
@@ -43,14 +52,14 @@ class PositionLoss(Monitor):
         _add(self._training, self._backlog.take())
 
     def windows(self) -> Mapping[str, Mergeable]:
-        return {"train": self._training}
+        return {"train": self._training.document, "train/answer": self._training.answer}
 
     def report(self, step: int) -> Iterable[Record]:
         return self._curves(step, {} if self.context.inspecting else {"train": self._training})
 
     def evaluation_windows(self, splits: Sequence[str]) -> Sequence[Mergeable]:
-        self._evaluation = {split: LossByPosition().to(self.context.device) for split in splits}
-        return list(self._evaluation.values())
+        self._evaluation = {split: self._new_windows() for split in splits}
+        return [window for windows in self._evaluation.values() for window in windows]
 
     def observe_evaluation(self, seen: Pass) -> None:
         _add(self._evaluation[seen.split], [seen])
@@ -58,12 +67,17 @@ class PositionLoss(Monitor):
     def report_evaluation(self, step: int) -> Iterable[Record]:
         return self._curves(step, self._evaluation)
 
-    def _curves(self, step: int, windows: Mapping[str, LossByPosition]) -> list[Record]:
+    def _new_windows(self) -> _Windows:
+        return _Windows(*(LossByPosition().to(self.context.device) for _ in _Windows._fields))
+
+    def _curves(self, step: int, windows: Mapping[str, _Windows]) -> list[Record]:
         if self.context.ranks.rank:
             return []
         curves: list[Record] = []
         for split, window in windows.items():
-            curve = window.curve(step, split, causal=self.context.description.causal)
+            curve = window.document.curve(step, split, causal=self.context.description.causal)
+            if self.context.description.causal and (answer := window.answer.curve(step, split)).counts.size:
+                curve = replace(curve, answer=answer)
             if curve.counts.size or curve.non_finite:
                 curves.append(curve)
             elif split not in self._told_empty:
@@ -75,7 +89,13 @@ class PositionLoss(Monitor):
         return curves
 
 
-def _add(window: LossByPosition, passes: list[Pass]) -> None:
+def _add(windows: _Windows, passes: list[Pass]) -> None:
     if scored := [seen for seen in passes if seen.losses is not None]:
-        columns = zip(*((s.losses, s.log_z, s.tokens.targets, s.tokens.position) for s in scored), strict=True)
-        window.add(*map(joined, columns), length=max(seen.tokens.ids.shape[1] for seen in scored))
+        columns = ((s.losses, s.log_z, s.tokens.targets, s.tokens.position, s.tokens.follows) for s in scored)
+        losses, log_z, targets, position, follows = map(joined, zip(*columns, strict=True))
+        length = max(seen.tokens.ids.shape[1] for seen in scored)
+        windows.document.add(losses, log_z, targets, position, length=length)
+        index = torch.arange(len(targets), device=targets.device)
+        goes_on = follows & (targets >= 0).roll(1)
+        in_answer = index - index.masked_fill(goes_on, 0).cummax(0).values
+        windows.answer.add(losses, log_z, targets.masked_fill(in_answer >= position, -1), in_answer, length=length)

@@ -11,6 +11,7 @@ from fsspec.implementations.local import LocalFileSystem
 from PIL import Image
 
 from lightning_hstats.errors import WarnOnce
+from lightning_hstats.outputs.closing import Closing
 from lightning_hstats.outputs.event_files import EventFile, open_event_file
 from lightning_hstats.outputs.loggers import LoggerFile, is_a, log_metrics, store_appends
 from lightning_hstats.outputs.stills import Stills
@@ -43,6 +44,7 @@ class Outputs:
         self._image_loggers = [logger for logger in loggers if callable(getattr(logger, "log_image", None))]
         self._images: dict[str, tuple[int, bytes]] = {}  # drawn, and not yet given to those loggers
         self._writes_scalars, self._closed = True, False
+        self._closing = Closing()
         self._writer = Writer(self._directory, self._choose_file(), self._warn_once)
         self._stills = Stills(self._take_image, self._warn_once)
 
@@ -62,7 +64,8 @@ class Outputs:
         for record in records:
             with self._warn_once.guard(f"A monitor's {type(record).__name__} is lost"):
                 self._queue(record)
-                if self._loggers and (values := record.scalars()):
+                self._closing.add(record, values := record.scalars())
+                if self._loggers and values:
                     scalars.setdefault(record.step, {}).update({self._prefix + k: float(v) for k, v in values.items()})
         for logger in self._loggers:
             for step, values in scalars.items():
@@ -85,6 +88,10 @@ class Outputs:
             else:
                 self._warn_once(f"Writing to {self._directory} does not end: the last records are lost")
         self._log_images()
+
+    def closing_lines(self) -> str:
+        """Give the verdict on the steps that were emitted, and how to open the run."""
+        return self._closing.lines(self._directory)
 
     def _choose_file(self) -> Callable[[], EventFile]:
         """TensorBoard's Python loader follows one file per directory, so a logger's file there must stay that one."""

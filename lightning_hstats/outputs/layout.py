@@ -5,6 +5,7 @@ from tensorboard.plugins.custom_scalar import layout_pb2
 _CHARTS = {
     "Jumps": {
         "Token distance": "hstats_jump/token/(p50|p99|max)",
+        "Token distance without the first token": "hstats_jump/later_pairs/(p50|p99|max)",
         "Step distance": "hstats_jump/step/(p50|p99|max|rounding_floor)",
         "Segment distance": "hstats_jump/segment/(p50|p99|max)",
         "Median norm change by level": r"hstats_norm_change/\w+/p50",

@@ -313,6 +313,8 @@ class Engine:
             self.monitors.close()
             if self._outputs is not None:
                 self._outputs.close()
+                if self._host.stage == "fit" and not self._host.rehearsal and self.step > self._host.first_step:
+                    self.context.say(self._outputs.closing_lines())
 
     def _report_cost(self, least_steps: int) -> None:
         if self._outputs is not None and self._meter.steps_since(self.step) >= least_steps:

@@ -105,7 +105,7 @@ class End(Record):
     """Closes a branch. ``step`` is the last step that ended. A branch that was killed has none."""
 
     KIND = "end"
-    status: str  # "finished", "stopped" (by `stop_on`) or "failed"
+    status: str  # "finished", "stopped" (early, as by `stop_on`) or "failed"
     error: str | None = None  # the exception's type name, if it failed
     time: float  # seconds since 1970
 

@@ -27,6 +27,7 @@ from lightning_hstats.records.views import (
 )
 
 _TOKENS = 32  # whose labels fit side by side in a column of a paper
+_LENS_BLOCKS = 12
 _BITS = Axis("JSD, bits", range=(0, 1))
 
 
@@ -56,6 +57,15 @@ class JSDSnapshot(Record):
     settling_depth: float  # mean c / n
     supervised_deep_thinking_ratio: float | None = None  # only where prompts are masked
     supervised_settling_depth: float | None = None
+    supervised: Array | None = None  # [tokens], bool: the prediction made there has a loss
+    supervised_mean: Array | None = None  # [layers]
+    top_ids: Array | None = None  # [layers, tokens]: what each block would predict
+    top_text: dict[str, str] | None = None  # str(id) -> text, for those ids
+
+    def top_tokens(self, tokens: slice = slice(None)) -> list[list[str]]:
+        """Return the text that each block would predict, by block and token. Records of 0.1.0 have none."""
+        rows = [] if self.top_ids is None else self.top_ids[:, tokens].tolist()
+        return [[(self.top_text or {}).get(str(token), f"<{token}>") for token in row] for row in rows]
 
     def scalars(self) -> dict[str, float]:
         values = {f"layer_{layer:02d}": self.mean[layer] for layer in shown_layers(len(self.mean), 16)}
@@ -64,10 +74,12 @@ class JSDSnapshot(Record):
         return {f"hstats_jsd/{name}": float(v) for name, v in values.items() if v is not None and isfinite(v)}
 
     def block_values(self) -> dict[str, Array]:
-        return {"hstats_jsd/mean": self.mean}
+        return {"hstats_jsd/mean": self.mean} | (
+            {} if self.supervised_mean is None else {"hstats_jsd/supervised_mean": self.supervised_mean}
+        )
 
     def slimmed(self) -> "JSDSnapshot":
-        return replace(self, jsd=np.empty((len(self.mean), 0)), text=())
+        return replace(self, jsd=np.empty((len(self.mean), 0)), text=(), top_ids=None, top_text=None)
 
     @classmethod
     def cards(cls, runs: Sequence[Snapshots], choices: Choices) -> Iterator[Card]:
@@ -82,6 +94,8 @@ class JSDSnapshot(Record):
         for run, record in records.items():
             tokens, steps = partial(_by_token, record, passage), partial(_by_step, run)
             yield Card("JSD by token and block", tokens, run.key, moves=True, wide=True, tag="hstats_jsd/by_token")
+            if record.top_ids is not None:
+                yield Card("What each block predicts", partial(_lens, record, passage), run.key, moves=True, wide=True)
             yield Card("Mean JSD by block over training", steps, run.key, wide=True, tag="hstats_jsd/by_step")
 
 
@@ -89,11 +103,14 @@ def _by_block(records: Mapping[Snapshots, JSDSnapshot]) -> Figure:
     marks: list[Line | Guide] = []
     notes = ["A block has settled if it is at or below the threshold. Early blocks usually have not yet."]
     for run, record in records.items():
-        blocks, settled = np.arange(len(record.mean)), record.mean <= record.threshold
-        marks.append(run.line(blocks, record.mean, "mean JSD", marker="none"))
+        masked, blocks = record.supervised_mean is not None, np.arange(len(record.mean))
+        mean = record.mean if record.supervised_mean is None else record.supervised_mean
+        marks.append(run.line(blocks, mean, "supervised tokens" if masked else "mean JSD", "mean JSD", marker="none"))
+        marks += [run.line(blocks, record.mean, "all tokens", dash="dot", marker="none")] if masked else []
+        settled = mean <= record.threshold
         for which, marker, size, state in ((settled, "dot", 1.5, "settled"), (~settled, "ring", 1, "not settled yet")):
             style = {"dash": "none", "marker": marker, "size": size, "text": [state] * int(which.sum())}
-            marks.append(run.line(blocks[which], record.mean[which], "", "mean JSD", **style))
+            marks.append(run.line(blocks[which], mean[which], "", "mean JSD", **style))
         ratio, supervised = number(record.deep_thinking_ratio), record.supervised_deep_thinking_ratio
         ratio = ratio if supervised is None else f"{number(supervised)} over supervised tokens, {ratio} over all"
         notes.append(run.says(f"Deep-thinking ratio {ratio}."))
@@ -109,13 +126,18 @@ def _by_block(records: Mapping[Snapshots, JSDSnapshot]) -> Figure:
 
 
 def _passages(record: JSDSnapshot) -> list[tuple[str, slice]]:
-    """Cut the probe's rows into pieces that fit a figure."""
+    """Cut the probe's rows into pieces that fit a figure. Where prompts are masked, the answers come first."""
     passages = []
-    for start, stop in pairwise([*np.flatnonzero(np.diff(record.rows, prepend=-1)), len(record.rows)]):
+    masked = np.zeros(len(record.rows), bool) if record.supervised is None else ~record.supervised
+    edges = np.flatnonzero(np.diff(2 * record.rows + masked, prepend=-1))
+    for start, stop in sorted(pairwise([*edges, len(record.rows)]), key=lambda span: masked[span[0]]):
+        row, part = (
+            record.rows[start],
+            "" if record.supervised is None else " (masked)" if masked[start] else " (answer)",
+        )
         for first in range(start, stop, _TOKENS):
-            last = min(first + _TOKENS, stop)
-            name = f"row {record.rows[start]}, tokens {first - start}–{last - start - 1}"
-            passages.append((name, slice(first, last)))
+            last, before = min(first + _TOKENS, stop), np.searchsorted(record.rows, row)
+            passages.append((f"row {row}, tokens {first - before}–{last - before - 1}{part}", slice(first, last)))
     return passages
 
 
@@ -124,7 +146,9 @@ def _by_token(record: JSDSnapshot, passage: int) -> Figure:
         return Figure([], note="This run's probe has no such passage.")
     name, span = passages[passage]
     words, depth = [f"“{token_label(word, 80)}”" for word in record.text[span]], record.depth[span]
-    marks: list[Line | Heatmap] = [Heatmap(record.jsd[:, span], _BITS, text=[words] * len(record.mean))]
+    tops = record.top_tokens(span)
+    hover = [[f"{word} → “{token_label(top, 80)}”" for word, top in zip(words, row, strict=True)] for row in tops]
+    marks: list[Line | Heatmap] = [Heatmap(record.jsd[:, span], _BITS, text=hover or [words] * len(record.mean))]
     deep = depth >= record.deep_from
     for which, kind, colour in (((depth > 0) & ~deep, "settles here", ORANGE), (deep, "deep-thinking", MAGENTA)):
         at = np.flatnonzero(which)
@@ -137,7 +161,22 @@ def _by_token(record: JSDSnapshot, passage: int) -> Figure:
 
 
 def _by_step(run: Snapshots) -> Figure:
-    rows = run.fields("mean")
-    means, names = aligned([mean[None] for _, mean in rows])
-    panel = Panel([Heatmap(means.T, _BITS, x=[step for step, _ in rows])], STEP, block_axis(names))
-    return Figure([panel], subtitle="mean over the probe's tokens", note=thinning([run]))
+    rows = run.fields("mean", "supervised_mean")
+    masked = all(row[2] is not None for row in rows)
+    means, names = aligned([row[1 + masked][None] for row in rows])
+    panel = Panel([Heatmap(means.T, _BITS, x=[row[0] for row in rows])], STEP, block_axis(names))
+    return Figure([panel], subtitle=f"mean over the probe's {'supervised ' * masked}tokens", note=thinning([run]))
+
+
+def _lens(record: JSDSnapshot, passage: int) -> Figure:
+    if passage >= len(passages := _passages(record)):
+        return Figure([], note="This run's probe has no such passage.")
+    (name, span), blocks = passages[passage], shown_layers(len(record.mean), _LENS_BLOCKS)
+    words = [token_label(word) for word in record.text[span]]
+    tops = record.top_tokens(span)
+    text = [[token_label(tops[block][token], 10) for block in blocks] for token in range(len(words))]
+    cells = Heatmap(record.jsd[blocks, span].T, _BITS, text=text, printed=True)
+    x, y = Axis("block", names=list(map(str, blocks))), Axis(range=(len(words) - 0.5, -0.5), names=words)
+    note = "A row is a token of the probe, and a cell the token that the block would predict there, as in a logit lens."
+    panel = Panel([cells], x, y, max(len(words) / 13, 0.8))
+    return Figure([panel], subtitle=f"probe {name}; step {record.step:,}", note=note)

@@ -95,12 +95,15 @@ class Jumps(Record):
     norm: Distribution
     rounding_floor: Array | None = None  # [layers]: the median step distance that 16-bit rounding alone gives
     layers: tuple[tuple[int, int], ...] | None = None  # (block, call) of each row; None where row == block
+    # The token distances in two parts: from a document's first token, whose state is often huge, and all others.
+    first_pairs: Distribution | None = None
+    later_pairs: Distribution | None = None
+    update_step: int | None = None  # the step whose update the "step" level measures
+    since_start: Array | None = None  # [layers]: the probe's median ‖now − then‖ / ‖then‖
+    start_step: int | None = None  # "then" is just before this step's update
 
     def scalars(self) -> dict[str, float]:
-        values = self.norm.headline("hstats_norm")
-        for group, levels in (("hstats_jump", self.distance), ("hstats_norm_change", self.norm_change)):
-            for level, distribution in levels.items():
-                values |= distribution.headline(f"{group}/{level}")
+        values = {tag: value for prefix, each in self._groups().items() for tag, value in each.headline(prefix).items()}
         for layer in shown_layers(len(self.norm.count), 8):
             if self.norm.count[layer]:
                 values[f"hstats_norm/layer_{layer:02d}"] = float(self.norm.p50[layer])
@@ -109,11 +112,21 @@ class Jumps(Record):
         return values
 
     def block_values(self) -> dict[str, Array]:
-        groups = {"hstats_norm": self.norm}
-        for group, levels in (("hstats_jump", self.distance), ("hstats_norm_change", self.norm_change)):
-            groups |= {f"{group}/{level}": values for level, values in levels.items()}
         names = ("count", "mean", "p50", "p99", "max")
-        return {f"{group}/{name}": getattr(values, name) for group, values in groups.items() for name in names}
+        values = {f"{prefix}/{name}": getattr(each, name) for prefix, each in self._groups().items() for name in names}
+        return values if self.since_start is None else values | {"hstats_since_start": self.since_start}
+
+    def levels(self, measure: str) -> dict[str, Distribution]:
+        """Return the distributions of "distance", "norm_change", "norm" or "token_distance", by level."""
+        if measure != "token_distance":
+            return {"norm": self.norm} if measure == "norm" else dict(getattr(self, measure))
+        parts = {"later_pairs": self.later_pairs, "first_pairs": self.first_pairs}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def _groups(self) -> dict[str, Distribution]:
+        prefixes = {"distance": "hstats_jump", "token_distance": "hstats_jump", "norm_change": "hstats_norm_change"}
+        found = {f"{prefixes[m]}/{level}": each for m in prefixes for level, each in self.levels(m).items()}
+        return {"hstats_norm": self.norm} | found
 
     @property
     def row_names(self) -> list[str]:
@@ -126,6 +139,12 @@ class Jumps(Record):
         block = choices.pick("block", "Block", {"-1": "last"} | {name: name for name in names})
         for title, measure in (("Distance ‖b − a‖", "distance"), ("Norm change |‖b‖ − ‖a‖|", "norm_change")):
             yield Card(title, partial(_cdfs, records, measure, block), moves=True, tag="hstats_jump/cdf")
+        if any(record.first_pairs for record in records.values()):
+            apart = partial(_cdfs, records, "token_distance", block)
+            yield Card("Token distance, with the first token's apart", apart, moves=True, tag="hstats_jump/cdf")
+        if any(record.since_start is not None for record in records.values()):
+            change = partial(_since_start, records)
+            yield Card("Change since the start, by block", change, moves=True, tag="hstats_jump/cdf")
         yield Card("Norm ‖h‖", partial(_cdfs, records, "norm", block), moves=True)
         yield Card("Median distance by block", partial(_by_block, records), moves=True)
         yield Card("Median distance over training", partial(_over_training, runs, block), wide=True)
@@ -140,14 +159,20 @@ def _cdfs(records: Mapping[Snapshots, Jumps], measure: str, block: str) -> Figur
             notes.append(run.says("no values for this block."))
             continue
         blocks.add(names[row])
-        levels: dict[str, Distribution] = {"norm": record.norm} if measure == "norm" else getattr(record, measure)
-        for level, values in levels.items():
+        for level, values in record.levels(measure).items():
             if row >= len(values.count):
                 continue
             apart = {"not finite": values.non_finite[row], "zero": values.zeros[row]}
             notes += [run.says(f"{n:,} {level} values are {what}.") for what, n in apart.items() if n]
-            name = f"{level}, median {number(values.p50[row])} (n = {values.count[row]:,})"
-            lines.append(run.line(*values.cdf(row), name, level, dash=_DASHES.get(level, "solid"), marker="none"))
+            name = f"{level.replace('_', ' ')}, median {number(values.p50[row])}"
+            name += f", p99 {number(values.p99[row])}" * (measure == "token_distance")
+            name += f" at step {record.update_step}" * (
+                level == "step" and record.update_step not in (None, record.step)
+            )
+            dash = _DASHES.get(level, "dash" if level == "first_pairs" else "solid")
+            lines.append(
+                run.line(*values.cdf(row), f"{name} (n = {values.count[row]:,})", level, dash=dash, marker="none")
+            )
             lines.append(run.line([values.p50[row] or np.nan], [0.5], "", level, dash="none", marker="ring"))
         floor = 0 if record.rounding_floor is None or measure != "distance" else record.rounding_floor[row]
         if floor > 0:
@@ -155,12 +180,12 @@ def _cdfs(records: Mapping[Snapshots, Jumps], measure: str, block: str) -> Figur
             lines.append(run.line([floor] * 2, [0, 1], name, "floor", dash="dashdot", marker="none", size=0.5))
     lines += [legend_key("median", "ring")] if lines else []
     x, y = Axis(measure.replace("_", " "), log=True), Axis("share of values below", range=(-0.02, 1.02))
-    subtitle = f"training data; block {' or '.join(sorted(blocks)) or '–'}; {shown_steps(records, windows=True)}"
+    subtitle = f"{_source(records)}block {' or '.join(sorted(blocks)) or '–'}; {shown_steps(records, windows=True)}"
     return Figure([Panel(lines, x, y)], subtitle=subtitle, note=" ".join(notes))
 
 
 def _by_block(records: Mapping[Snapshots, Jumps]) -> Figure:
-    lines, names = [], aligned([r.norm.count[None] for r in records.values()], [r.layers for r in records.values()])[1]
+    lines, names = [], _all_rows(records)
     for run, record in records.items():
         for level, found in record.distance.items():
             x = [names.index(name) for name in record.row_names[: len(found.p50)]]
@@ -168,7 +193,7 @@ def _by_block(records: Mapping[Snapshots, Jumps]) -> Figure:
             lines.append(run.line(x, found.p50[: len(x)], level, dash=_DASHES.get(level, "solid"), text=text))
     panel = Panel(lines, block_axis(names), Axis("median distance", log=True))
     note = "Hover for the 99th percentile and the maximum."
-    return Figure([panel], subtitle=f"training data; {shown_steps(records, windows=True)}", note=note)
+    return Figure([panel], subtitle=_source(records) + shown_steps(records, windows=True), note=note)
 
 
 def _over_training(runs: Sequence[Snapshots], block: str) -> Figure:
@@ -185,3 +210,23 @@ def _over_training(runs: Sequence[Snapshots], block: str) -> Figure:
                     lines.append(run.line([row[0] for row in rows], medians[:, names.index(block)], level, dash=dash))
     subtitle = "training data; " + ("last block" if block == "-1" else f"block {block}")
     return Figure([Panel(lines, STEP, Axis("median distance", log=True))], subtitle=subtitle, note=thinning(runs))
+
+
+def _since_start(records: Mapping[Snapshots, Jumps]) -> Figure:
+    names = _all_rows(records)
+    lines = [
+        run.line([names.index(name) for name in r.row_names], r.since_start, f"since step {r.start_step:,}", "change")
+        for run, r in records.items()
+        if r.since_start is not None
+    ]
+    note = "The median distance of the probe's states from where they began, as a share of their norm then."
+    panel = Panel(lines, block_axis(names), "distance / norm at the start")
+    return Figure([panel], subtitle=f"probe; {shown_steps(records)}", note=note)
+
+
+def _source(records: Mapping[Snapshots, Jumps]) -> str:
+    return "training data; " if all(run.trained for run in records) else ""
+
+
+def _all_rows(records: Mapping[Snapshots, Jumps]) -> list[str]:
+    return aligned([r.norm.count[None] for r in records.values()], [r.layers for r in records.values()])[1]

@@ -23,6 +23,7 @@ from lightning_hstats.records.views import (
 # Where each group of positions starts: single ones at first, then four groups to a doubling.
 _GROUP_STARTS: Array = np.unique(np.round(2 ** (np.arange(129) / 4)))
 _POSITION, _LOSS = Axis("T, tokens of context", log=True), Axis("loss, nats")
+_IN_ANSWER = Axis("T, position in the answer", log=True)
 _BARS = "Dots are means over neighbouring positions, and bars two standard errors."
 
 
@@ -72,6 +73,7 @@ class LossCurve(Record):
     in_context: float | None
     in_context_positions: tuple[int, int] | None  # (early, late)
     spread: float | None = None  # the standard deviation of one prediction's loss, where it is known
+    answer: "LossCurve | None" = None  # where prompts are masked: the same, with T counted from each answer's start
 
     def scalars(self) -> dict[str, float]:
         values = {"tokens": float(self.counts.sum())}
@@ -83,6 +85,8 @@ class LossCurve(Record):
             values |= {name: getattr(self.fit, name) for name in ("floor", "scale", "alpha", "alpha_error", "r2")}
         if self.in_context is not None:
             values["in_context"] = self.in_context
+        if self.answer:
+            values |= {f"answer/{tag.rpartition('/')[2]}": value for tag, value in self.answer.scalars().items()}
         return {f"hstats_loss/{self.split}/{name}": value for name, value in values.items()}
 
     @property
@@ -91,7 +95,8 @@ class LossCurve(Record):
 
     def slimmed(self) -> "LossCurve":
         positions, loss, counts, _ = _pooled(self.positions, self.loss, self.counts, 0.0)
-        return replace(self, positions=positions, loss=loss, counts=counts, spread=self.token_spread)
+        answer = self.answer and self.answer.slimmed()
+        return replace(self, positions=positions, loss=loss, counts=counts, spread=self.token_spread, answer=answer)
 
     @property
     def token_spread(self) -> float:
@@ -102,13 +107,21 @@ class LossCurve(Record):
     def cards(cls, runs: Sequence[Snapshots], choices: Choices) -> Iterator[Card]:
         runs = choices.series("split", "Data", runs, "val")
         split, records = runs[0].items[0].series, choices.snapshot(runs)
+        if answers := {run: record.answer for run, record in records.items() if record.answer}:
+            draw = partial(_snapshot, answers, split, _IN_ANSWER)
+            yield Card(f"Loss by position in the answer ({split})", draw, moves=True, wide=True)
+            for run in answers:
+                draw, tag = partial(_snapshots, run, "answer"), f"hstats_loss/{split}/by_answer_position"
+                yield Card("The answer's curve as training goes on", draw, run.key, wide=True, tag=tag)
         yield Card(f"Loss by position ({split})", partial(_snapshot, records, split), moves=True, wide=True)
         for run in runs:
             tag = f"hstats_loss/{split}/by_"
             yield Card("The curve as training goes on", partial(_snapshots, run), run.key, tag=f"{tag}position")
             tag = f"{tag}step" if len(run.items) > 1 else ""
             yield Card("Each position over training", partial(_positions, run, split), run.key, tag=tag)
-        yield over_training(f"Exponent α of the fit ({split})", runs, "α", **{"fit.alpha": "α"})
+        yield over_training(
+            f"Exponent α of the fit ({split})", runs, "α", **{"fit.alpha": "α", "answer.fit.alpha": "α in the answer"}
+        )
         yield over_training(f"In-context score ({split})", runs, "nats", in_context="late loss minus early loss")
 
 
@@ -138,7 +151,7 @@ def _curve(record: LossCurve, name: str, colour: str, key: str) -> list[Line]:
     ]
 
 
-def _snapshot(records: Mapping[Snapshots, LossCurve], split: str) -> Figure:
+def _snapshot(records: Mapping[Snapshots, LossCurve], split: str, x: Axis = _POSITION) -> Figure:
     lines, notes = [], [_BARS]
     for run, record in records.items():
         lines += _curve(record, run.name or f"step {record.step:,}", run.colour, run.key or "curve")
@@ -150,16 +163,16 @@ def _snapshot(records: Mapping[Snapshots, LossCurve], split: str) -> Figure:
             said += [f"in-context score L({late}) − L({early}) = {number(record.in_context)}"]
         notes.append(run.says("; ".join(said) + "."))
     subtitle = f"{split} data; {'mean over ' * (split == 'train')}{shown_steps(records, windows=split == 'train')}"
-    return Figure([Panel(lines, _POSITION, _LOSS)], subtitle=subtitle, note=" ".join(notes))
+    return Figure([Panel(lines, x, _LOSS)], subtitle=subtitle, note=" ".join(notes))
 
 
-def _snapshots(run: Snapshots) -> Figure:
-    records = [record for _, record in run.read([run.items[i] for i in shown_layers(len(run.items), 6)], "")]
+def _snapshots(run: Snapshots, path: str = "") -> Figure:
+    records = [r for _, r in run.read([run.items[i] for i in shown_layers(len(run.items), 6)], path) if r]
     curves = [_curve(r, f"step {r.step:,}", ramp(i, len(records)), str(r.step)) for i, r in enumerate(records)]
     reasons = {r.no_fit.rstrip("."): r.step for r in records if r.no_fit}
     note = " ".join([_BARS, *(f"No fit at step {step:,}: {reason}." for reason, step in reasons.items())])
-    panel = Panel([line for curve in curves for line in curve], _POSITION, _LOSS)
-    return Figure([panel], subtitle=f"{records[0].split} data", note=note)
+    panel = Panel([line for curve in curves for line in curve], _IN_ANSWER if path else _POSITION, _LOSS)
+    return Figure([panel], subtitle=f"{run.items[0].series} data", note=note)
 
 
 def _positions(run: Snapshots, split: str) -> Figure:

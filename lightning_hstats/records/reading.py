@@ -75,7 +75,13 @@ class History:
     def snapshots(self, kind: type[Record], **shown: str) -> Snapshots:
         """Give one kind's records as figures take them. ``shown`` is the run's ``key``, ``name`` and ``colour``."""
         first = self.entries[0].step if self.entries and self.entries[0].kind == Start.KIND else None
-        return Snapshots(self.of(kind), fields, first_step=first, **shown)
+        return Snapshots(self.of(kind), fields, first_step=first, trained=self.trained, **shown)
+
+    @cached_property
+    def trained(self) -> bool:
+        """False for a model that was only validated, tested or inspected."""
+        stages = {stage for _, stage in fields(self.of(Start), "stage")}
+        return "fit" in stages or not stages
 
     @cached_property
     def incidents(self) -> list[Incident]:
@@ -124,8 +130,9 @@ class Run(History):
     """The history that led to a run's latest start. What a rollback left behind is in `abandoned`, by branch.
 
     Attributes:
-        status: How its latest fit ended: "finished", "stopped" (by ``stop_on``), "failed", or "open" for a run that
+        status: How its latest fit ended: "finished", "stopped" early, "failed", or "open" for a run that
             goes on, was killed, or was stored by 0.1.0.
+        inspections: By branch, what `validate` and `test` logged outside the fit.
         error: The type of the exception, if it failed.
         last_time: When its last record was written, in seconds since 1970.
     """
@@ -134,6 +141,7 @@ class Run(History):
         kept, left = line.divide()
         super().__init__(kept)
         self.abandoned = {branch: History(entries) for branch, entries in left.items()}
+        self.inspections = {branch: History(entries) for branch, entries in line.inspections().items()}
         every = [*line.fits, *line.others]
         own = [branch for branch in every if branch not in line.borrowed]
         started = sorted(((b.name, b.start) for b in every if b.start), key=lambda pair: pair[1].time)

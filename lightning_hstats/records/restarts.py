@@ -14,12 +14,14 @@ from typing import Any
 import numpy as np
 
 from lightning_hstats.records.alerts import Incident, Signals
-from lightning_hstats.records.base import End, Record, Start
+from lightning_hstats.records.base import Chart, End, Record, Scalars, Start
 from lightning_hstats.records.codec import encode
 from lightning_hstats.records.events import Entry
 from lightning_hstats.records.fields import fields
+from lightning_hstats.records.loss import LossCurve
 
 _RESTART_FOLDER = re.compile(r"/(version_\d+|\d{8}-\d{6})$")  # Lightning's, and ours without a logger
+_EVALUATED = {kind.KIND for kind in (Start, End, Scalars, Chart, LossCurve)}
 _CLOCK_SLACK = 60.0  # seconds by which two machines may disagree
 
 
@@ -83,7 +85,15 @@ class Line:
             kept[:0] = before
             if after and branch not in self.borrowed:
                 left[branch.name] = after
-        return kept + [entry for branch in self.others for entry in branch.entries], dict(reversed(left.items()))
+        apart = self.inspections()
+        for branch in self.others:
+            kept += [entry for entry in branch.entries if branch.name not in apart or entry.kind in _EVALUATED]
+        return kept, dict(reversed(left.items()))
+
+    def inspections(self) -> dict[str, list[Entry]]:
+        """Give the validations and tests that took snapshots beside a fit. Those are no part of its curves."""
+        beside = [branch for branch in self.others if branch.start and self.fits]
+        return {b.name: b.entries for b in beside if any(entry.kind not in _EVALUATED for entry in b.entries)}
 
 
 def lines(entries: Iterable[Entry]) -> list[Line]:

@@ -60,13 +60,13 @@ def judge(history: History) -> Verdict:
     worst = max(alerts, key=severity, default=None)
     ended, last = run.status if run else "open", max((entry.step for entry in history.entries), default=0)
     bad = [f"Failed with {run.error or 'an exception'} after step {last:,}."] if run and ended == "failed" else []
-    bad += [f"Stopped by an alert after step {last:,}."] if ended == "stopped" else []
     if worst:
         bad += [f"{'1 alert' if len(alerts) == 1 else f'{len(alerts):,} alerts. The worst'}: {headline(worst)}."]
     if broken and not (worst and worst.kind == "non_finite"):
         bad.insert(0, f"Values were not finite by step {min(broken):,}.")
     doubts = {
-        "Not judged: SpikeAlerts has logged nothing.": not judged.size,
+        "Not judged: SpikeAlerts has logged nothing.": not judged.size and history.trained,
+        "Inspected, not trained: there are no steps to judge.": not history.trained,
         f"Not judged: {_spans(missed)}.": missed.size,
         "Some records could not be read.": run and run.skipped,
         f"Ignored: {', '.join(ignored)}.": ignored,
@@ -76,7 +76,8 @@ def judge(history: History) -> Verdict:
     if short and not bad:
         unsure.insert(0, f"No non-finite values. Spikes, drops and drift are judged from the {ARMED_AT}th step on.")
     left = sum(len(each.of(Incident)) for each in run.abandoned.values()) if run else 0
-    said = [*(bad + unsure or ["No alerts."]), *([f"{left:,} abandoned by a rollback."] if left else [])]
+    stopped = [f"Stopped after step {last:,}."] if ended == "stopped" else []
+    said = [*(bad + unsure or ["No alerts."]), *stopped, *([f"{left:,} abandoned by a rollback."] if left else [])]
     statuses = {
         "alerts": alerts,
         "incomplete": (run and run.skipped) or (judged.size and (bad or missed.size)),

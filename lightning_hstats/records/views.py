@@ -45,6 +45,7 @@ class Snapshots:
     name: str = ""
     colour: str = BLUE
     first_step: int | None = None  # of the run, if `items` leaves no record out
+    trained: bool = True  # False for a model that was only inspected
 
     def only(self, series: str) -> "Snapshots":
         return replace(self, items=[item for item in self.items if item.series == series])
@@ -62,6 +63,8 @@ class Snapshots:
 
     def window(self, step: int) -> str:
         """Say which steps the record at ``step`` covers, for a kind that covers all since the one before."""
+        if not self.trained:
+            return f"step {step:,}"
         first = max((item.step + 1 for item in self.items if item.step < step), default=0)
         if self.first_step is None or first < self.first_step:  # a resumed window began before the restart
             return f"the steps up to {step:,}"

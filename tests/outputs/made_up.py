@@ -50,6 +50,10 @@ def jumps(step=49, layers=4, count=2000, factor=1.0, floor=None):
         distance={level: distribution(v) for level, v in values.items()},
         norm_change={level: distribution(v * random.uniform(0, 0.3, v.shape)) for level, v in values.items()},
         norm=distribution(values["token"]),
+        first_pairs=distribution(values["token"][:, :1]),
+        later_pairs=distribution(values["token"][:, 1:]),
+        since_start=np.linspace(0.1, 0.4, layers),
+        start_step=0,
         rounding_floor=None if floor is None else np.full(layers, floor),
     )
 
@@ -99,6 +103,8 @@ def jsd(step=49, layers=12, tokens=64, factor=1.0, words=WORDS):
         deep_from=int(np.ceil(0.85 * layers)),
         deep_thinking_ratio=0.2 * factor,
         settling_depth=0.6 * factor,
+        top_ids=np.add.outer(np.arange(layers), np.arange(tokens)) % len(words),
+        top_text={str(index): word for index, word in enumerate(words)},
     )
 
 

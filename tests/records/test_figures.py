@@ -46,8 +46,15 @@ def test_a_users_figure_is_stored_and_drawn_without_the_users_code(tmp_path):
 @pytest.mark.figures
 def test_any_declared_signal_is_drawn_also_a_periodic_one(tmp_path):
     signals, some = logs.signals(49), np.where(np.arange(50) % 10 == 9, -np.arange(50.0), np.nan)
-    declared = Signal("kurtosis", per="block"), Signal("tilt", scale="linear", label="tilt, degrees")
-    per_layer, per_step = signals.per_layer | {"kurtosis": np.full((50, 4), 3.0)}, signals.per_step | {"tilt": some}
+    declared = (
+        Signal("norm", per="block"),
+        Signal("kurtosis", per="block"),
+        Signal("tilt", scale="linear", label="tilt, degrees"),
+    )
+    per_layer, per_step = (
+        signals.per_layer | {"kurtosis": np.full((50, 4), 3.0)},
+        signals.per_step | {"tilt": some, "epoch": some},
+    )
     outputs = Outputs(str(tmp_path), made_up.ORIGIN)
     outputs.emit([made_up.START, replace(signals, per_layer=per_layer, per_step=per_step, declared=declared)])
     outputs.close()

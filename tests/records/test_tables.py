@@ -55,7 +55,7 @@ def test_figures_overlay_the_runs_of_a_sweep(sweep):
     curves = {trace.name: trace for trace in sweep.figures("layers", step=99)[0].data}
     for name, run in sweep.items():
         np.testing.assert_array_equal(curves[f"{name}: mean JSD"].y, run.jsd[1].mean)
-    assert len(sweep["small"].figures("jumps", block=1)) == 5
+    assert len(sweep["small"].figures("jumps", block=1)) == 7
     assert repr(sweep).splitlines() == ["<2 runs>", "  small: open, 0 alerts", "  large: open, 0 alerts"]
 
 
