@@ -1,6 +1,6 @@
 """`LayerJSD`: at which depth the model has made up its mind."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -33,9 +33,7 @@ class LayerJSD(Monitor):
         self._divergence(self.context.probe.states().values[-2:])
 
     def report(self, step: int) -> Iterable[Record]:
-        states = self.context.probe.states().values
-        top_ids = states.new_empty(states.shape[:2], dtype=torch.long)
-        divergence = self._divergence(states, top_ids)
+        divergence, top_ids = self._divergence(self.context.probe.states().values)
         tokens = self.context.probe.tokens
         ids = tokens.ids[tokens.token_mask].cpu()
         summary = self._summary(divergence, None)
@@ -64,8 +62,8 @@ class LayerJSD(Monitor):
             supervised_settling_depth=float(supervised["settling_depth"]) if supervised else None,
             supervised=None if answers is None else answers.numpy(),
             supervised_mean=supervised["jsd"].reshape(-1).numpy() if supervised else None,
-            top_ids=(top := top_ids.cpu()).numpy(),
-            top_text={str(token): self._text(token) for token in top.unique().tolist()},
+            top_ids=top_ids.numpy(),
+            top_text={str(token): self._text(token) for token in top_ids.unique().tolist()},
         )
         return [snapshot]
 
@@ -77,9 +75,14 @@ class LayerJSD(Monitor):
         first, second = self.context.vocabulary.each([token, token])
         return second if second.strip() == first.strip() else self.context.vocabulary.each([token])[0]
 
-    def _divergence(self, states: Tensor, top_ids: Tensor | None = None) -> Tensor:
-        probe = self.context.probe
-        return probe.read(lambda readout: layer_jsd(states, readout, probe.vocab_size, top_ids)).cpu()
+    def _divergence(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each layer's divergence and its likeliest token, both ``[layers, tokens]`` and on the host."""
+
+        def measure(readout: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+            top_ids = states.new_empty(states.shape[:2], dtype=torch.long)
+            return layer_jsd(states, readout, self.context.probe.vocab_size, top_ids).cpu(), top_ids.cpu()
+
+        return self.context.probe.read(measure)
 
     def _summary(self, divergence: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
         self._metric.reset()

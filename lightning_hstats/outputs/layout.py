@@ -21,9 +21,16 @@ _CHARTS = {
         "JSD to the last block (bits)": r"hstats_jsd/layer_\d+",
         "Deep-thinking ratio and settling depth": r"hstats_jsd/\w*(deep_thinking_ratio|settling_depth)",
     },
+    "Stability": {
+        "Largest attention logit": "hstats_attention/max_logit",
+        "Lowest attention entropy": "hstats_attention/min_entropy",
+        "Largest update, as a share of the weights": "hstats_update/max_ratio",
+        "Gradient norm": "hstats_gradient/norm",
+    },
     "Alerts and cost": {"Alerts so far": "hstats_alerts/count", "Share of wall time": "hstats_cost/share"},
 }
 _OPT_IN_CHARTS = {
+    "Experts": {"Largest load": "hstats_router/max_load"},
     "Trajectories": {
         "Last move": "hstats_path/last_move",
         "Explained variance and mean cosine": "hstats_path/(explained_variance|mean_cosine)",

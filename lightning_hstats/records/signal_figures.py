@@ -100,7 +100,7 @@ def cards(runs: Sequence[Snapshots]) -> Iterator[Card]:
         tag = f"hstats_signal/{signal.name}/by_step" if signal.name not in LABELS and signal.scalar_tag else ""
         if signal.per == "step":
             yield Card(title, partial(_curves, runs, signal), tag=tag)
-        else:
+        elif len(runs) == 1 or signal.name not in LABELS:  # the overview has those, and a sweep has many cards
             yield from (Card(title, partial(_by_block, run, signal), run.key, tag=tag) for run in runs)
 
 

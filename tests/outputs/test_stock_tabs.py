@@ -12,6 +12,7 @@ from PIL import Image
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
+from lightning_hstats.monitors.stability import _TAGS as STABILITY_TAGS
 from lightning_hstats.outputs import Outputs, event_files
 from lightning_hstats.records.base import Scalars
 from lightning_hstats.records.reading import read_run
@@ -64,7 +65,8 @@ def test_each_record_gives_its_scalars_and_figures_under_the_name(tmp_path, name
 
 
 def test_the_layout_has_no_chart_that_matches_nothing(tmp_path):
-    write(tmp_path, [*one_of_each(), replace(made_up.loss(99), in_context=-0.2)], replace(ORIGIN, name="a"))
+    stability = Scalars(step=99, values=dict.fromkeys(STABILITY_TAGS.values(), 1.0))
+    write(tmp_path, [*one_of_each(), stability, replace(made_up.loss(99), in_context=-0.2)], replace(ORIGIN, name="a"))
     [(_, tensor)] = values(tmp_path, "tensor")["custom_scalars__config__"]
     tags = values(tmp_path, "simple_value")
     charts = [chart for category in Layout.FromString(tensor.string_val[0]).category for chart in category.chart]
