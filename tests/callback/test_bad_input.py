@@ -124,7 +124,7 @@ def test_an_empty_batch_adds_nothing(tmp_path):
 def test_the_start_says_what_was_found_and_what_is_lost(tmp_path, caplog):
     fit(tmp_path, Lit(), token_batches(1), HStats())
     said = [record.message for record in caplog.records if record.name.endswith("hstats")]
-    assert len("\n".join(said).splitlines()) == 4
+    assert len("\n".join(said).splitlines()) == 4 + 2  # and the two that end a fit
     for part in ("3 blocks", "final norm model.norm", "head model.head", str(tmp_path), "no segment jumps"):
         assert part in said[0]
 
