@@ -27,6 +27,8 @@ _EARLY_GROWTH = math.log(5000)  # of a norm within the first steps; healthy warm
 _EARLY_TOLERANCE = 3  # multiplies the limits of a lasting rise of the loss within the first steps
 _PERIODIC_SIZE = 4  # the most that a periodic signal adds to the size of an incident
 _LONGEST_WAIT = 1000  # steps for which an incident stays open until a periodic signal is measured again
+# Ignoring a signal ignores its parts too.
+_PART_OF = {"gain": "norm"} | {f"{part}_grad_norm": "grad_norm" for part in ("block", "embedding", "head")}
 _FACTS = ("learning_rate", *(signal.name for signal in FACTS if signal.per == "step"))
 
 
@@ -122,7 +124,7 @@ class Judge:
         for name in by_name.keys() & columns.of.keys():
             for key, values in by_name[name].items():
                 arrays[key][..., columns.of[name]][..., : np.shape(values)[-1]] = values
-        self._heeded = columns.each(lambda s: ("norm" if s.name == "gain" else s.name) not in self._ignore)
+        self._heeded = columns.each(lambda s: not {s.name, _PART_OF.get(s.name)} & set(self._ignore))
         self._of_states = columns.each(lambda signal: signal.name in {each.name for each in (*STATES, GAIN)})
         self._offset = np.zeros(len(columns.signals))
 
@@ -184,7 +186,8 @@ class Judge:
             trend.add(step, row, course.age, warming_up=course.rate < math.inf)
         if not armed or shifted:
             trend.forget(step, baseline.level if shifted else None)
-        if slow := self._past_limit(step, row) or (None if armed or finding else self._early_growth(step, row)):
+        slow = self._past_limit(step, row) or (None if armed or finding else self._early_growth(step, row))
+        if slow and (finding is None or finding.size <= _PERIODIC_SIZE):
             return slow
         if finding is None:
             return self._drift(step, 1.0)
@@ -239,21 +242,10 @@ class Judge:
         return Finding(rise.onset, step, "spike", "loss", None, value, level, lasts=True, size=size)
 
     def _past_limit(self, step: int, row: Array) -> Finding | None:
-        """Return a finding when a signal passes its `Signal.limit`, and none again until it has come well back."""
-        if not self._columns.has_limits:
+        """Return a finding when a signal passes its `Signal.limit`."""
+        if (column := self._baseline.passed_limit(row, self._heeded)) is None:
             return None
-        baseline, sign, limit = self._baseline, self._columns.sign, self._columns.limit
-        least = np.where(np.isfinite(each := baseline.least.min(0)), each, 0)
-        # A pretrained model may start beyond the limit, and be healthy there.
-        past = (sign * (row - limit) > 0) & (sign * (row - baseline.best) > least) & self._heeded
-        new = past & ~baseline.past_limit
-        for name in {self._columns.signals[column].name for column in np.flatnonzero(new)}:
-            new[self._columns.of[name]] &= not baseline.past_limit[self._columns.of[name]].any()
-        baseline.past_limit = past | (baseline.past_limit & ~(sign * (limit - row) > least))
-        if not new.any():
-            return None
-        column = int(np.where(new, sign * (row - limit), -1).argmax())
-        before = baseline.previous[-2]  # the last row is this step
+        before = self._baseline.previous[-2]  # the last row is this step
         # After a gross fault in a run that was under way, a passed limit is one more symptom.
         incidents, under_way = self.incidents, self.incidents.onset > step - self._course.age + _LONGEST_RUN_UP + 1
         symptom = incidents.kinds and "drift" not in incidents.kinds and incidents.size > _PERIODIC_SIZE and under_way
@@ -271,11 +263,7 @@ class Judge:
     def _drift(self, step: int, share: float) -> Finding | None:
         trend, baseline = self._trend, self._baseline
         over = trend.excess * self.sensitivity > share * trend.limits(baseline.variance)
-        if (
-            "drift" in self._ignore
-            or not over.any()
-            or not (over := over & self._heeded & baseline.settled(step)).any()
-        ):
+        if "drift" in self._ignore or not (over := over & self._heeded & baseline.settled(step)).any():
             return None
         column = self._first(over[0] | over[1])
         side = int(over[:, column].argmax())
@@ -298,6 +286,5 @@ class Judge:
             return int(marked.argmax())
         if not states.any() and change is not None:  # a change need not pass from block to block in other signals
             in_blocks &= change >= 0.8 * change[in_blocks].max()
-        return int(
-            np.where(states if states.any() else in_blocks, np.nan_to_num(self._baseline.depth), np.inf).argmin()
-        )
+        depths = np.where(states if states.any() else in_blocks, np.nan_to_num(self._baseline.depth), np.inf)
+        return int(depths.argmin())

@@ -51,7 +51,7 @@ class Baseline:
         # Tokens with huge states are healthy if they recur, and the first steps are needed to meet them.
         largest = columns.each(lambda signal: signal in LARGEST)
         self._gross_early = np.where(largest, np.inf, np.maximum(self._gross, 2 * self.least))
-        self._sign = columns.sign
+        self._columns, self._sign = columns, columns.sign
         self._per_step = columns.layer < 0
 
     def move(self, step: int, depth: Array) -> None:
@@ -85,6 +85,19 @@ class Baseline:
         (level, variance), rows = self.before[0], np.concatenate([self.previous, row[None]])
         up, down = np.maximum(LASTING_SIGMAS * np.sqrt(variance), self._least_lasting)
         return level, np.maximum((rows.min(0) - level) / up, (level - rows.max(0)) / down)
+
+    def passed_limit(self, row: Array, heeded: Array) -> int | None:
+        """Return the column that has just passed its `Signal.limit`. A signal must come well back to pass again."""
+        if not (columns := self._columns).has_limits:
+            return None
+        excess, least = columns.sign * (row - columns.limit), np.nan_to_num(self.least.min(0), posinf=0)
+        # A pretrained model may start beyond the limit, and be healthy there.
+        past = (excess > 0) & (columns.sign * (row - self.best) > least) & heeded
+        new = past & ~self.past_limit
+        for name in {columns.signals[column].name for column in np.flatnonzero(new)}:
+            new[self._of[name]] &= not self.past_limit[self._of[name]].any()
+        self.past_limit = past | (self.past_limit & ~(-excess > least))
+        return int(np.where(new, excess, -1).argmax()) if new.any() else None
 
     def note(self, step: int, row: Array, limits: Array, scores: Array) -> None:
         """Take in every row, in which NaN is not measured. ``scores`` are its changes over their limits."""

@@ -19,7 +19,7 @@ from lightning_hstats.probe.probe import NoProbe
 from lightning_hstats.records.base import Record, Scalars
 from lightning_hstats.records.signals import Signal
 from lightning_hstats.stability.observer import Observer
-from lightning_hstats.stability.weights import Weights
+from lightning_hstats.stability.weights import Weights, nan_as_inf
 
 _WEIGHTS_EVERY = 5  # steps between two norms of all weights
 _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
@@ -97,13 +97,13 @@ class Stability(Monitor):
         measured = {}
         if (updates := self._weights.update_squares()) is not None:
             measured["update_ratio"] = updates
-        if (squares := step.grad_squares) is not None:
+        if step.grad_squares is not None:
+            squares, model = nan_as_inf(step.grad_squares), self.context.model
             measured["block_grad_norm"] = squares[:-3]
-            model = self.context.model
             measured |= {"embedding_grad_norm": squares[-3]} if model.embedding else {}
             measured |= {"head_grad_norm": squares[-2]} if model.head else {}
-        if (step.index + 1) % _WEIGHTS_EVERY == 0 and (squares := self._weights.squares()) is not None:
-            measured |= {"weight_norm": squares[:-1], "outer_weight_norm": squares[-1]}
+        if (step.index + 1) % _WEIGHTS_EVERY == 0 and (weights := self._weights.squares()) is not None:
+            measured |= {"weight_norm": weights[:-1], "outer_weight_norm": weights[-1]}
         # A run's first values tell logits that have grown from those that a pretrained model came with.
         self._probed = (step.index + 1) % self.every_n_steps == 0 or step.index == 0
         measured |= self._on_probe() if self._probed else {}

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_hstats.discovery.sharding import local_part
 from lightning_hstats.functional.attention import in_chunks, sdpa_logits, sharpness
 from lightning_hstats.stability.experts import Choices, balance, expert_counts
+from lightning_hstats.stability.weights import nan_as_inf
 
 _SOFTMAX = (F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax)
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
@@ -52,9 +53,7 @@ class Observer(TorchFunctionMode):
         results = {}
         for name, by_block in self._found.items():
             worst = torch.min if name == "min_entropy" else torch.max
-            values = {
-                i: worst(torch.stack(each)).nan_to_num(math.inf, math.inf, math.inf) for i, each in by_block.items()
-            }
+            values = {i: nan_as_inf(worst(torch.stack(each))) for i, each in by_block.items()}
             results[name] = torch.stack([values.get(i, unseen).to(unseen) for i in range(len(self._blocks))])
         return results
 

@@ -17,7 +17,7 @@ _PER_SHAPE = 8  # sampled parameters of one shape in a block; a mixture of exper
 
 
 class Weights:
-    """The trainable weights of the blocks and of the rest of the model. Nothing here waits for the device."""
+    """The weights of the blocks and of the rest of the model. Nothing here waits for the device."""
 
     def __init__(self, root: nn.Module, blocks: Sequence[nn.Module], sharding: Sharding, ranks: int) -> None:
         self._blocks = [list(block.parameters()) for block in blocks]
@@ -42,23 +42,22 @@ class Weights:
 
     @torch.no_grad()
     def update_squares(self) -> Tensor | None:
-        """Return ``[2, blocks]`` estimates: the squared update since `remember`, and the squared weights before it."""
+        """Return ``[2, blocks]`` estimates: the squared update since `remember`, and the squared weights then."""
         before, self._before = self._before, None
         after = None if before is None else self._sample()
         if before is None or after is None or self._scales is None or after.shape != before.shape:
             return None
         squares = torch.stack([after.sub_(before), before]).square_().view(2, *self._scales.shape)
-        return squares.mul_(self._scales).sum(2)
+        return nan_as_inf(squares.mul_(self._scales).sum(2))
 
     @torch.no_grad()
     def squares(self) -> Tensor | None:
-        """Return ``[blocks + 1]``: the squared norm of all trainable weights of each block and of the rest, or NaN."""
-        groups = [[p for p in group if p.requires_grad] for group in (*self._blocks, self._outer)]
+        """Return ``[blocks + 1]``: the squared norm of each block's weights and of the rest; NaN where none is held."""
         totals: list[Tensor | None] = []
-        for group in groups:
+        for group in (*self._blocks, self._outer):
             by_share = defaultdict(list)
             for parameter in group:
-                if (values := _values(parameter)).numel():
+                if _is_plain(values := _values(parameter)):  # frozen ones too, or thawing them would be a change
                     by_share[self._share(parameter), values.device, _wide(values.dtype)].append(values)
             terms = [
                 torch.stack(norm_of_each(tensors, dtype)).square().sum() * share
@@ -67,7 +66,7 @@ class Weights:
             totals.append(sum((term.to(terms[0]) for term in terms[1:]), terms[0]) if terms else None)
         if (like := next((total for total in totals if total is not None), None)) is None:
             return None
-        return torch.stack([like.new_full((), math.nan) if total is None else total.to(like) for total in totals])
+        return torch.stack([like.new_full((), math.nan) if t is None else nan_as_inf(t.to(like)) for t in totals])
 
     def _sample(self) -> Tensor | None:
         trainable = [parameter.requires_grad for block in self._blocks for parameter in block]
@@ -127,6 +126,17 @@ class Weights:
             return self._flat_shards / self._ranks
         sizes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
         return math.prod(int(size) for size, placement in sizes if not placement.is_replicate()) / self._ranks
+
+
+def nan_as_inf(values: Tensor) -> Tensor:
+    """Replace NaN, which in a signal means "not measured", by the infinity that means "not finite"."""
+    return values.nan_to_num(math.inf, math.inf, math.inf)
+
+
+def _is_plain(values: Tensor) -> bool:
+    """Quantised weights have no norm that is cheap to take."""
+    dense = type(values) is Tensor and values.layout == torch.strided and not values.is_meta
+    return dense and values.is_floating_point() and values.dtype.itemsize > 1 and values.numel() > 0
 
 
 def _values(parameter: Tensor) -> Tensor:

@@ -143,3 +143,19 @@ def test_a_trainer_resumes_quietly_between_epochs_but_repeats_its_data_within_on
     fit(tmp_path / "a", Stepped(), BATCHES[:10], HStats(), saver, max_epochs=2, enable_checkpointing=True)
     fit(tmp_path / "b", Stepped(), BATCHES[:10], HStats(), max_epochs=3, ckpt_path=tmp_path / f"step={step}.ckpt")
     assert [alert.signal for alert in read_run(tmp_path / "b").alerts] == signals
+
+
+def test_thawing_weights_or_a_loss_scalers_overflow_raises_nothing(tmp_path):
+    model, scaler = GPT(), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    with Recorder(model, [SpikeAlerts(), Stability()], log_dir=tmp_path) as recorder:
+        for step, batch in enumerate(BATCHES):
+            model.embed.requires_grad_(step >= 105), model.blocks[0].requires_grad_(step >= 105)
+            recorder.start_batch(batch)
+            scaler.scale((loss := usual_loss(model, batch)) * (1e38 if step == 115 else 1)).backward()
+            recorder.before_update(optimizer, scaler)
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+            recorder.end_batch(loss)
+    run = read_run(tmp_path)
+    assert run.signals[4].per_layer["block_grad_norm"][15, 1] == float("inf")
+    assert not run.alerts
