@@ -184,7 +184,9 @@ class BatchCapture:
         decoder = token_source.decoder_side(self._calls, arguments, embedded)
         options = [arguments.get(find_ids(arguments) or ""), embedded, batch.get(find_ids(batch) or "")]
         if decoder is not None:
-            arguments, batch = decoder, token_source.decoder_tensors(batch)
+            encoder = [tensor for name, tensor in arguments.items() if name not in decoder]
+            named = token_source.decoder_tensors(batch).items()
+            arguments, batch = decoder, {name: t for name, t in named if all(t is not other for other in encoder)}
             options = [decoder.get("input_ids"), decoder.get("decoder_input_ids"), embedded]
         if (given := self.reader.given(self.batch, states.device)) is not None:
             options = [given.ids]

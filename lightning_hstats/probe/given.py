@@ -82,7 +82,7 @@ def _from_batch(probe: Any, first: FirstPass, template: Template | None, reader:
     ids_name = template.ids if template and template.ids else "ids"
     arguments = {}
     for name, value in ({ids_name: first.tokens.ids} | seen).items():
-        for source, view in _origins(value, first.batch):
+        for source, view in sorted(_origins(value, first.batch), key=lambda origin: last_name(origin[0]) != name):
             alike = [key for key in tensors if last_name(key) == last_name(source)]
             key = source if source in tensors else find_ids(tensors) if name == ids_name else next(iter(alike), None)
             if key is not None:

@@ -238,3 +238,38 @@ def test_with_forward_fn_a_call_on_embeddings_gives_what_ids_give(tmp_path):
     fit(tmp_path / "embeddings", Lit(family(), on_embeddings), [CHATS] * 4, callback)
     fit(tmp_path / "ids", Lit(family()), [CHATS] * 4, HStats(monitors()))
     assert_same_scalars(tmp_path / "embeddings", tmp_path / "ids")
+
+
+@pytest.mark.parametrize("form", ["labels", "pair", "bare"])
+def test_a_packed_row_keeps_a_last_token_that_is_also_the_pad_id(tmp_path, form):
+    ids = packed()["input_ids"]
+    batch = {
+        "labels": {"input_ids": ids, "labels": ids.clone()},
+        "pair": (ids[:, :-1], ids[:, 1:].clone()),
+        "bare": ids,
+    }
+    module = Lit(family()) if form == "labels" else Lit()
+    fit(tmp_path, module, [batch[form]], HStats(monitors(1), pad_id=END))
+    run = read_run(tmp_path)
+    assert run.jumps[0].norm.count[0] == ids.numel() - 2 * (form != "labels")
+    assert run.losses[0].counts.sum() == ids.numel() - 2
+    assert run.losses[0].mean == pytest.approx(float(module.losses[0]), rel=1e-5)
+
+
+def test_a_supervised_end_of_text_token_before_the_padding_is_kept(tmp_path):
+    fit(tmp_path, Lit(family()), [LAYOUTS["no mask"]], HStats(monitors(1), pad_id=END))
+    check(tmp_path, of_documents(*families.parts(family()), [(ids, ids[1:]) for ids in DOCUMENTS]))
+
+
+class Bytes:
+    def decode(self, ids):
+        return bytes(ids).decode(errors="replace")
+
+
+def test_characters_that_span_several_tokens_are_stored_whole(tmp_path):
+    text = "我们 für 😀."
+    batch = torch.tensor([[0x80, *text.encode(), 0xE6, 1]])
+    fit(tmp_path, Lit(GPT(words=256)), [batch], HStats(tokenizer=Bytes()))
+    stored = read_run(tmp_path).jsd[0].text
+    assert "".join(stored) == f"<128>{text}<230>"
+    assert stored[1:7] == ("", "", "我", "", "", "们")

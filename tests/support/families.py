@@ -65,3 +65,11 @@ def with_lora(model, modules=("q_proj", "down_proj")):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         return get_peft_model(model, LoraConfig(r=2, target_modules=list(modules), init_lora_weights=False))
+
+
+def with_uneven_norms(model):
+    """Or all states after a norm would be equally long, and their norm changes would be rounding."""
+    for layer in model.modules():
+        if "Norm" in type(layer).__name__ and isinstance(getattr(layer, "weight", None), torch.nn.Parameter):
+            layer.weight.data += 0.2 * torch.randn_like(layer.weight)
+    return model
