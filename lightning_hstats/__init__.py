@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from lightning_hstats.callback import HStats
     from lightning_hstats.discovery.tokens import Tokens
     from lightning_hstats.errors import HStatsWarning, SetupError
+    from lightning_hstats.inspection import inspect_model
     from lightning_hstats.monitors.base import Monitor
     from lightning_hstats.monitors.decoding_trace import DecodingTrace
     from lightning_hstats.monitors.jump_norms import JumpNorms
@@ -44,6 +45,7 @@ __all__ = [
     "Stability",
     "Tokens",
     "Trajectories",
+    "inspect_model",
     "read_run",
     "read_runs",
 ]
@@ -68,6 +70,7 @@ _HOMES = {
     "Stability": "monitors.stability",
     "Tokens": "discovery.tokens",
     "Trajectories": "monitors.trajectories",
+    "inspect_model": "inspection",
     "read_run": "records.reading",
     "read_runs": "records.reading",
 }

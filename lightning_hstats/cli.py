@@ -1,4 +1,4 @@
-"""The ``lightning-hstats`` command. Each subcommand imports what it needs, so that only ``demo`` loads torch."""
+"""The ``lightning-hstats`` command. Each subcommand imports what it needs, so that ``report`` loads no torch."""
 
 import argparse
 import shlex
@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,14 +29,25 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lightning-hstats", description="Shows what happens inside a language model while it trains."
     )
-    commands = parser.add_subparsers(required=True, metavar="{demo,report}")
+    commands = parser.add_subparsers(required=True, metavar="{demo,inspect,report}")
 
     about = "train a small GPT on Python's own documentation, with one planted fault"
     demo = commands.add_parser("demo", help=about, description=about)
-    demo.add_argument("--steps", type=_steps, default=600, metavar="N", help="default: %(default)s")
+    demo.add_argument("--steps", type=_positive, default=600, metavar="N", help="default: %(default)s")
     demo.add_argument("--logdir", default="hstats_demo", metavar="DIR", help="default: %(default)s")
     demo.add_argument("--serve", action="store_true", help="start TensorBoard afterwards")
     demo.set_defaults(run=_demo)
+
+    about = "run Hugging Face models on a text, without training, and write a report that compares them"
+    inspect = commands.add_parser("inspect", help=about, description=about)
+    inspect.add_argument("models", nargs="+", metavar="MODEL", help="a name on the hub, or a folder")
+    inspect.add_argument("--text", required=True, metavar="FILE", help="UTF-8, of up to 16 MiB")
+    inspect.add_argument(
+        "--length", type=_positive, metavar="N", help="tokens in a row; default: 1024, or the model's limit"
+    )
+    inspect.add_argument("--logdir", metavar="DIR", help="keep the runs there, for TensorBoard")
+    inspect.add_argument("-o", "--output", metavar="REPORT", help="where to write the report")
+    inspect.set_defaults(run=_inspect)
 
     about = "print a verdict per run, and write one HTML file that needs no server"
     report = commands.add_parser("report", help=about, description=about)
@@ -46,18 +58,34 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _steps(text: str) -> int:
+def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, but is {text!r}")
     return int(text)
 
 
-def _demo(arguments: argparse.Namespace) -> int:
-    logdir = str(Path(arguments.logdir).expanduser())
+def _made(logdir: str) -> str:
+    logdir = str(Path(logdir).expanduser())
     try:
         Path(logdir).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SetupError(f"Cannot make the directory {logdir} ({error.strerror}): pass another --logdir.") from error
+    return logdir
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    from lightning_hstats.dashboard.report import write_report
+    from lightning_hstats.inspection.command import inspect_models, read_text
+
+    text = read_text(arguments.text)
+    with tempfile.TemporaryDirectory() as scratch:
+        logdir = _made(arguments.logdir or scratch)
+        inspect_models(arguments.models, text, arguments.length, logdir)
+        return write_report(logdir, arguments.output, False)
+
+
+def _demo(arguments: argparse.Namespace) -> int:
+    logdir = _made(arguments.logdir)
 
     from lightning_hstats.demo.training import train
 

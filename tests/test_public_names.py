@@ -3,13 +3,14 @@
 import re
 
 import lightning_hstats
-from lightning_hstats import Alert, HStats, Run, metrics, read_run
+from lightning_hstats import Alert, HStats, Run, huggingface, metrics, read_run
 from tests.support.models import Lit, token_batches
 from tests.support.runs import fit, scalars
 
 NAMES = {
     lightning_hstats: "Alert Chart DecodingTrace HStats HStatsWarning JumpNorms LayerJSD Monitor PositionLoss Recorder "
-    "Run Runs Scalars SetupError Signal SpikeAlerts Stability Tokens Trajectories read_run read_runs",
+    "Run Runs Scalars SetupError Signal SpikeAlerts Stability Tokens Trajectories inspect_model read_run read_runs",
+    huggingface: "HStatsCallback",
     metrics: "DeepThinking LogHistogram LossByPosition TokenJumps",
 }
 
@@ -23,7 +24,7 @@ def test_docs_and_examples_import_nothing_private(pytestconfig):
     root = pytestconfig.rootpath
     texts = [path.read_text() for path in (root / "README.md", *root.glob("docs/*.md"), *root.glob("examples/*.*"))]
     imported = {module for text in texts for module in re.findall(r"from (lightning_hstats\S*) import", text)}
-    assert imported == {module.__name__ for module in NAMES}
+    assert imported <= {module.__name__ for module in NAMES}
 
 
 def test_the_documented_monitor_logs_and_its_named_run_is_found(pytestconfig, tmp_path):

@@ -3,14 +3,15 @@
 import inspect
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import lightning.pytorch as pl
 
 from lightning_hstats.callback.trainer_facts import is_ending, stop
 from lightning_hstats.recorder.engine import Engine
+from lightning_hstats.wrapping import wrapped_method
 
-_REMEMBERED = 100  # checkpoint paths
 _REPLACING = ("_save_topk_checkpoint", "_save_last_checkpoint")  # all that ModelCheckpoint overwrites or removes by
 
 
@@ -20,7 +21,7 @@ class CheckpointGuard:
     def __init__(self, trainer: pl.Trainer, engine: Engine, end_batch: Callable[[], None]) -> None:
         """``end_batch`` tells the engine of an update that is in the weights, if it has not heard of that yet."""
         self._trainer, self._engine, self._end_batch = trainer, engine, end_batch
-        self._undo: list[tuple[Any, str, _Wrapper]] = []
+        self._wrappers = ExitStack()
         self._removals: dict[str, tuple[int, Callable[[], None]]] = {}  # by path: the step, and how to remove it
         self._wrap(trainer, "save_checkpoint", self._save)
         for callback in trainer.checkpoint_callbacks:
@@ -31,20 +32,11 @@ class CheckpointGuard:
                 self._wrap(callback, "_remove_checkpoint", self._remove_later)
 
     def remove(self) -> None:
-        for owner, method, wrapper in reversed(self._undo):
-            wrapper.active = False
-            # Another HStats may have wrapped it again, or may have put this wrapper back.
-            while getattr(current := vars(owner).get(method), "active", True) is False:
-                vars(owner).pop(method)
-                if current.replaced is not None:
-                    setattr(owner, method, current.replaced)
-        self._undo = []
+        self._wrappers.close()
         self._remove_replaced(self._engine.step + 1)
 
     def _wrap(self, owner: Any, method: str, around: Callable[..., None]) -> None:
-        wrapper = _Wrapper(getattr(owner, method), vars(owner).get(method), around)
-        self._undo.append((owner, method, wrapper))
-        setattr(owner, method, wrapper)
+        self._wrappers.enter_context(wrapped_method(owner, method, around))
 
     def _before_saving(self) -> None:
         # After an exception or in a signal handler, the other ranks may be anywhere.
@@ -59,8 +51,7 @@ class CheckpointGuard:
 
     def _save(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
         self._before_saving()
-        known, path = self._engine.context.checkpoints, os.fspath(filepath)
-        known[:] = [*(entry for entry in known if entry[1] != path), (self._engine.step - 1, path)][-_REMEMBERED:]
+        self._engine.note_checkpoint(path := os.fspath(filepath))
         self._removals.pop(path, None)
         save(filepath, *args, **kwargs)
 
@@ -81,17 +72,6 @@ class CheckpointGuard:
             if step < before:
                 del self._removals[path]
                 remove()
-
-
-class _Wrapper:
-    def __init__(self, original: Callable[..., None], replaced: Any, around: Callable[..., None]) -> None:
-        self.original, self.replaced, self.around, self.active = original, replaced, around, True
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        return self.around(self.original, *args, **kwargs) if self.active else self.original(*args, **kwargs)
-
-    def __reduce__(self) -> Any:
-        return self.original.__reduce__()
 
 
 def _in_signal_handler() -> bool:

@@ -72,6 +72,9 @@ class OpenPass:
         keeps = self.scores is not None and self.scores.may_need_states
         rows, time = self.tokens.ids.shape
         for block, states in found:
+            # Pooled states belong to no one token, and indexing them by token would go out of bounds.
+            if self.shape.fitted(states.shape, rows, time, self.parts.sharding) != self.shape:
+                continue
             into.order.append(block)
             if self.measure is None and not keeps:
                 continue

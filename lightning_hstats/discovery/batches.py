@@ -179,6 +179,7 @@ class BatchReader:
                 supervised[:, 0] = found.first_labelled
             kept = kept | torch.where(found.trusted, supervised, beside_text & self._separates(ids))
         if decoder:  # its start token is often the pad id
+            kept = tokens.up_to_last(kept)
             kept[:, 0] = True
         return token_mask & kept, f"a row's leading and trailing runs of id {self.pad_id}"
 

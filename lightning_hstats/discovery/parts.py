@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import nn
@@ -138,17 +139,24 @@ def _embedding_and_head(
 ) -> tuple[str | None, str | None]:
     """The nearest embedding and linear layer of about the same vocabulary; without a head, the largest embedding."""
     tables = {path: rows for path, module in outside.items() if (rows := embedding_rows(module))}
-    near = next((found for scope in above if (found := [path for path in tables if within(path, scope)])), [])
     linear = [path for path, module in outside.items() if hasattr(module, "out_features")]
     linear = [path for path in linear if not any(parent in linear or parent in tables for parent in ancestors(path))]
-    for scope in above:
+    nearest_first = [found for scope in above if (found := [path for path in tables if within(path, scope)])]
+    for near, scope in product(nearest_first, above):
         pairs = []
-        for order, path in enumerate([head] if head else linear):
-            for table in near:
-                width = output_width(outside.get(path, nn.Identity())) or 0
-                if within(path, scope) and is_same_vocabulary(width, tables[table]):
-                    square = getattr(outside[path], "in_features", None) == width
-                    pairs.append((square, abs(width - tables[table]), -order, near.index(table), table, path))
+        for (order, path), table in product(enumerate([head] if head else linear), near):
+            width = output_width(outside.get(path, nn.Identity())) or 0
+            if within(path, scope) and is_same_vocabulary(width, tables[table]):
+                square = getattr(outside[path], "in_features", None) == width
+                pairs.append((square, abs(width - tables[table]), -order, near.index(table), table, path))
         if pairs:
             return min(pairs)[-2:]
-    return max(near, key=tables.__getitem__, default=None), head
+    embedding = max(next(iter(nearest_first), []), key=tables.__getitem__, default=None)
+    return embedding, head or _named_head(outside, above)
+
+
+def _named_head(outside: dict[str, nn.Module], above: list[str]) -> str | None:
+    """Hugging Face models name their head, whose vocabulary may differ much from the embedding's."""
+    getters = (getattr(outside.get(path), "get_output_embeddings", None) for path in above)
+    named = [getter() for getter in getters if callable(getter)]
+    return next((path for path, module in outside.items() if any(module is each for each in named)), None)

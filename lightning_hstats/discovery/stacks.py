@@ -102,6 +102,8 @@ def choose_blocks(
             f"Pass the one to watch, as in `model={best[0]!r}`."
         )
     largest = max(by_model[best[0]], key=weight)
+    if closing := _closing_norms(modules, largest):
+        return closing
     kinds = {type(unwrapped(modules[path])) for path in largest} - {nn.Sequential}
     # A looped model keeps blocks of the same kind in several places: before, in and after its loop.
     others = [owner for owner in by_model if owner != best[0] and within(owner, best[0])]
@@ -111,6 +113,17 @@ def choose_blocks(
         if alike and not any(within(path, fence) for fence in blocks + others):
             blocks.append(path)
     return blocks
+
+
+def _closing_norms(modules: dict[str, nn.Module], stack: list[str]) -> list[str]:
+    """Where sublayers stand in parallel lists and each block ends with a norm, as in XLM, return those norms."""
+    holder, parent, *_ = [*ancestors(stack[0]), "", ""]
+    siblings = {f"{parent}.{name}".lstrip("."): child for name, child in children(modules[parent]).items()}
+    lists = [path for path, child in siblings.items() if isinstance(child, nn.ModuleList) and len(child) == len(stack)]
+    if holder not in lists or len(lists) < 4 or not all(map(is_norm, children(siblings[lists[-1]]).values())):
+        return []
+    has_final_norm = any(is_norm(siblings[path]) for path in list(siblings)[list(siblings).index(lists[0]) :])
+    return [] if has_final_norm else [f"{lists[-1]}.{name}" for name in children(siblings[lists[-1]])]
 
 
 def _feeds_the_head(modules: dict[str, nn.Module], owners: list[str]) -> str | None:

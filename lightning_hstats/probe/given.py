@@ -1,6 +1,7 @@
 """A probe that the user passes: checked before any pass, and cut as the training step cuts its batch."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -47,7 +48,11 @@ def from_user(
     """Return the probe for a batch, or for one or more texts. Raises `SetupError` if the model could not take it."""
     texts = [probe] if isinstance(probe, str) else probe
     device = first.tokens.ids.device
-    if isinstance(texts, list | tuple) and texts and all(isinstance(text, str) for text in texts):
+    if isinstance(probe, Tokens):
+        _check_like("ids", probe.ids, first.tokens.ids, first)
+        mask = None if probe.mask is None else probe.mask.to(device, torch.bool)
+        batch = replace(ProbeBatch.of_ids(probe.ids.to(device), mask), source="the given tokens")
+    elif isinstance(texts, list | tuple) and texts and all(isinstance(text, str) for text in texts):
         batch = _from_texts(texts, vocabulary, device)
     else:
         batch = _from_batch(with_tensors(probe, lambda _, tensor: tensor.to(device)), first, template, reader)
@@ -73,7 +78,7 @@ def _from_texts(texts: Any, vocabulary: Vocabulary, device: torch.device) -> Pro
         raise SetupError("`probe` must be one batch of ids, since text needs a tokenizer. Pass `tokenizer=`.")
     rows = [torch.tensor(vocabulary.encode(text, special_tokens=True), dtype=torch.int64) for text in texts]
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1).to(device)
-    return ProbeBatch(ProbeBatch.of_ids(ids.clamp_min(0), ids >= 0).tokens, {}, "the given text")
+    return replace(ProbeBatch.of_ids(ids.clamp_min(0), ids >= 0), source="the given text")
 
 
 def _from_batch(probe: Any, first: FirstPass, template: Template | None, reader: BatchReader) -> ProbeBatch:

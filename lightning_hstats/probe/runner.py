@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_hstats.discovery.description import FirstPass
 from lightning_hstats.discovery.logits import batch_first, logits_in
 from lightning_hstats.discovery.module_kinds import is_scripted
-from lightning_hstats.discovery.nested import describe, tensors_in
+from lightning_hstats.discovery.nested import tensors_in
 from lightning_hstats.discovery.options import Options
 from lightning_hstats.discovery.parts import Parts
 from lightning_hstats.discovery.sharding import TensorParallelLayout, is_distributed
@@ -77,6 +77,9 @@ class Runner:
         sharding.reshard()
         autocast, root = self.pass_options.autocast, self.parts.root
         with exact_and_eager(self.device, autocast), isolated([root], sharding, self.device, *inputs):
+            for attributes in map(vars, root.modules()):
+                if "_original_forward" in attributes:  # Accelerate has put autocast around the forward itself
+                    attributes["forward"] = attributes["_original_forward"]
             try:
                 yield
                 failed = False
@@ -182,7 +185,7 @@ class Runner:
         def keep(found: list[tuple[int, Tensor]]) -> None:
             for block, states in found:
                 if (shape := self.first.shape.fitted(states.shape, rows, time, parts.sharding)) is None:
-                    raise ValueError(f"`{parts.blocks[block]}` gave {describe(states)} for {rows} × {time} tokens")
+                    continue  # pooled states belong to no one token
                 layouts.append(self._layout(states, time))
                 values.append(shape.by_token(states, rows, time, parts.sharding)[batch.tokens.token_mask])
                 order.append(block)

@@ -32,6 +32,7 @@ from lightning_hstats.recorder.step_totals import StepTotals
 from lightning_hstats.records.base import End, Record, Scalars
 
 _COST_EVERY = 50  # steps
+_CHECKPOINTS = 100  # whose paths are remembered
 
 
 class Engine:
@@ -107,7 +108,9 @@ class Engine:
             self._totals.add_update(optimizer, scaler)
             self.monitors.each(lambda m: m.before_update(optimizer, scaler), self.monitors.defining("before_update"))
 
-    def end_batch(self, loss: Tensor | float | None = None, *, accumulating: bool = False) -> None:
+    def end_batch(
+        self, loss: Tensor | float | None = None, *, accumulating: bool = False, weighted: bool = False
+    ) -> None:
         with self._meter.running():
             self._capture.end()
             if loss is not None and self._evaluation is None:
@@ -124,8 +127,10 @@ class Engine:
             self._startup.count_idle_batch()
         if self._loss_check.pending:
             with self._meter.running(waits=True):
-                comparable = loss is not None and self._totals.losses and self.context.description.no_losses is None
-                self._loss_check.compare(self.step, self._totals.losses[-1] if comparable else None)
+                comparable = self._totals.losses and not weighted and self.context.description.no_losses is None
+                self._loss_check.compare(
+                    self.step, self._totals.losses[-1] if comparable and loss is not None else None
+                )
         if self._is_observing:
             self._schedule.note_batch()
         if not accumulating:
@@ -272,6 +277,11 @@ class Engine:
             self._saved["windows"] = state.stored_windows(self.monitors)
             for window in windows if self.context.ranks.rank else ():
                 window.reset()
+
+    def note_checkpoint(self, path: str) -> None:
+        """Remember that the present weights are saved at ``path``, for alerts to point to."""
+        known = self.context.checkpoints
+        known[:] = [*(entry for entry in known if entry[1] != path), (self.step - 1, path)][-_CHECKPOINTS:]
 
     def saved(self) -> dict[str, Any]:
         """Return the state, without waiting for another rank: with several, the windows as they were last merged."""

@@ -36,6 +36,7 @@ class Recorder:
         name: as for `HStats`.
         loggers: Lightning or Fabric loggers that get the scalars too.
         state: an earlier `state_dict`, to resume from.
+        step: how many updates the weights hold, for a resume without `state`.
         options: `probe`, `tokenizer` and the overrides, as for `HStats`.
     """
 
@@ -48,9 +49,10 @@ class Recorder:
         name: str | None = None,
         loggers: Sequence[Any] = (),
         state: dict[str, Any] | None = None,
+        step: int | None = None,
         **options: Any,
     ) -> None:
-        host = Host(log_dir=log_dir, name=checked_name(name), loggers=loggers, saved=readable(state))
+        host = Host(log_dir=log_dir, name=checked_name(name), loggers=loggers, saved=readable(state), step=step)
         self._engine = Engine(module, checked_monitors(monitors), Options(**options), host)
         self._owed: list[Callable[[], None]] = []  # the end of an evaluation, which waits for the other ranks
 
@@ -73,19 +75,41 @@ class Recorder:
         return self._engine.should_stop
 
     def start_batch(
-        self, batch: Any, *, epoch: int | None = None, batch_idx: int | None = None, loader: int = 0
+        self,
+        batch: Any,
+        *,
+        epoch: int | None = None,
+        batch_idx: int | None = None,
+        loader: int = 0,
+        last_step: bool = False,
     ) -> None:
-        """Before the forward passes on a batch. Inside `evaluation`, ``loader`` is the index of its dataloader."""
+        """Call it before the forward passes on a batch.
+
+        Args:
+            batch: The batch, on any device.
+            epoch: For alerts to quote.
+            batch_idx: For alerts to quote.
+            loader: Inside `evaluation`, the index of the batch's dataloader.
+            last_step: Whether the run ends with this step. A short run's step jumps are then those of this update.
+        """
         self._catch_up()
-        self._engine.start_batch(batch, epoch, batch_idx, loader)
+        self._engine.start_batch(batch, epoch, batch_idx, loader, ends_run=last_step)
 
     def before_update(self, optimizer: Optimizer, scaler: Any = None) -> None:
-        """After a step's last backward pass and before clipping: for each optimizer, with its `GradScaler` if any."""
+        """Call it for each optimizer after a step's last backward pass and before clipping, with any `GradScaler`."""
         self._engine.before_update(optimizer, scaler)
 
-    def end_batch(self, loss: Tensor | float | None = None, *, accumulating: bool = False) -> None:
-        """After the batch, and its update unless ``accumulating``. ``loss`` is neither scaled nor divided."""
-        self._engine.end_batch(loss, accumulating=accumulating)
+    def end_batch(
+        self, loss: Tensor | float | None = None, *, accumulating: bool = False, weighted: bool = False
+    ) -> None:
+        """Call it after the batch, and after its update if it has one.
+
+        Args:
+            loss: The batch's loss, neither scaled nor divided by the number of accumulated batches.
+            accumulating: Whether the step goes on with another batch.
+            weighted: Whether the loss is weighted by the batch's share of the tokens, and so is not its own mean.
+        """
+        self._engine.end_batch(loss, accumulating=accumulating, weighted=weighted)
 
     @contextmanager
     def evaluation(self, split: str = "val", loaders: int = 1) -> Iterator[None]:
@@ -103,10 +127,12 @@ class Recorder:
             if self._engine.context.ranks.size == 1:
                 self._catch_up()
 
-    def state_dict(self) -> dict[str, Any]:
-        """What a resume needs. All ranks must call it, between batches."""
+    def state_dict(self, *, checkpoint: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+        """Return what a resume needs. All ranks must call it, between batches. Alerts can point to ``checkpoint``."""
         self._catch_up()
         self._engine.before_checkpoint()
+        if checkpoint is not None:
+            self._engine.note_checkpoint(os.fspath(checkpoint))
         return self._engine.saved()
 
     def close(self) -> None:

@@ -39,6 +39,7 @@ class Host:
     step: int | None = None  # how many updates the weights hold; by default, as `saved` says
     device: torch.device | None = None
     optimizers: Sequence[Optimizer] = ()
+    alone: bool = False  # other ranks take no part
     rehearsal: bool = False  # everything is due on every step
 
     @property
@@ -52,7 +53,7 @@ def make_context(module: nn.Module, monitors: Sequence[Monitor], options: Option
     optimised = {id(p) for optimizer in host.optimizers for group in optimizer.param_groups for p in group["params"]}
     parts = find_parts(root, options, optimised)
     device = host.device or parts.compute_device()
-    ranks = Ranks(collective_device(device))
+    ranks = Ranks(collective_device(device), alone=host.alone)
     identity = (host.saved.get("run_id", uuid.uuid4().hex[:12]), uuid.uuid4().hex[:8], os.fspath(host.log_dir))
     run_id, branch, directory = ranks.elect(identity) or identity
     usual = tuple((block, call) for block, call in host.saved.get("layers") or ())

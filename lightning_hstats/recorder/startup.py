@@ -92,7 +92,8 @@ class Startup:
             warn(
                 f"In {self._idle_batches} batches, rank {rank} did not run `{block}` or any other watched block"
                 f"{' with gradients' * (self.split == 'train')}, so there is nothing to monitor until it does. If "
-                "another model is the one in training, pass its path as `model=` or `blocks=`."
+                "another model is trained, pass its path as `model=` or `blocks=`. Call blocks as `block(x)`, "
+                "since `block.forward(x)` passes hooks by."
             )
 
     def _describe(self, first: FirstPass, stored_probe: dict[str, Any] | None, taking_part: list[Monitor]) -> None:
@@ -113,6 +114,8 @@ class Startup:
                 f"the targets are not known, so there is no loss curve: {doubt}. "
                 "Pass `batch_fn`, returning `Tokens(ids, mask, targets=...)`."
             )
+        elif context.inspecting and notes.from_own_ids and capture.reader.masked:
+            no_losses = "the model is not causal, and the data have no masked labels, so there is no loss curve."
         elif first.logit_source is None:
             no_losses = "the model gave no logits and no language head was found. If it has one, pass `head=`."
         elif first.logit_source == "readout" and rehearsed is None and problem is None:

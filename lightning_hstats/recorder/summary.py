@@ -24,6 +24,8 @@ def summary(context: Context, capture: Capture, split: str, monitors: list[str],
     lines = [f"found {', '.join(found)}", "; ".join(read), f"logging {', '.join(monitors)} to {context.directory}"]
     if parts.unwatched:
         lines.append(f"not watched: {', '.join(parts.unwatched)}")
+    if missing := [path for block, path in enumerate(parts.blocks) if block not in first.order]:
+        lines.append(f"no state for each token in the first pass, as if skipped or pooled: {', '.join(missing[:8])}")
     if first.stream.kind in _STREAMS:
         lines.append(_STREAMS[first.stream.kind])
     if first.shape.offset:

@@ -75,12 +75,16 @@ def outcome(directory, kind, name):
     from tests.support import every_family
 
     batch = every_family.batch(kind)
+    for fill in (False, True):
+        try:
+            every_family.tiny(kind, name, fill)(**batch).loss.backward()
+            break
+        except Exception as error:
+            why = repr(error)[:150]
+    else:
+        return "not built", why
     try:
-        every_family.tiny(kind, name)(**batch).loss.backward()
-    except Exception as error:
-        return "not built", repr(error)[:150]
-    try:
-        compare(directory, lambda: every_family.tiny(kind, name), batch)
+        compare(directory, lambda: every_family.tiny(kind, name, fill), batch)
     except SetupError as error:
         return "refused", str(error)
     except Exception as error:

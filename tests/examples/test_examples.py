@@ -129,3 +129,12 @@ def test_two_nodes_under_torchrun_agree_with_one_process(pytestconfig, monkeypat
             node.terminate()
     assert [node.returncode for node in nodes] == [0, 0]
     assert f"2 ranks under {strategy} agree with one process" in printed[0]
+
+
+def test_the_hugging_face_trainer(run_example):
+    run = run_example("huggingface_trainer.py")
+    assert [(curve.split, curve.counts.sum()) for curve in run.losses] == [("val", 96 * 127), ("train", 2 * 8 * 127)]
+
+
+def test_kurtosis_per_block(run_example):
+    assert run_example("kurtosis_per_block.py").signals[0].per_layer["kurtosis"].shape == (2, 4)

@@ -33,8 +33,9 @@ def _failing(directory, layout, method, which, event, rank=1):
     listed, saving = monitors(settings.pop("every")), settings.pop("save", 100)
     module = sharding.Sharded(layout)
     for monitor in [listed[index] for index in which]:
+        own = getattr(monitor, method)
 
-        def fail(*args, own=getattr(monitor, method)):
+        def fail(*args, own=own):
             if dist.get_rank() == rank and (len(module.losses) > 2 or method in AT_THE_START):
                 raise RuntimeError("planted")
             return own(*args)

@@ -7,7 +7,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from tests.support.families import with_uneven_norms
 
-VOCABULARY, BLOCKS, MOST_PARAMETERS = 100, 3, 3_000_000
+VOCABULARY, BLOCKS, MOST_PARAMETERS = 100, 3, 20_000_000
 CLASSES = {("causal", name): kind for name, kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()}
 CLASSES |= {("masked", name): kind for name, kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES.items()}
 
@@ -28,16 +28,17 @@ _SIZES = {
     1: "n_group topk_group first_k_dense_replace",
     0: "num_kv_shared_layers",
 }
-_SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
+_OF_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 1}
+_SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()} | {"n_shared_experts": 1}
 
 
-def _shrunk(config):
-    """The arguments of a smaller configuration without dropout."""
+def _shrunk(config, fill):
+    """The arguments of a smaller configuration without dropout. With `fill`, sizes that are None are set too."""
     settings, depth = {}, getattr(config, "num_hidden_layers", None)
     for name, value in vars(config).items():
         if isinstance(value, PretrainedConfig):
-            settings[name] = value.to_dict() | _shrunk(value)
-        elif name in _SIZE_OF and (type(value) is int or (value is None and "expert" in name)):
+            settings[name] = value.to_dict() | _shrunk(value, fill)
+        elif name in _SIZE_OF and (type(value) is int or (value is None and fill)):
             settings[name] = _SIZE_OF[name]
         elif "drop" in name and type(value) is float:
             settings[name] = 0.0
@@ -45,12 +46,16 @@ def _shrunk(config):
             settings[name] = 0 if name.startswith("pad") else 1
         elif isinstance(value, list | tuple) and len(value) == depth:
             settings[name] = [*value[: BLOCKS - 1], value[-1]]
-    return settings | {"is_decoder": True} if "is_decoder" in vars(config) and config.is_decoder else settings
+        elif name == "use_cache":
+            settings[name] = False
+    if "qk_rope_head_dim" in settings and fill:
+        settings["head_dim"] = 8
+    return settings | {name: size for name, size in _OF_MAMBA.items() if name in vars(config) and fill}
 
 
-def tiny(kind, name):
+def tiny(kind, name, fill):
     """Raises where the family cannot be made small in this way."""
-    settings = _shrunk(AutoConfig.for_model(name))
+    settings = _shrunk(AutoConfig.for_model(name), fill)
     config, model_class = AutoConfig.for_model(name, **settings), getattr(transformers, CLASSES[kind, name])
     if kind == "causal" and hasattr(config, "is_decoder"):
         config.is_decoder = True

@@ -1,0 +1,135 @@
+"""`inspect_model`: one evaluation run that feeds all monitors."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from inspect import Parameter, signature
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_hstats.discovery.nested import describe, last_name, tensors_in, with_tensors
+from lightning_hstats.discovery.options import Options
+from lightning_hstats.discovery.parts import Parts, find_parts
+from lightning_hstats.discovery.tokens import Tokens, find_ids
+from lightning_hstats.discovery.tree import past_data_parallel, unwrapped
+from lightning_hstats.discovery.vocabulary import Vocabulary, tokenizer_of
+from lightning_hstats.errors import SetupError
+from lightning_hstats.inspection import texts
+from lightning_hstats.monitors.base import Monitor
+from lightning_hstats.monitors.jump_norms import JumpNorms
+from lightning_hstats.monitors.layer_jsd import LayerJSD
+from lightning_hstats.monitors.position_loss import PositionLoss
+from lightning_hstats.monitors.trajectories import Trajectories
+from lightning_hstats.probe.given import check_ids
+from lightning_hstats.probe.isolation import isolated
+from lightning_hstats.recorder.engine import Engine
+from lightning_hstats.recorder.monitor_list import checked_monitors
+from lightning_hstats.recorder.setup import Host
+from lightning_hstats.records.reading import Run, read_run
+
+
+def inspect_model(
+    model: nn.Module,
+    data: Any,
+    *,
+    tokenizer: Any = None,
+    monitors: Sequence[Monitor] | None = None,
+    log_dir: str | os.PathLike[str] | None = None,
+    length: int | None = None,
+    **options: Any,
+) -> Run:
+    """Run a model on some data, without training or changing it, and return what the monitors saw.
+
+    Args:
+        model: Any model that `HStats` serves. It runs where it is, in eval mode.
+        data: One or more texts; or batches, each a dict of the model's arguments, a pair of ids and targets, or a
+            tensor of ids; or one such tensor or dict.
+        tokenizer: Anything with ``encode(text)`` and ``decode(ids)``. Texts need it.
+        monitors: By default `JumpNorms`, `PositionLoss`, `LayerJSD` and `Trajectories`.
+        log_dir: Where to keep the run for TensorBoard. By default it is not kept.
+        length: Texts are cut into rows of at most so many tokens. By default 1,024, or the model's limit if lower.
+        options: `probe` and the overrides, as for `HStats`.
+
+    Returns:
+        A run at step 0, whose loss curve has the split "val".
+
+    Example:
+        >>> import torch
+        >>> layers = [nn.TransformerEncoderLayer(8, 2, 8, batch_first=True) for _ in range(3)]
+        >>> model = nn.Sequential(nn.Embedding(20, 8), *layers, nn.Linear(8, 20))
+        >>> run = inspect_model(model, torch.arange(20).view(2, 10), monitors=[JumpNorms()])
+        >>> run.jumps[0].distance["token"].count.tolist()
+        [18, 18, 18]
+    """
+    root, listed = past_data_parallel(model), checked_monitors(monitors)
+    settings = Options(tokenizer=tokenizer_of(tokenizer, unwrapped(root)), **options)
+    parts = find_parts(root, settings)
+    batches = [data] if isinstance(data, Tensor | Mapping | str) else data
+    if not isinstance(batches, Iterable):
+        raise SetupError(f"`data` must be texts or batches, but is {data!r:.60}.")
+    if (given := texts.as_texts(batches)) is not None:
+        rows = texts.rows_of(given, Vocabulary(settings.tokenizer, None), texts.row_length(parts, length))
+        batches = [texts.batch_of(row, parts) for row in rows]
+        settings = replace(settings, probe=texts.probe_of(rows, parts) if settings.probe is None else settings.probe)
+    with ExitStack() as stack:
+        directory = stack.enter_context(tempfile.TemporaryDirectory()) if log_dir is None else log_dir
+        host = Host(log_dir=directory, stage="validate", inspects=True, strict=listed is not None, alone=True)
+        engine = Engine(root, listed or [JumpNorms(), PositionLoss(), LayerJSD(), Trajectories()], settings, host)
+        try:
+            _evaluate(engine, batches, settings)
+        except BaseException as error:
+            engine.close(error)
+            raise
+        engine.close()
+        return read_run(directory, run_id=engine.context.origin.run_id)
+
+
+def _evaluate(engine: Engine, batches: Iterable[Any], settings: Options) -> None:
+    parts, index = engine.context.model, -1
+    device = parts.compute_device()
+    engine.start_evaluation("val", 1)
+    for index, given in enumerate(batches):
+        is_one_row = isinstance(given, Tensor) and given.ndim == 1
+        batch = with_tensors(given[None] if is_one_row else given, lambda _, tensor: tensor.to(device))
+        tokens = settings.batch_fn(batch) if settings.batch_fn else None
+        if tokens is None:
+            if (name := find_ids(tensors := tensors_in(batch))) is None:
+                raise SetupError(
+                    f"`data` must hold integer ids shaped [batch, time], but a batch is {describe(batch)}."
+                )
+            tokens = Tokens(
+                tensors[name], next((t for n, t in tensors.items() if last_name(n) == "attention_mask"), None)
+            )
+        check_ids("`data`", tokens.ids, parts, accepted_length=texts.SHORTEST_POSITION_TABLE)
+        engine.start_batch(batch, None, index)
+        with isolated([parts.root], parts.sharding, device):
+            if settings.forward_fn is not None:
+                settings.forward_fn(unwrapped(parts.root), tokens)
+            else:
+                _call(parts, batch, tokens.ids)
+        engine.end_batch()
+    if index < 0:
+        raise SetupError("`data` is empty: it holds no text and no batch.")
+    engine.end_evaluation(0)
+
+
+def _call(parts: Parts, batch: Any, ids: Tensor) -> None:
+    """Call the outermost module that has a forward: with a dict's entries that it takes, or else with the ids."""
+    callers = [parts.modules[path] for path in parts.callers]
+    # A LightningModule's own `forward` only raises.
+    callers = [
+        each for each in callers if not type(unwrapped(each)).forward.__qualname__.startswith("LightningModule.")
+    ]
+    if not callers:
+        raise SetupError("No module above the blocks has a `forward`. Pass `forward_fn=lambda module, tokens: ...`.")
+    module = callers[0]
+    parameters = signature(type(unwrapped(module)).forward).parameters
+    takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in parameters.values())
+    named = {k: v for k, v in batch.items() if takes_any or k in parameters} if isinstance(batch, Mapping) else {}
+    if any(value is ids for value in named.values()):
+        module(**named)
+    else:
+        module(ids, **named)

@@ -1,0 +1,70 @@
+"""Turning texts into batches that a model takes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_hstats.discovery.calls import Forward
+from lightning_hstats.discovery.parts import Parts
+from lightning_hstats.discovery.tokens import Tokens
+from lightning_hstats.discovery.tree import unwrapped
+from lightning_hstats.discovery.vocabulary import Vocabulary
+from lightning_hstats.errors import SetupError, whole_number
+from lightning_hstats.probe.batch import TOKENS
+
+SHORTEST_POSITION_TABLE = 16  # an embedding with fewer rows is of token types
+_USUAL_LENGTH = 1024
+
+
+def as_texts(data: Iterable[Any]) -> list[str] | None:
+    """Return ``data`` as a list if it holds texts. A one-off iterator is not looked into, and so must hold batches."""
+    if iter(data) is data:
+        return None
+    return list(data) if hasattr(data, "__getitem__") and isinstance(next(iter(data), None), str) else None
+
+
+def row_length(parts: Parts, wanted: int | None) -> int:
+    """Return the length of a row: the ``wanted`` one if the model takes it, or else a usual one."""
+    configs = (getattr(unwrapped(parts.modules[path]), "config", None) for path in parts.callers)
+    limits = [getattr(config, "max_position_embeddings", None) for config in configs]
+    if (table := parts.longest_row(SHORTEST_POSITION_TABLE)) is not None:
+        limits.append(table - 2 if table & (table - 1) and not (table - 2) & (table - 3) else table)  # as in RoBERTa
+    limit = min((each for each in limits if isinstance(each, int) and each > 0), default=None)
+    if wanted is None:
+        return min(_USUAL_LENGTH, limit or _USUAL_LENGTH)
+    return whole_number("length", wanted, least=2, most=limit)
+
+
+def rows_of(texts: list[str], vocabulary: Vocabulary, length: int) -> list[Tensor]:
+    """Return each text as one or more ``[time]`` rows of ids."""
+    encoded = (torch.tensor(vocabulary.encode(text, special_tokens=True), dtype=torch.int64) for text in texts)
+    if not (rows := [row for ids in encoded for row in ids.split(length) if len(row) > 1]):
+        raise SetupError("The text is too short: no part of it has two tokens.")
+    return rows
+
+
+def batch_of(row: Tensor, parts: Parts) -> dict[str, Tensor]:
+    """Return a batch of one row. Its mask says that no token is padding, not even the end-of-text token."""
+    batch = {"input_ids": row[None], "attention_mask": torch.ones_like(row)[None]}
+    return batch | {"labels": row[None].clone()} if _is_encoder_decoder(parts) else batch
+
+
+def probe_of(rows: list[Tensor], parts: Parts) -> Tokens | None:
+    """Return the first `TOKENS` tokens: of several rows if the model takes a mask, and else of the first."""
+    if _is_encoder_decoder(parts):
+        return None
+    takes_mask = any("attention_mask" in Forward(parts.modules[path]).names for path in parts.callers)
+    chosen, room = [], TOKENS
+    for row in rows if takes_mask else rows[:1]:
+        if room > 1:
+            chosen.append(row[:room])
+            room -= len(row)
+    ids = torch.nn.utils.rnn.pad_sequence(chosen, batch_first=True, padding_value=-1)
+    return Tokens(ids.clamp_min(0), ids >= 0)
+
+
+def _is_encoder_decoder(parts: Parts) -> bool:
+    configs = (getattr(unwrapped(parts.modules[path]), "config", None) for path in parts.callers)
+    return any(getattr(config, "is_encoder_decoder", False) for config in configs)
