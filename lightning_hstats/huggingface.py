@@ -98,8 +98,10 @@ class _TrainerRun:
             "training_step": self._train_on,
             "prediction_step": self._predict,
             "evaluation_loop": self._evaluate,
+            "_save_checkpoint": self._save,
+            "_run_epoch": self._run_epoch,
         }
-        for method, around in (wrappers | {"_save_checkpoint": self._save, "_run_epoch": self._run_epoch}).items():
+        for method, around in wrappers.items():
             if hasattr(trainer, method):
                 self.resources.enter_context(wrapped_method(trainer, method, around))
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,6 +32,7 @@ class Parts:
     callers: tuple[str, ...]  # the modules above all blocks that have a forward of their own, outermost first
     embedding: str | None
     head: str | None
+    has_logits: bool  # false for an encoder, since the logits that its model returns are the decoder's
     norms: tuple[str, ...]  # those outside the blocks; the first pass shows which is the final norm
     likely_final_norm: str | None  # for a model that uses the norm's weights without calling it
     unwatched: tuple[str, ...]  # other stacks of blocks, such as an encoder or a vision tower
@@ -50,7 +52,7 @@ class Parts:
         size, ranks = self.vocab_size or 0, self.sharding.tensor_ranks
         # Without a head, a model whose states are as wide as its vocabulary could be returning either.
         width = getattr(unwrapped(self.modules[self.embedding]), "embedding_dim", 0) if self.embedding else 0
-        return (size, -(-size // ranks), size // ranks) if self.head or size != width else ()
+        return (size, -(-size // ranks), size // ranks) if self.has_logits and (self.head or size != width) else ()
 
     def compute_device(self) -> torch.device:
         """Return the device on which the blocks run. Under FSDP's CPU offload, their parameters lie elsewhere."""
@@ -103,8 +105,9 @@ def find_parts(root: nn.Module, options: Options, optimised: Collection[int] = (
     }
     fences = [*blocks, *(path for path, stack in rivals.items() if len(stack) > 1)]
     outside = {path: unwrapped(m) for path, m in modules.items() if not any(within(path, fence) for fence in fences)}
-    head = given(options.head, "head") if options.head is not None else None
+    head = given(options.head, "head") if options.head is not None else _named_head(outside, above)
     embedding, head = _embedding_and_head(outside, above, head)
+    has_logits = options.head is not None or not _is_encoder(modules, above, blocks[0])
     norms = [path for path, module in outside.items() if is_norm(module) and not is_scripted(module)]
     if options.final_norm is not None:
         norms = [given(options.final_norm, "final_norm")]
@@ -117,7 +120,8 @@ def find_parts(root: nn.Module, options: Options, optimised: Collection[int] = (
         blocks=tuple(blocks),
         callers=tuple(path for path in reversed(above) if has_forward(unwrapped(modules[path]))),
         embedding=embedding,
-        head=head,
+        head=head if has_logits else None,
+        has_logits=has_logits,
         likely_final_norm=next(iter(later or reversed(norms)), None),
         norms=tuple(norms),
         unwatched=tuple(path for path, stack in rivals.items() if len(stack) > 1),
@@ -152,7 +156,16 @@ def _embedding_and_head(
         if pairs:
             return min(pairs)[-2:]
     embedding = max(next(iter(nearest_first), []), key=tables.__getitem__, default=None)
-    return embedding, head or _named_head(outside, above)
+    return embedding, head
+
+
+def _is_encoder(modules: dict[str, nn.Module], above: list[str], block: str) -> bool:
+    models: list[Any] = [unwrapped(modules[path]) for path in above]
+    pairs = (model for model in models if getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+    encoders = (
+        model.get_encoder() for model in pairs if hasattr(model, "get_decoder") and model.get_encoder() is not model
+    )
+    return any(module is modules[block] for encoder in encoders for module in encoder.modules())
 
 
 def _named_head(outside: dict[str, nn.Module], above: list[str]) -> str | None:

@@ -88,11 +88,12 @@ def with_virtual_tokens(
     """
     if ids is None or taken is None or taken.ndim != 3 or len(taken) != len(ids) or taken.shape[1] <= ids.shape[1]:
         return None
-    if (
-        embedded is not None and embedded.shape == taken.shape[:2]
-    ):  # ids were added: only padding at the end is no token
-        return StateShape(offset=0) if bool((embedded[:, : ids.shape[1]] == ids.to(embedded)).all()) else None
+    extra = taken.shape[1] - ids.shape[1]
+    if embedded is not None and embedded.shape == taken.shape[:2]:  # ids were added; a single start token is a real one
+        offsets = (offset for offset in (0, extra) if offset != 1)
+        found = (offset for offset in offsets if embedded.narrow(1, offset, ids.shape[1]).equal(ids.to(embedded)))
+        return next((StateShape(offset=offset) for offset in found), None)
     if embeddings is None or embeddings.shape != (*ids.shape, taken.shape[2]):
-        return StateShape(offset=taken.shape[1] - ids.shape[1])  # as in all kinds of prompt tuning
+        return StateShape(offset=extra)  # as in all kinds of prompt tuning
     offset = find_offset(embeddings, taken)
     return None if offset is None else StateShape(offset=offset)

@@ -28,7 +28,7 @@ class Readout:
     """
 
     runner: Runner
-    sample: ProbeBatch  # a batch that the model has accepted
+    batch: ProbeBatch  # the probe's, which the model has accepted
     order: tuple[int, ...]  # the blocks that ran on it
     layout: TensorParallelLayout
     vocab_size: int
@@ -70,26 +70,29 @@ class Readout:
             if not results:
                 results.append(work())
 
-        self.runner.run(self._smallest(1), [(self.runner.parts.blocks[self.order[-1]], hook)], logits=False)
+        self.runner.run(self._smallest(), [(self.runner.parts.blocks[self.order[-1]], hook)], logits=False)
         return results[0]
 
-    def _smallest(self, rows: int) -> ProbeBatch:
+    def _smallest(self) -> ProbeBatch:
         if not self.runner.pass_options.reshape:
-            return self.sample
-        return ProbeBatch.of_ids(self.sample.tokens.ids[-1:, -1:].expand(rows, self.layout.chunks).contiguous())
+            return self.batch
+        return ProbeBatch.of_ids(self.batch.tokens.ids[-1:, -1:].expand(1, self.layout.chunks).contiguous())
 
     def _through_model(self, states: Tensor) -> Tensor:
-        runner, shaped = self.runner, self.layout.distribute(states.clone())
-        first, batch = runner.first, self._smallest(1 if self.method == "one token" else len(shaped))
+        runner, first = self.runner, self.runner.first
+        if self.method == "same shape" and len(states) > (room := self.batch.tokens.ids.numel()):
+            return torch.cat([self._through_model(part) for part in states.split(room)])
+        batch = self._smallest() if self.method == "one token" else self.batch
         calls_left = self.order.count(self.order[-1])
 
         def in_place_of(own: Tensor) -> Tensor:
-            if runner.pass_options.reshape:
-                return first.shape.as_model_has(shaped, own)
+            if self.method == "one token":
+                return first.shape.as_model_has(self.layout.distribute(states.clone()), own)
             result, (rows, time) = own.clone(), batch.tokens.ids.shape
+            by_token = first.shape.by_token(result, rows, time, runner.parts.sharding)
             places = torch.arange(len(states), device=own.device)
-            first.shape.by_token(result, rows, time, runner.parts.sharding)[places // time, places % time] = states
-            return result
+            by_token[places // time, places % time] = states
+            return first.shape.as_model_has(by_token, own) if first.shape.offset is None else result
 
         def after_block(_module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
             nonlocal calls_left
@@ -108,19 +111,19 @@ class Readout:
         taker = (first.final_norm or runner.parts.head) if first.stream.kind == "next input" else None
         hooks = [(runner.parts.blocks[self.order[-1]], after_block)]
         logits = runner.run(batch, hooks, logits=True, pre_hooks=[(taker, before_norm)] if taker else [])
-        logits = logits if runner.pass_options.reshape else runner.logits_by_token(logits, batch)
+        logits = logits if self.method == "one token" else runner.logits_by_token(logits, batch)
         if logits is None:
             raise ValueError("the model makes logits for only some tokens")
         return logits.flatten(0, -2)[: len(states)]
 
 
-def find_readout(runner: Runner, sample: ProbeBatch) -> Readout:
-    """Return the cheapest readout that gives the model's own logits on ``sample``."""
+def find_readout(runner: Runner, batch: ProbeBatch, sample: ProbeBatch) -> Readout:
+    """Return the cheapest readout that gives the model's own logits on ``sample``, a part of the probe's ``batch``."""
     parts, heard = runner.parts, []
     hooks = [(parts.head, lambda _m, _a, output: heard.append(output))] if parts.head and sample.as_it_was else []
     states, logits, layout = runner.states(sample, hooks, logits=True)
     readout = Readout(
-        runner, sample, states.order, layout, (parts.vocab_size or 0) if logits is None else logits.shape[-1]
+        runner, batch, states.order, layout, (parts.vocab_size or 0) if logits is None else logits.shape[-1]
     )
     if logits is None and parts.head is None:
         return replace(readout, problem="the model has no language head. If it has one, pass `head=` or `forward_fn=`")

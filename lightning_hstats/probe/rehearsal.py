@@ -61,7 +61,7 @@ def _rehearsed(runner: Runner, batch: ProbeBatch) -> Rehearsed:
         raise LeavesTrace("state outside its modules, such as a closure or a global: two equal passes differed")
     sample = _first_tokens(batch, runner, rows=1)
     with _leaving_no_trace(runner.parts):  # this pass also runs the head, and what follows it
-        readout = find_readout(runner, sample)
+        readout = find_readout(runner, batch, sample)
     return Rehearsed(
         runner, batch, readout, batch.as_it_was or _is_causal(runner, _first_tokens(batch, runner, rows=2))
     )

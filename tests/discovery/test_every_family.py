@@ -1,6 +1,7 @@
 """Every causal and masked family in `transformers` that can be built small, against a run without the callback."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,6 +20,8 @@ def states_and_logits(model, blocks, batch, swap=None):
 
     def hook(_module, _args, output):
         first = output[0] if isinstance(output, tuple | list) else output
+        if first.numel() < 2 * 12 * first.shape[-1]:  # pooled
+            return None
         raw.append(first.detach().clone())
         if len(raw) == calls:
             return swap[0] if first is output else (swap[0], *output[1:])
@@ -39,12 +42,19 @@ def by_token(states, rows=2, time=12):
     return (states if len(states) == rows else states.transpose(0, 1)).double().numpy()
 
 
+def only(distribution, rows):
+    return replace(
+        distribution, **{name: getattr(distribution, name)[rows] for name in ("count", "mean", "p50", "p99", "max")}
+    )
+
+
 def compare(directory, make, batch):
-    """Raises if a value is wrong. Returns whether all monitors ran."""
+    """Raises `SetupError` if a monitor cannot run, and anything else if a value is wrong."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         module = train_both(directory, lambda: Lit(make(), lr=1e-3), [batch] * 3, HStats(monitors(1)))
-    assert not [str(each.message) for each in caught if each.category is HStatsWarning]
+    if told := [str(each.message) for each in caught if each.category is HStatsWarning]:
+        raise SetupError(told[0])
     run = read_run(directory)
     paths, ids, labels = [path.removeprefix("model.") for path in run.starts[0].blocks], *batch.values()
 
@@ -53,9 +63,11 @@ def compare(directory, make, batch):
     states = np.stack([by_token(each) for each in raw])
     is_masked = bool((labels < 0).any())
     states = states[:, :, :12] if is_masked else states[:, :, -12:]  # some pad their rows, and some add a prompt
-    reference.assert_distribution(run.jumps[0].norm, np.linalg.norm(states, axis=-1).reshape(len(raw), -1), 1e-3)
+    ran = run.jumps[0].norm.count > 0
+    norm, distance = (only(each, ran) for each in (run.jumps[0].norm, run.jumps[0].distance["token"]))
+    reference.assert_distribution(norm, np.linalg.norm(states, axis=-1).reshape(len(raw), -1), 1e-3)
     distances = np.linalg.norm(np.diff(states, axis=2), axis=-1).reshape(len(raw), -1)
-    reference.assert_distribution(run.jumps[0].distance["token"], distances, 1e-3)
+    reference.assert_distribution(distance, distances, 1e-3)
     loss = cross_entropy(logits, labels) if is_masked else cross_entropy(logits[:, :-1], ids[:, 1:])
     # A few causal models expect their labels shifted already, and so train on copying when given the ids.
     assert run.losses[0].mean in (
@@ -68,7 +80,7 @@ def compare(directory, make, batch):
     raw, _ = states_and_logits(model, blocks, batch)
     lens = [states_and_logits(model, blocks, batch, (each, len(raw)))[1].flatten(0, 1) for each in raw]
     np.testing.assert_allclose(run.jsd[-1].jsd, reference.layer_jsd(torch.stack(lens)), atol=1e-4)
-    assert run.jumps[-1].distance["step"].count.tolist() == [24] * len(raw)
+    assert run.jumps[-1].distance["step"].count[ran].tolist() == [24] * len(raw)
 
 
 def outcome(directory, kind, name):

@@ -57,6 +57,14 @@ def test_an_encoder_decoder_is_watched_on_its_decoders_tokens(tmp_path, caplog, 
     assert "not watched: model." in caplog.text
 
 
+def test_a_watched_encoder_is_not_given_the_decoders_loss(tmp_path):
+    with pytest.warns(HStatsWarning) as warned:
+        fit(tmp_path, Lit(seq2seq("t5")), dict_batches(1), HStats(model="model.encoder"))
+    run = read_run(tmp_path)
+    assert "PositionLoss is off" in str(next(each.message for each in warned if each.category is HStatsWarning))
+    assert (len(run.losses), len(run.jsd), run.jumps[0].norm.count.tolist()) == (0, 0, [52] * 4)
+
+
 def test_a_hand_written_encoder_decoder(tmp_path):
     class Translator(nn.Module):
         def __init__(self):
