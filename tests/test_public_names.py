@@ -3,7 +3,7 @@
 import re
 
 import lightning_hstats
-from lightning_hstats import Alert, HStats, Run, huggingface, metrics, read_run
+from lightning_hstats import Alert, HStats, Run, figures, huggingface, metrics, read_run
 from tests.support.models import Lit, token_batches
 from tests.support.runs import fit, scalars
 
@@ -11,6 +11,7 @@ NAMES = {
     lightning_hstats: "Alert Chart DecodingTrace HStats HStatsWarning JumpNorms LayerJSD Monitor PositionLoss Recorder "
     "Run Runs Scalars SetupError Signal SpikeAlerts Stability Tokens Trajectories inspect_model read_run read_runs",
     huggingface: "HStatsCallback",
+    figures: "Axis Figure Guide Heatmap Line Panel",
     metrics: "DeepThinking LogHistogram LossByPosition TokenJumps",
 }
 

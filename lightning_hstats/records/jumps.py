@@ -220,7 +220,8 @@ def _since_start(records: Mapping[Snapshots, Jumps]) -> Figure:
         if r.since_start is not None
     ]
     note = "The median distance of the probe's states from where they began, as a share of their norm then."
-    panel = Panel(lines, block_axis(names), "distance / norm at the start")
+    most = max(line.y[np.isfinite(line.y)].max(initial=0) for line in lines) or 1
+    panel = Panel(lines, block_axis(names), Axis("distance / norm at the start", range=(0, 1.05 * most)))
     return Figure([panel], subtitle=f"probe; {shown_steps(records)}", note=note)
 
 

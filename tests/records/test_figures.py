@@ -1,6 +1,7 @@
 """A record brings its figures, and a user's record and signals are drawn like ours."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -41,6 +42,14 @@ def test_a_users_figure_is_stored_and_drawn_without_the_users_code(tmp_path):
     subprocess.check_call([sys.executable, "-m", "lightning_hstats.cli", "report", "."], cwd=tmp_path)
     page = (tmp_path / "hstats_report.html").read_text().split('id="pages">')[1].split("</script>")[0]
     assert json.loads(page)["views"]["charts"]["cards"][0]["content"]["figure"]["data"]
+
+
+def test_the_documented_chart_is_stored(tmp_path, pytestconfig):
+    blocks = re.findall(r"```python\n(.*?)```", (pytestconfig.rootpath / "docs/records.md").read_text(), re.DOTALL)
+    exec(next(block for block in blocks if "class BlockWeights" in block), found := {})
+    fit(tmp_path, module := Lit(), token_batches(2), HStats([found["BlockWeights"]()]))
+    largest = torch.nn.utils.parameters_to_vector(module.model.blocks[2].parameters()).abs().max().item()
+    assert read_run(tmp_path).charts[0].figure.panels[0].marks[0].y[2] == largest
 
 
 @pytest.mark.figures

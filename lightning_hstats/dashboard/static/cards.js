@@ -6,7 +6,7 @@ const THEMES = {
 };
 const LEVELS = { bad: "is-alerts", unsure: "is-unsure", good: "is-healthy" };
 const ALERT_COLUMNS = ["Onset", "Kind", "Signal", "Block", "Rank", "Value", "Baseline", "Cause", "Text"];
-const PARTS = ["export", "heading", "verdict", "advice", "text", "facts", "subtitle", "chart", "note", "alerts"];
+const PARTS = ["export", "heading", "verdict", "advice", "text", "facts", "alerts", "subtitle", "chart", "note"];
 
 function showCards(parent, cards, actions) {
   const create = (card) => make("section", { className: card.wide ? "card wide" : "card" }, ...PARTS.map((className) => make("div", { className })));
