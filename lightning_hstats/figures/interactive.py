@@ -35,7 +35,10 @@ def plotly_json(figure: Figure) -> Json:
         layout[f"xaxis{across[1:]}"] = _axis(x, grid, down, [left / figure.columns, right / figure.columns])
         layout[f"yaxis{own}"] = _axis(y, grid, across, domain)
         if panel.height < 0.6:
-            layout[f"yaxis{own}"] |= {"nticks": 3 if y.log else 5, "title": {"text": escaped(y.label).replace(" ", "<br>", 1)}}
+            layout[f"yaxis{own}"] |= {
+                "nticks": 3 if y.log else 5,
+                "title": {"text": escaped(y.label).replace(" ", "<br>", 1)},
+            }
         for mark, colour in panel.coloured():
             if isinstance(mark, Guide):
                 layout["shapes"].append(_shape(mark, across, down))

@@ -86,8 +86,8 @@ def _trace(record: Decoding, prompt: int) -> Figure:
     hover = [[labels[token] for token in row] for row in predictions.tolist()] if state.size <= _MOST_HOVERED else []
     kinds = list(_KINDS)[: 4 if guides else 3]
     cells = Heatmap(state, x=range(1, steps + 1), kinds=kinds, colours=[_KINDS[kind] for kind in kinds], text=hover)
-    names = [f"{token_label(text)} {at}" for at, text in enumerate(final)]
+    names = [f"“{token_label(text)}” at {at}" for at, text in enumerate(final)]
     y = Axis("output position, with its final token", whole=True, range=(length - 0.5, -0.5), names=names)
     x = Axis("decoding step", whole=True, range=(0.5, steps + 0.5))
-    note = f"Prompt: “{record.prompts[prompt]}” Output: “{''.join(final)}”"
+    note = f"Prompt: “{record.prompts[prompt]}” Output, by token: “{'·'.join(final)}”"
     return Figure([Panel([cells, *guides], x, y, np.clip(length / 18, 1, 2.7))], subtitle="; ".join(said), note=note)
