@@ -40,7 +40,9 @@ def _parser() -> argparse.ArgumentParser:
 
     about = "run Hugging Face models on a text, without training, and write a report that compares them"
     inspect = commands.add_parser("inspect", help=about, description=about)
-    inspect.add_argument("models", nargs="+", metavar="MODEL", help="a name on the hub, or a folder")
+    inspect.add_argument(
+        "models", nargs="+", metavar="MODEL", help="a name on the hub or a folder, also of a PEFT adapter"
+    )
     inspect.add_argument("--text", required=True, metavar="FILE", help="UTF-8, of up to 16 MiB")
     inspect.add_argument(
         "--length", type=_positive, metavar="N", help="tokens in a row; default: 1024, or the model's limit"

@@ -1,13 +1,18 @@
 """``lightning-hstats inspect``: Hugging Face models on a text file."""
 
+import json
 import logging
+import sys
+import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch import nn
 from tqdm import tqdm
 
 from lightning_hstats.discovery.options import Options
@@ -50,26 +55,79 @@ def inspect_models(names: Sequence[str], text: str, length: int | None, logdir: 
     notices.set_verbosity_error()  # such as that the text is longer than one row
     notices.disable_progress_bar()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    configs = {name: _loaded(transformers.AutoConfig, name) for name in names}  # a wrong name shows before any work
+    bases = {name: _base_of(name) for name in names}
+    # A wrong name shows before any work.
+    configs = {name: _loaded(transformers.AutoConfig, base) for name, base in bases.items()}
+    tokenizers = {name: _tokenizer(name, base) for name, base in bases.items()}
     taken: Counter[str] = Counter()
-    for name, config in configs.items():
-        kind: Any = transformers.AutoModelForCausalLM
-        if config.is_encoder_decoder:
-            kind = transformers.AutoModelForSeq2SeqLM
-        elif any(each.endswith("ForMaskedLM") for each in config.architectures or ()):
-            kind = transformers.AutoModelForMaskedLM
-        tokenizer, model = _loaded(transformers.AutoTokenizer, name), _loaded(kind, name, dtype=torch.float32)
-        parts = find_parts(model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu"), Options())
-        rows = texts.rows_of([text], Vocabulary(tokenizer, None), texts.row_length(parts, length))
-        taken[label := Path(name).resolve().name] += 1
-        folder = f"{logdir}/{label}" + f"-{taken[label]}" * (taken[label] > 1)
-        batches = (texts.batch_of(row, parts) for row in tqdm(rows, label, unit="row"))
-        inspect_model(model, batches, tokenizer=tokenizer, log_dir=folder, probe=texts.probe_of(rows, parts))
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: tqdm.write(f"HStats: {message}", sys.stderr)
+        for name, base in bases.items():
+            taken[label := Path(name).resolve().name] += 1
+            folder = f"{logdir}/{label}" + f"-{taken[label]}" * (taken[label] > 1)
+            _inspect(_model(name, base, configs[name]), tokenizers[name], text, length, folder)
+
+
+def _inspect(model: nn.Module, tokenizer: Any, text: str, length: int | None, folder: str) -> None:
+    parts = find_parts(model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu"), Options())
+    rows = texts.rows_of([text], Vocabulary(tokenizer, None), texts.row_length(parts, length))
+    batches = (texts.batch_of(row, parts) for row in tqdm(rows, Path(folder).name, unit="row"))
+    inspect_model(model, batches, tokenizer=tokenizer, log_dir=folder, probe=texts.probe_of(rows, parts))
+
+
+def _base_of(name: str) -> str:
+    """Return the model that a PEFT adapter was trained on, or ``name`` if it is a whole model."""
+    from transformers.utils.peft_utils import find_adapter_config_file
+
+    with _loading(name):
+        if (file := find_adapter_config_file(name)) is None or (Path(name) / "config.json").is_file():
+            return name
+        if find_spec("peft") is None:
+            raise ImportError("it is an adapter, which needs `pip install peft`.")
+        if not (base := json.loads(Path(file).read_bytes()).get("base_model_name_or_path")):
+            raise ValueError("its adapter_config.json has no `base_model_name_or_path`.")
+        return str(base)
+
+
+def _tokenizer(name: str, base: str) -> Any:
+    """Return the model's tokenizer. An adapter may have one of its own, with added tokens."""
+    from transformers import AutoTokenizer
+
+    tokenizer = _loaded(AutoTokenizer, name if (Path(name) / "tokenizer_config.json").is_file() else base)
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # without its files, transformers makes an empty one
+        raise SetupError(f"The model {name!r} has no tokenizer. Add it with `tokenizer.save_pretrained({name!r})`.")
+    return tokenizer
+
+
+def _model(name: str, base: str, config: Any) -> nn.Module:
+    import transformers
+
+    kind: Any = transformers.AutoModelForCausalLM
+    if config.is_encoder_decoder:
+        kind = transformers.AutoModelForSeq2SeqLM
+    elif any(each.endswith("ForMaskedLM") for each in config.architectures or ()):
+        kind = transformers.AutoModelForMaskedLM
+    model, loading = _loaded(kind, base, dtype=torch.float32, output_loading_info=True)
+    if missing := sorted(loading["missing_keys"]):  # transformers fills them at random
+        more = f" and {len(missing) - 1} more" * (len(missing) > 1)
+        raise SetupError(f"The model {base!r} is no whole language model: its files lack `{missing[0]}`{more}.")
+    if name != base:
+        from peft import PeftModel
+
+        with _loading(name):
+            model = PeftModel.from_pretrained(model, name)
+    return cast(nn.Module, model)
 
 
 def _loaded(kind: Any, name: str, **settings: Any) -> Any:
-    try:
+    with _loading(name):
         return kind.from_pretrained(name, **settings)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the hub's client, the file system and transformers each have errors of their own
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise SetupError(

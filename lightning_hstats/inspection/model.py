@@ -70,8 +70,9 @@ def inspect_model(
     batches = [data] if isinstance(data, Tensor | Mapping | str) else data
     if not isinstance(batches, Iterable):
         raise SetupError(f"`data` must be texts or batches, but is {data!r:.60}.")
-    if (given := texts.as_texts(batches)) is not None:
-        rows = texts.rows_of(given, Vocabulary(settings.tokenizer, None), texts.row_length(parts, length))
+    first, batches = texts.peek(batches)
+    if isinstance(first, str):
+        rows = texts.rows_of(batches, Vocabulary(settings.tokenizer, None), texts.row_length(parts, length))
         batches = [texts.batch_of(row, parts) for row in rows]
         settings = replace(settings, probe=texts.probe_of(rows, parts) if settings.probe is None else settings.probe)
     with ExitStack() as stack:

@@ -1,6 +1,7 @@
 """Turning texts into batches that a model takes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -18,11 +19,10 @@ SHORTEST_POSITION_TABLE = 16  # an embedding with fewer rows is of token types
 _USUAL_LENGTH = 1024
 
 
-def as_texts(data: Iterable[Any]) -> list[str] | None:
-    """Return ``data`` as a list if it holds texts. A one-off iterator is not looked into, and so must hold batches."""
-    if iter(data) is data:
-        return None
-    return list(data) if hasattr(data, "__getitem__") and isinstance(next(iter(data), None), str) else None
+def peek(data: Iterable[Any]) -> tuple[Any, Iterator[Any]]:
+    """Return the first item, or None, and an iterator over all items. ``data`` is iterated only once."""
+    first = list(islice(rest := iter(data), 1))
+    return next(iter(first), None), chain(first, rest)
 
 
 def row_length(parts: Parts, wanted: int | None) -> int:
@@ -37,7 +37,7 @@ def row_length(parts: Parts, wanted: int | None) -> int:
     return whole_number("length", wanted, least=2, most=limit)
 
 
-def rows_of(texts: list[str], vocabulary: Vocabulary, length: int) -> list[Tensor]:
+def rows_of(texts: Iterable[str], vocabulary: Vocabulary, length: int) -> list[Tensor]:
     """Return each text as one or more ``[time]`` rows of ids."""
     encoded = (torch.tensor(vocabulary.encode(text, special_tokens=True), dtype=torch.int64) for text in texts)
     if not (rows := [row for ids in encoded for row in ids.split(length) if len(row) > 1]):

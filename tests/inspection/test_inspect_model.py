@@ -125,6 +125,37 @@ def test_the_command_overlays_models(tmp_path, folders, capsys):
     assert "100%" in capsys.readouterr().err
 
 
+def test_the_command_applies_an_adapter_to_its_base_model(tmp_path, folders):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    config = LoraConfig(r=2, lora_alpha=64, init_lora_weights=False, target_modules="all-linear")
+    (tuned := get_peft_model(AutoModelForCausalLM.from_pretrained(folders[0]), config)).save_pretrained(tmp_path / "a")
+    (tmp_path / "text").write_text("a b é a b b a", encoding="utf-8")
+    options = ["--text", tmp_path / "text", "--logdir", tmp_path / "runs", "-o", tmp_path / "report.html"]
+    assert main(["inspect", folders[0], str(tmp_path / "a"), *map(str, options)]) == 0
+    ids = torch.tensor([[1, 2, 3, 1, 2, 2, 1]])
+    base, adapted = (read_runs(tmp_path / "runs")[name].losses[0].mean for name in ("final", "a"))
+    assert adapted == pytest.approx(tuned.eval()(ids, labels=ids).loss.item(), rel=1e-5)
+    assert adapted != pytest.approx(base, rel=1e-3)
+
+
+@pytest.mark.parametrize(("absent", "message"), [("tokenizer", "has no tokenizer"), ("head", "lack `lm_head.weight`")])
+def test_the_command_refuses_what_transformers_would_make_up(tmp_path, folders, capsys, absent, message):
+    if absent == "head":
+        family("llama", tie_word_embeddings=False).model.save_pretrained(folder := folders[0])
+    else:
+        family("gpt2").save_pretrained(folder := str(tmp_path / "bare"))
+    (tmp_path / "text").write_text("a b a")
+    assert main(["inspect", folder, "--text", f"{tmp_path}/text", "-o", f"{tmp_path}/report.html"]) == 2
+    assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_texts_may_come_from_a_generator():
+    run = inspect_model(GPT(), iter(["abc", "abcde"]), tokenizer=Alphabet())
+    assert run.losses[0].counts.tolist() == [2, 2, 1, 1]
+
+
 @pytest.mark.parametrize(
     ("content", "model", "message"),
     [
