@@ -21,6 +21,7 @@ from lightning_hstats.monitors.jump_norms import JumpNorms
 from lightning_hstats.monitors.layer_jsd import LayerJSD
 from lightning_hstats.monitors.position_loss import PositionLoss
 from lightning_hstats.monitors.spike_alerts import SpikeAlerts
+from lightning_hstats.monitors.stability import Stability
 from lightning_hstats.records.alerts import Alert
 
 _BATCH, _CONTEXT = 16, 64
@@ -101,6 +102,7 @@ def train(steps: int, logdir: str) -> None:
         PositionLoss(every_n_steps=every),
         LayerJSD(every_n_steps=every),
         SpikeAlerts(on_alert=alerts.append),
+        Stability(every_n_steps=every),
     ]
     trainer = Trainer(
         accelerator="cpu",
