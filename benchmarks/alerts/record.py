@@ -14,7 +14,7 @@ from lightning_hstats.outputs import stills
 
 TRACES = Path(__file__).parent.parent / "traces"
 # Of the healthy runs, and of the faulted runs.
-SEEDS = {"tune": ((0,), (0, 1)), "report": ((30,), (30, 31))}
+SEEDS = {"tune": ((0,), (0, 1)), "report": ((40,), (40, 41))}
 _MODELS = {
     "router_collapse": ("gpt_experts",),
     "rate_ramp": ("gpt", "llama", "gpt_qk_norm"),

@@ -1,6 +1,7 @@
 """Names the likely cause of a finding from the signals around it. A wrong cause is worse than none."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -198,11 +199,12 @@ def _high_rate(case: _Case) -> list[Evidence] | None:
     climbing = rates[-1, 0] >= max(1.5 * rates[-100:].min(), 0.9 * rates.max())
     if np.median(np.nanmax(updates[-8:], axis=1)) < (_LARGE_UPDATE if climbing else _HUGE_UPDATE):
         return None
-    earlier = max(0, len(updates) - 100)
-    return [
-        case.evidence("learning_rate", rates[-100:][0], rates[-1]),
-        case.evidence("update_ratio", updates[earlier], updates[-1]),
+    evidence = [
+        case.evidence(name, values[-100:][0], values[-1])
+        for name, values in (("learning_rate", rates), ("update_ratio", updates))
     ]
+    # Where they were high from the start, their level is the evidence and not their change.
+    return [each if (each.after or 0) > (each.before or 0) else replace(each, before=None) for each in evidence]
 
 
 # What happened on one step is surer evidence than what has built up.

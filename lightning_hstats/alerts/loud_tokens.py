@@ -25,7 +25,9 @@ class LoudTokens:
         heard: dict[int, float] = {}
         # The largest jump leads to the loud token or away from it.
         for kind, names in ((0, ("norm_max", "jump_max")), (2, ("first_norm",))):
-            heights = (row - level)[columns.of[names[0]]]
+            # Any token may come first, so it is measured from the same level there, unless first tokens are larger.
+            own = columns.of[names[0]]
+            heights = row[own] - np.fmax(level[own], level[columns.of["norm_max"]])
             for layer in np.flatnonzero(heights > _LOUD):
                 token, height = int(ids[kind, layer]), float(heights[layer])
                 if height < self.heights.get(token, -math.inf) + _LOUD:

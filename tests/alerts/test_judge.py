@@ -212,6 +212,15 @@ def test_a_loud_token_alerts_only_if_it_is_new():
     assert alerts(loud(signals, 20, token=9)) == []
 
 
+@pytest.mark.parametrize(("token", "expected"), [(9, []), (10, [(300, "spike", "first_norm", 0)])])
+def test_a_known_loud_token_may_come_first(token, expected):
+    signals = scale(healthy(), slice(None), 0.1, names=["first_norm"])  # first tokens are no larger than the others
+    scale(signals, 20, 20, names=["norm_max"]).largest_ids[20, 0] = 9
+    signals.per_layer["first_norm"][300] = 20 * signals.per_layer["norm_max"][300]
+    signals.largest_ids[300, 2] = token
+    assert alerts(signals) == expected
+
+
 def test_loud_tokens_that_recur_under_any_id_raise_nothing():
     when = np.arange(30, 600, 45)
     assert alerts(loud(healthy(), when, token=when[:, None])) == []
