@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from lightning_hstats.records.alerts import Alert
     from lightning_hstats.records.base import Chart, Scalars
     from lightning_hstats.records.reading import Run, Runs, read_run, read_runs
+    from lightning_hstats.records.rewinds import RewindEvent
     from lightning_hstats.records.signals import Signal
+    from lightning_hstats.recovery.settings import Rewind
 
 __all__ = [
     "Alert",
@@ -36,6 +38,8 @@ __all__ = [
     "Monitor",
     "PositionLoss",
     "Recorder",
+    "Rewind",
+    "RewindEvent",
     "Run",
     "Runs",
     "Scalars",
@@ -61,6 +65,8 @@ _HOMES = {
     "Monitor": "monitors.base",
     "PositionLoss": "monitors.position_loss",
     "Recorder": "recorder",
+    "Rewind": "recovery.settings",
+    "RewindEvent": "records.rewinds",
     "Run": "records.reading",
     "Runs": "records.reading",
     "Scalars": "records.base",

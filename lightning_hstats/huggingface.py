@@ -2,6 +2,8 @@
 
 import inspect
 import os
+import shutil
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,13 +14,17 @@ from transformers import Trainer, TrainerCallback
 
 from lightning_hstats.discovery.options import Options
 from lightning_hstats.discovery.vocabulary import tokenizer_of
+from lightning_hstats.distributed import Ranks
 from lightning_hstats.errors import SetupError, WarnOnce
 from lightning_hstats.monitors.base import Monitor
 from lightning_hstats.recorder import Recorder
 from lightning_hstats.recorder.monitor_list import checked_monitors, checked_name
+from lightning_hstats.recovery.settings import Rewind, checked_recovery
 from lightning_hstats.wrapping import wrapped_method
 
 __all__ = ["HStatsCallback"]
+
+_BEST = ("best_metric", "best_global_step", "best_model_checkpoint")  # in a Trainer's state
 
 
 class HStatsCallback(TrainerCallback):
@@ -28,22 +34,28 @@ class HStatsCallback(TrainerCallback):
     gradients. So while it trains, a few of its methods are wrapped.
 
     Args:
-        monitors: As for `HStats`.
+        monitors: As for `HStats`: by default `JumpNorms`, `PositionLoss`, `LayerJSD`, `SpikeAlerts` and `Stability`.
+        recovery: A `Rewind`, to go back past an instability. Checkpoints that were saved between its onset and the
+            rewind are deleted, and one of the restored weights is saved in their place.
         name: As for `HStats`.
         log_dir: A path or an fsspec URL. By default ``hstats`` in the Trainer's ``output_dir``.
         options: The other arguments of `HStats`. The tokenizer is by default the Trainer's ``processing_class``.
+
+    Example:
+        >>> callbacks = [HStatsCallback(recovery=Rewind(), probe="The quick brown fox jumps over the lazy dog.")]
     """
 
     def __init__(
         self,
         monitors: Sequence[Monitor] | None = None,
         *,
+        recovery: Rewind | None = None,
         name: str | None = None,
         log_dir: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
         self._monitors, self._name, self._log_dir = checked_monitors(monitors), checked_name(name), log_dir
-        self._options = options
+        self._options, self._recovery = options, checked_recovery(recovery, self._monitors)
         Options(**options)  # refuses a bad one now
         self._run: _TrainerRun | None = None
 
@@ -66,18 +78,19 @@ class HStatsCallback(TrainerCallback):
             name=self._name,
             state=torch.load(saved, weights_only=True) if has_state else None,
             step=state.global_step,
+            recovery=self._recovery,
             **self._options | {"tokenizer": tokenizer},
         )
-        self._run = _TrainerRun(trainer, recorder, file_name)
+        self._run = _TrainerRun(trainer, recorder, file_name, recovers=self._recovery is not None)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._run is not None:
             self._run.end_step()
-            self._run.follow_stop(control)
+            self._run.follow_verdict(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._run is not None:
-            self._run.follow_stop(control)
+            self._run.follow_verdict(control)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         run, self._run = self._run, None
@@ -88,8 +101,11 @@ class HStatsCallback(TrainerCallback):
 class _TrainerRun:
     """Turns one call of `Trainer.train` into a `Recorder`'s calls."""
 
-    def __init__(self, trainer: Any, recorder: Recorder, file_name: str) -> None:
-        self._trainer, self._recorder, self._file_name = trainer, recorder, file_name
+    def __init__(self, trainer: Any, recorder: Recorder, file_name: str, *, recovers: bool) -> None:
+        self._trainer, self._recorder, self._file_name, self._recovers = trainer, recorder, file_name, recovers
+        self._rewinds = 0  # that have been followed
+        self._best_before: deque[tuple[int, dict[str, Any]]] = deque(maxlen=1000)  # each evaluation, by its step
+        self._save_again: Callable[[], None] = lambda: None
         self._end_batch: Callable[[], None] = lambda: None
         self._batches, self._evaluating, self._warn_once = 0, False, WarnOnce()
         self.resources = ExitStack()
@@ -133,14 +149,36 @@ class _TrainerRun:
         with self._closing_on_error():
             self._end_batch()
 
-    def follow_stop(self, control: Any) -> None:
-        """Judge the pending steps before a checkpoint, and save none after an alert that stops the run."""
-        if control.should_save:
+    def follow_verdict(self, control: Any) -> None:
+        """Judge the pending steps before the weights are used, and save none after an alert that stops the run."""
+        if control.should_save or (self._recovers and (control.should_evaluate or control.should_training_stop)):
             self._recorder.state_dict()
+        with self._warn_once.guard("Checkpoints from before a rewind could not be replaced"):
+            self._follow_rewinds()
         if self._recorder.should_stop:
             control.should_training_stop, control.should_save = True, False
 
+    def _follow_rewinds(self) -> None:
+        """Take back a best score from after the onset, and replace the checkpoints that are spoiled."""
+        trainer, events = self._trainer, self._recorder.rewinds[self._rewinds :]
+        self._rewinds += len(events)
+        for event in events:
+            first_spoiled = max(event.onset, event.to_step + 1)
+            while self._best_before and self._best_before[-1][0] >= first_spoiled:
+                vars(trainer.state).update(self._best_before.pop()[1])
+            best = trainer.state.best_model_checkpoint
+            is_gone = best and trainer.args.should_save and not os.path.isdir(best)  # by `save_total_limit`
+            if Ranks(trainer.args.device).any(bool(is_gone))[0]:
+                vars(trainer.state).update(dict.fromkeys(_BEST))
+            if event.spoiled_checkpoints:
+                self._save_again()
+            for folder in event.spoiled_checkpoints if trainer.args.should_save else ():
+                if os.path.basename(folder) != f"checkpoint-{trainer.state.global_step}":
+                    shutil.rmtree(folder, ignore_errors=True)
+
     def _evaluate(self, evaluation_loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        state = self._trainer.state
+        self._best_before.append((state.global_step, {name: getattr(state, name) for name in _BEST}))
         prefix = kwargs.get("metric_key_prefix", "eval")
         with self._recorder.evaluation("val" + prefix.removeprefix("eval") if prefix.startswith("eval") else prefix):
             self._evaluating = True
@@ -157,11 +195,11 @@ class _TrainerRun:
         self._recorder.end_batch()
         return result
 
-    def _save(self, save_checkpoint: Callable[..., None], model: Any, trial: Any) -> None:
-        trainer = self._trainer
+    def _save(self, save_checkpoint: Callable[..., None], model: Any, trial: Any, *, always: bool = False) -> None:
+        trainer, self._save_again = self._trainer, partial(self._save, save_checkpoint, model, trial, always=True)
         folder = os.path.join(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
         state = self._recorder.state_dict(checkpoint=folder)
-        if not self._recorder.should_stop:
+        if always or not self._recorder.should_stop:
             save_checkpoint(model, trial)
             with self._warn_once.guard("Our state could not be added to a checkpoint"):
                 if trainer.args.should_save:

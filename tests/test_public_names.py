@@ -9,7 +9,8 @@ from tests.support.runs import fit, scalars
 
 NAMES = {
     lightning_hstats: "Alert Chart DecodingTrace HStats HStatsWarning JumpNorms LayerJSD Monitor PositionLoss Recorder "
-    "Run Runs Scalars SetupError Signal SpikeAlerts Stability Tokens Trajectories inspect_model read_run read_runs",
+    "Rewind RewindEvent Run Runs Scalars SetupError Signal SpikeAlerts Stability Tokens Trajectories "
+    "inspect_model read_run read_runs",
     huggingface: "HStatsCallback",
     figures: "Axis Figure Guide Heatmap Line Panel",
     metrics: "DeepThinking LogHistogram LossByPosition TokenJumps",

@@ -19,20 +19,25 @@ from lightning_hstats.callback.trainer_run import TrainerRun
 from lightning_hstats.discovery.options import Options
 from lightning_hstats.discovery.tokens import Tokens
 from lightning_hstats.discovery.vocabulary import tokenizer_of
+from lightning_hstats.errors import SetupError
 from lightning_hstats.monitors.base import Monitor
 from lightning_hstats.recorder.engine import Engine
 from lightning_hstats.recorder.monitor_list import checked_monitors, checked_name
 from lightning_hstats.recorder.setup import Host
 from lightning_hstats.recorder.state import readable
+from lightning_hstats.recovery.settings import Rewind, checked_recovery
 
 
 class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
     """Shows a language model's hidden states in TensorBoard while it trains, and alerts on spikes.
 
     Args:
-        monitors: by default `JumpNorms`, `PositionLoss`, `LayerJSD` and `SpikeAlerts`.
-        probe: one batch, shaped like a training batch, for step jumps and snapshots. By default about 256 tokens of
-            the first validation batch if one comes before training, else of the first training batch.
+        monitors: by default `JumpNorms`, `PositionLoss`, `LayerJSD`, `SpikeAlerts` and `Stability`.
+        recovery: a `Rewind`, to go back past a NaN or a lasting instability. Without it, nothing is copied.
+        probe: what the extra passes run on, for step jumps, JSD and attention logits: one batch that is shaped like a
+            training batch, or a text or a list of texts, which need a tokenizer. By default about 256 tokens of the
+            first validation batch if one comes before training, else of the first training batch. With False, no
+            extra pass is run, and those values are not logged.
         tokenizer: anything with ``decode(ids)``. By default the module's or the datamodule's ``tokenizer``.
         name: keeps the tags and the state of two instances apart.
         log_dir: a path or an fsspec URL. By default the logger's directory.
@@ -44,12 +49,18 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         forward_fn: gives the logits for `Tokens`, for the probe.
         pad_id: without a mask, a row's leading and trailing runs of it are padding. By default the tokenizer's.
         document_end_id: a new document starts after it.
+
+    Example:
+        >>> from lightning_hstats import SpikeAlerts, Stability
+        >>> callbacks = [HStats()]  # for `Trainer(callbacks=callbacks)`
+        >>> callbacks = [HStats([Stability(), SpikeAlerts()], recovery=Rewind(every_n_steps=50))]
     """
 
     def __init__(
         self,
         monitors: Sequence[Monitor] | None = None,
         *,
+        recovery: Rewind | None = None,
         probe: Any = None,
         tokenizer: Any = None,
         name: str | None = None,
@@ -64,6 +75,7 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         document_end_id: int | None = None,
     ) -> None:
         self._monitors, self._name = checked_monitors(monitors), checked_name(name)
+        self._recovery = checked_recovery(recovery, self._monitors)
         self._log_dir = None if log_dir is None else os.fspath(log_dir)
         self._options = Options(
             probe=probe,
@@ -80,11 +92,12 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         self._state: dict[str, Any] = {}
         self._before_load: dict[str, Any] | None = None  # the state that a checkpoint's has just replaced
         self._run: TrainerRun | None = None
+        self._guard: CheckpointGuard | None = None
         self._cleanup = ExitStack()  # what outlives the engine: checkpoints are still saved after training ends
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy made during a run, as with a model that is saved whole, takes no part in that run."""
-        return vars(self) | {"_run": None, "_cleanup": ExitStack()}
+        return vars(self) | {"_run": None, "_guard": None, "_cleanup": ExitStack()}
 
     @property
     def state_key(self) -> str:
@@ -120,6 +133,8 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._open(trainer).end_batch(outputs)
+        if self._guard is not None:
+            self._guard.follow_rewinds()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._close(trainer)
@@ -166,6 +181,9 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         elif stage == "fit" and before is None and self._state.get("step", 0) != facts.updates_done(trainer, {}):
             self._state = {}  # left by another run
         step = facts.updates_done(trainer, self._state)
+        callbacks = [each for each in trainer.callbacks if each is not self]  # type: ignore[attr-defined]
+        if self._recovery and any(isinstance(each, HStats) and each._recovery for each in callbacks):
+            raise SetupError("Two HStats callbacks have `recovery`, and would undo each other. Give it to one.")
         log_dir, rehearsal = self._log_dir, bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
         if rehearsal and log_dir is None:
             log_dir = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hstats-rehearsal-"))
@@ -182,19 +200,24 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
             device=trainer.strategy.root_device,
             optimizers=trainer.optimizers,
             rehearsal=rehearsal,
+            recovery=self._recovery,
+            callbacks=callbacks,
         )
         owners = trainer.lightning_module, getattr(trainer, "datamodule", None)
         options = replace(self._options, tokenizer=tokenizer_of(self._options.tokenizer, *owners))
         self._run = TrainerRun(trainer, Engine(facts.watched_module(trainer), self._monitors, options, host))
         if stage == "fit":
-            self._cleanup.callback(CheckpointGuard(trainer, self._run.engine, self._run.catch_up).remove)
+            self._guard = CheckpointGuard(trainer, self._run.engine, self._run.catch_up)
+            self._cleanup.callback(self._guard.remove)
         return self._run
 
     def _close(self, trainer: pl.Trainer, error: BaseException | None = None) -> None:
-        run, self._run = self._run, None
+        run, guard, self._run, self._guard = self._run, self._guard, None, None
         if run is not None:
             run.engine.close(error, stopped=trainer.should_stop and trainer.state.fn == "fit")
             state = run.saved()
             if trainer.state.fn != "fit":  # an evaluation leaves the state of training as it was
                 state = {key: state[key] for key in ("version", "run_id")} | self._state | {"probe": state["probe"]}
             self._state = state
+        if guard is not None and error is None:
+            guard.follow_rewinds()

@@ -10,7 +10,7 @@ from lightning_hstats.dashboard import summary
 from lightning_hstats.dashboard.incident import alert_key
 from lightning_hstats.dashboard.runs import Shown
 from lightning_hstats.figures import Figure, Guide, Heatmap, Line, Panel
-from lightning_hstats.figures.style import GREY, RED, number, visible
+from lightning_hstats.figures.style import GREEN, GREY, RED, number, visible
 from lightning_hstats.records import signal_figures as signals
 from lightning_hstats.records.alerts import Signals, headline
 from lightning_hstats.records.jumps import Jumps
@@ -22,7 +22,8 @@ VIEW = View(
     "Overview",
     0,
     "In a run's picture, each row is a block and each column a moment of training. A healthy run changes colour "
-    "smoothly; an upright stripe is a sudden change, and it begins in its lowest block. Open an alert to see more.",
+    "smoothly; an upright stripe is a sudden change, and it begins in its lowest block. Open an alert to see more. "
+    "A green band holds the steps that a rewind has undone.",
     "Tick a run to see it.",
 )
 _LOSS = Signal("loss", label="loss")
@@ -73,6 +74,7 @@ def _figure(run: Shown, signal: Signal, relative: bool) -> Figure:
     marks: list[Heatmap | Line | Guide] = [*signals.heatmaps(x, values, signal, relative), *_markers(run, names)]
     restarts = [start.step for start in run.run.starts if start.stage == "fit" and start.step] if run.run else []
     marks += [Guide(step, "restart" if len(restarts) <= 8 else "") for step in restarts]
+    marks += [Guide(event.step - 0.5, colour=GREEN) for event in run.history.recovery_events]
     panels = [Panel(marks, STEP, block_axis(names, top=0.07 * len(names)))]
     curves: list[Line | Guide] = []
     for history in [run.history, *(run.run.abandoned.values() if run.run else ())]:
@@ -82,8 +84,22 @@ def _figure(run: Shown, signal: Signal, relative: bool) -> Figure:
             name, colour = ("", run.colour) if history is run.history else ("abandoned loss", GREY)
             curves += [Line(x, loss[:, 0], name, colour), *([] if name else signals.not_finite(x, loss))]
     y = signals.value_axis("loss", [curve.y for curve in curves if isinstance(curve, Line)])
-    panels += [Panel(curves, STEP, y, 0.3)] if curves else []
+    panels += [Panel([*curves, *_rewinds(run, curves)], STEP, y, 0.3)] if curves else []
     return Figure(panels, subtitle=f"{signal.label} by block and step", note=note)
+
+
+def _rewinds(run: Shown, curves: Sequence[Line | Guide]) -> Iterator[Line | Guide]:
+    """Shade the steps that were undone, and mark each rewind on the loss. A click opens its alert."""
+    events, loss = run.history.recovery_events, curves[0]
+    if not events or not isinstance(loss, Line) or not (finite := np.isfinite(loss.y)).any():
+        return
+    yield from (Guide(event.to_step - 0.5, to=event.step - 0.5, colour=GREEN) for event in events)
+    keys = {(alert.raised_at, headline(alert)): alert_key(entry, alert) for entry, alert, _ in run.alerts}
+    x = [event.step for event in events]
+    y = np.interp(x, np.asarray(loss.x)[finite], np.asarray(loss.y)[finite])
+    text = [f"Rewind {'; '.join(str(event).splitlines()[:2])}" for event in events]
+    links = [keys.get((event.alert.raised_at, headline(event.alert)), "") for event in events]
+    yield Line(x, y, "rewind", GREEN, dash="none", marker="square", text=text, links=links)
 
 
 def _markers(run: Shown, names: list[str]) -> Iterator[Line]:

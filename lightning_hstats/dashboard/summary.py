@@ -11,6 +11,8 @@ from lightning_hstats.records.fields import fields
 from lightning_hstats.records.jsd import JSDSnapshot
 from lightning_hstats.records.loss import LossCurve, PowerLaw
 
+_LISTED_REWINDS = 8
+
 
 def summarise(run: Shown) -> dict[str, Any]:
     """Gather what ``report --json`` prints for a run."""
@@ -36,6 +38,8 @@ def summarise(run: Shown) -> dict[str, Any]:
         "parameters": starts[-1].parameters if starts else None,
         "alerts": [asdict(alert) for _, alert, abandoned in run.alerts if not (abandoned and run.run)],
         "abandoned_alerts": [asdict(alert) for _, alert, abandoned in run.alerts if abandoned and run.run],
+        "rewinds": [asdict(event) for event in history.rewinds],
+        "gave_up": history.gave_up and asdict(history.gave_up),
         "non_finite_since": verdict.non_finite_since,
         "loss": _losses(run),
         "deep_thinking_ratio": jsd[0][1] if jsd else None,
@@ -76,6 +80,9 @@ def facts(summary: dict[str, Any]) -> list[tuple[str, str]]:
     rows.append(("judged", summary["judged"]))
     if summary["restarts"]:
         rows.append(("restarts", str(summary["restarts"])))
+    for event in summary["rewinds"][-_LISTED_REWINDS:]:
+        rate = f", rate × {event['lr_factor']:.3g}" * (event["lr_factor"] != 1)
+        rows.append((f"rewind at step {event['step']:,}", f"to step {event['to_step']:,}{rate}"))
     if summary["blocks"]:
         rows.append(("model", f"{summary['blocks']} blocks, {summary['parameters']:,} parameters"))
     if summary["non_finite_since"] is not None:

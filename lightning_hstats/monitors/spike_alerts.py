@@ -5,9 +5,9 @@ import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from difflib import get_close_matches
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -15,19 +15,21 @@ from lightning_hstats.alerts import culprit
 from lightning_hstats.alerts.curves import from_table
 from lightning_hstats.alerts.delivery import PERSISTENT, Delivery, last_checkpoint
 from lightning_hstats.alerts.diagnosis import HISTORY
-from lightning_hstats.alerts.incidents import Finding, Persists
+from lightning_hstats.alerts.incidents import Finding, Incidents, Persists
+from lightning_hstats.alerts.journal import Journal
 from lightning_hstats.alerts.judge import KINDS, Judge
 from lightning_hstats.alerts.migration import from_version_1
 from lightning_hstats.alerts.notifier import Notifier
 from lightning_hstats.alerts.recent import Recent
 from lightning_hstats.alerts.resume import RESUME_SIGNALS
 from lightning_hstats.alerts.wording import alert_of
-from lightning_hstats.errors import SetupError, warn
+from lightning_hstats.errors import SetupError, WarnOnce, warn
 from lightning_hstats.monitors.base import Context
 from lightning_hstats.monitors.signal_log import SignalLog
 from lightning_hstats.records.alerts import ARMED_AT, Alert, Evidence, Incident, describe
 from lightning_hstats.records.base import Record
 from lightning_hstats.records.reading import History
+from lightning_hstats.records.rewinds import RewindEvent
 
 STATE_VERSION = 2
 
@@ -38,6 +40,18 @@ class OpenIncident(NamedTuple):
     onset: int  # its first unusual step
     alert: Alert | None  # the latest that it raised, without its files; None if it began under release 0.1.0
     persists: bool  # it has not passed by itself
+
+
+@dataclass(frozen=True, kw_only=True)
+class _JournalLine(RewindEvent):
+    kind: str = "rewind"  # tells it from the alerts around it
+
+
+class Trouble(NamedTuple):
+    """A non-finite value, or an incident that has persisted. Its onset is the same on all ranks."""
+
+    onset: int
+    alert: Alert
 
 
 class SpikeAlerts(SignalLog):
@@ -119,6 +133,11 @@ class SpikeAlerts(SignalLog):
         incidents = self.judge.incidents
         return OpenIncident(incidents.onset, self._alert, incidents.persists) if incidents.kinds else None
 
+    @property
+    def trouble(self) -> Trouble | None:
+        """What calls for a rewind, if anything has since the start or since `go_back`."""
+        return self._trouble
+
     def send_test_message(self) -> None:
         """Send a message to each URL in `notify`, and wait. Raises `SetupError` if one is not delivered."""
         message = {"title": "HStats: test message", "body": f"Alerts from {socket.gethostname()} will arrive here."}
@@ -129,6 +148,9 @@ class SpikeAlerts(SignalLog):
         super().start(context)
         self._recent, self.judge = Recent(), self._new_judge()
         self._alert: Alert | None = None
+        self._told: Alert | None = None  # the latest alert of this fit, with its text and its files
+        self._trouble: Trouble | None = None
+        self._warn_once = WarnOnce()
         self._found: list[Finding | Persists] = []
         self._count = 0
         _choices("ignore", self.ignore, (*KINDS, *RESUME_SIGNALS, *(signal.name for signal in self._declared)))
@@ -199,6 +221,34 @@ class SpikeAlerts(SignalLog):
         if alert := state["alert"]:
             self._alert = Alert(**alert | {"evidence": tuple(Evidence(**each) for each in alert["evidence"])})
 
+    def baselines(self) -> dict[str, Any]:
+        """Return what `go_back` needs to judge as after the latest judged step."""
+        return {"judge": self.judge.state_dict(), "recent": self._recent.state_dict()}
+
+    def go_back(self, baselines: dict[str, Any], step: int, rate_factor: float) -> None:
+        """Take up earlier `baselines` at ``step``, with no incident open. The rate has just changed by a factor."""
+        earlier, resume = baselines["judge"], self.judge.state_dict()["resume"]
+        # The data and the schedule go on, and the steps that were undone do not age the run.
+        going_on = {
+            "resume": resume | {"rate": resume["rate"] * rate_factor},
+            "course": earlier["course"] | {"step": step - 1},
+            "incidents": asdict(Incidents(last_healthy=step - 1)),
+        }
+        self.judge.load_state_dict(deepcopy(earlier) | going_on)
+        self._recent.load_state_dict(baselines["recent"])
+        self._trouble, self._alert, self._told, self._delivery.held = None, None, None, None
+
+    def tell_rewind(self, event: RewindEvent) -> None:
+        """Tell of a rewind where alerts are told: in the log, the journal and the notification services."""
+        context = self.context
+        title = f"HStats[{context.origin.name}] rewind" if context.origin.name else "HStats rewind"
+        context.say(f"{title}: " + str(event).replace("\n", "\n    "))
+        with self._warn_once.guard("A rewind could not be added to alerts.jsonl"):
+            Journal(context.directory, context.origin).add(cast(Alert, _JournalLine(**vars(event))))
+        with self._warn_once.guard("A message could not be sent to `notify`"):
+            if self._notifier:
+                self._notifier.send(f"{title}: {event.title}", f"{event}\nrun: {context.directory}")
+
     def close(self) -> None:
         super().close()
         self._notifier.close()
@@ -215,6 +265,7 @@ class SpikeAlerts(SignalLog):
         for key, finding in enumerate(self._found):
             if not isinstance(finding, Finding):
                 self._delivery.persists()
+                self._note_trouble()
                 continue
             self._count += 1
             self.context.stop |= finding.kind in self.stop_on
@@ -229,7 +280,16 @@ class SpikeAlerts(SignalLog):
                 records.append(Incident(step=finding.raised_at, alert=alert, signals=around))
             elif alone:
                 self.context.say(f"HStats alert: {describe(self._with_checkpoint(alert, finding))}")
+            self._told = alert
+            if finding.kind == "non_finite":
+                self._note_trouble()
         return [*records, replace(signals, alerts=self._count)]
+
+    def _note_trouble(self) -> None:
+        incidents = self.judge.incidents
+        alert = self._told or self._alert or Alert(step=incidents.onset, kind="spike", signal="unknown")
+        # The judge has seen the whole window, so its incident may be a later one.
+        self._trouble = self._trouble or Trouble(min(alert.step, incidents.onset), alert)
 
     def _placed(self, finding: Finding, blamed: culprit.Culprit | None) -> Alert:
         around = self._recent.around(finding.step, finding.raised_at, HISTORY)

@@ -6,6 +6,7 @@ import numpy as np
 
 from lightning_hstats.records.alerts import ARMED_AT, Alert, Incident, Signals, headline, plain
 from lightning_hstats.records.base import End, Record, Start
+from lightning_hstats.records.rewinds import RewindEvent, Rewound, outcome
 from lightning_hstats.records.verdict import severity
 
 
@@ -18,6 +19,7 @@ class Closing:
         self._worst: Alert | None = None
         self._broken: int | None = None  # the step by which a value was not finite
         self._all_rules = False
+        self._rewinds: list[RewindEvent] = []
         self._ignored: tuple[str, ...] = ()
 
     def add(self, record: Record, scalars: dict[str, float]) -> None:
@@ -26,6 +28,8 @@ class Closing:
             self._first = record.step
         elif isinstance(record, End):
             self._end = record
+        elif isinstance(record, Rewound):
+            self._rewinds.append(record.event)
         elif isinstance(record, Incident):
             self._alerts, self._worst = self._alerts + 1, max(record.alert, self._worst or record.alert, key=severity)
         elif isinstance(record, Signals) and record.judged is not None:
@@ -43,6 +47,7 @@ class Closing:
             f"failed with {error}": error,
             f"values were not finite by step {self._broken}": self._broken is not None,
             f"{count}: {worst and headline(worst)}": worst,
+            outcome(self._rewinds): self._rewinds,
             "not judged, since SpikeAlerts logged nothing": not self._judged,
             f"{missed:,} steps were not judged": self._judged and missed > 0,
             f"too short for a verdict, which takes {ARMED_AT} steps": self._judged and not (self._all_rules or worst),

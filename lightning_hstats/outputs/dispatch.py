@@ -20,6 +20,7 @@ from lightning_hstats.outputs.writer import Item, Writer
 from lightning_hstats.records.alerts import Incident
 from lightning_hstats.records.base import End, Origin, Record, Start
 from lightning_hstats.records.codec import record_summary
+from lightning_hstats.records.rewinds import Rewound
 
 _CLOSING_PATIENCE = 120.0  # seconds, for each thread
 
@@ -115,7 +116,7 @@ class Outputs:
         if not isinstance(record, Record):
             raise TypeError("`report` must return records, such as `Scalars` or `Chart`; declare a `Signal` for alerts")
         # Alerts are why one looks, and without its `Start` a resumed run cannot be joined to its past.
-        vital, name = isinstance(record, Incident | Start | End), type(record).__name__
+        vital, name = isinstance(record, Incident | Rewound | Start | End), type(record).__name__
         for what, make in (
             (f"A {name} record", partial(record_summary, record, self._origin)),
             (f"The charts of a {name} record", partial(stock_summary, record, self._prefix, self._writes_scalars)),

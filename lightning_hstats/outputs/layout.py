@@ -30,6 +30,7 @@ _CHARTS = {
     "Alerts and cost": {"Alerts so far": "hstats_alerts/count", "Share of wall time": "hstats_cost/share"},
 }
 _OPT_IN_CHARTS = {
+    "Rewinds": {"Steps undone": "hstats_rewind/steps_undone", "Factor on the rate": "hstats_rewind/lr_factor"},
     "Experts": {"Largest load": "hstats_router/max_load"},
     "Trajectories": {
         "Last move": "hstats_path/last_move",

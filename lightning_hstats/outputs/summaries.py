@@ -11,10 +11,11 @@ from tensorboard.compat.proto.types_pb2 import DT_STRING
 from tensorboard.plugins.custom_scalar import metadata as custom_scalars
 
 from lightning_hstats.outputs.layout import layout
-from lightning_hstats.outputs.text import alert_markdown
+from lightning_hstats.outputs.text import alert_markdown, rewind_markdown
 from lightning_hstats.records.alerts import Alert, Incident
 from lightning_hstats.records.base import Record, Start, shown_layers
 from lightning_hstats.records.jumps import Distribution, Jumps
+from lightning_hstats.records.rewinds import Rewound
 
 _BLOCKS = 4  # that get a stock histogram; the record holds all
 _BUCKETS = 64  # TensorBoard draws 30
@@ -28,6 +29,9 @@ def stock_summary(record: Record, prefix: str, with_scalars: bool = True) -> Sum
         values += [Summary.Value(tag=prefix + tag, histo=histogram) for tag, histogram in _histograms(record)]
     elif isinstance(record, Incident):
         values.append(_string(prefix + alert_tag(record.alert), "text", alert_markdown(record.alert).encode()))
+    elif isinstance(record, Rewound):
+        tag = f"{prefix}hstats_alerts/step_{record.event.step:07d}_rewind"
+        values.append(_string(tag, "text", rewind_markdown(record.event).encode()))
     elif isinstance(record, Start):
         values.append(_string(custom_scalars.CONFIG_SUMMARY_TAG, custom_scalars.PLUGIN_NAME, layout()))
     return Summary(value=values)

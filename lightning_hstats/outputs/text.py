@@ -1,9 +1,10 @@
-"""An alert in TensorBoard's Markdown, in which users' text stays text."""
+"""An alert or a rewind in TensorBoard's Markdown, in which users' text stays text."""
 
 import re
 
 from lightning_hstats.figures.style import visible
 from lightning_hstats.records.alerts import Alert, place
+from lightning_hstats.records.rewinds import RewindEvent
 
 
 def alert_title(alert: Alert) -> str:
@@ -35,6 +36,11 @@ def alert_markdown(alert: Alert) -> str:
         if value is not None
     ]
     return "\n".join([f"### {_plain(alert_title(alert))}", "", _plain(f"{alert.summary} {alert.advice}"), "", *lines])
+
+
+def rewind_markdown(event: RewindEvent) -> str:
+    """The rewind as Markdown, with its details in a code block."""
+    return "\n".join([f"### Rewind {event.title}", "", *(f"    {visible(line)}" for line in str(event).splitlines())])
 
 
 def _plain(text: str) -> str:

@@ -30,6 +30,7 @@ from lightning_hstats.recorder.schedule import Schedule
 from lightning_hstats.recorder.startup import Startup
 from lightning_hstats.recorder.step_totals import StepTotals
 from lightning_hstats.records.base import End, Record, Scalars
+from lightning_hstats.recovery.rewinder import Rewinder
 
 _COST_EVERY = 50  # steps
 _CHECKPOINTS = 100  # whose paths are remembered
@@ -43,6 +44,9 @@ class Engine:
         self._host, self._warn_once = host, WarnOnce()
         self.context = context = setup.make_context(module, monitors, options, host)
         self.step = host.first_step  #: the step in progress, from 0
+        self.recovery: Rewinder | None = None
+        if host.recovery is not None and host.stage == "fit":
+            self.recovery = Rewinder(host.recovery, context, monitors, host.callbacks, host.saved.get("recovery", {}))
         self.monitors = MonitorGroup(monitors, context)
         state.restore_monitors(self.monitors, host.saved)
         self._saved: dict[str, Any] = {"probe": host.saved.get("probe"), "windows": dict(host.saved.get("windows", {}))}
@@ -81,6 +85,9 @@ class Engine:
             self._capture.begin(batch, self._evaluation.splits[loader], epoch, batch_idx, self._needs())
             return
         self._schedule.ends_run = ends_run
+        if self.recovery is not None and not self._totals.batches:
+            with self._meter.running():
+                self.recovery.start_step(self.step)
         # A sharded model can be probed only between steps. Others are probed at their update, if we hear of updates.
         if not self._totals.batches and (self.context.model.sharding.gathers_parameters or not self._totals.updates):
             self._before_step()
@@ -105,6 +112,8 @@ class Engine:
                 self._advance_startup()
             self._before_step()
         with self._meter.running():
+            if self.recovery is not None:
+                self.recovery.before_update(optimizer, scaler)
             self._totals.add_update(optimizer, scaler)
             self.monitors.each(lambda m: m.before_update(optimizer, scaler), self.monitors.defining("before_update"))
 
@@ -149,6 +158,11 @@ class Engine:
             with self._meter.running(waits=True):
                 self.emit(self.monitors.records(lambda monitor: monitor.report_first(step.index), first))
         self._report(due, step.index)
+        if self.recovery is not None:
+            self.recovery.end_step()
+            if self.recovery.wants_verdict(step.index, ends_run=self._schedule.ends_run):
+                self._judge()
+            self._recover()
         self.context.probe.clear_cache()
 
     def _report(self, monitors: list[Monitor], step: int) -> None:
@@ -160,6 +174,26 @@ class Engine:
                 for monitor in monitors:
                     self._saved["windows"].pop(name_of(monitor), None)
             self._report_cost(_COST_EVERY)
+
+    def _judge(self) -> None:
+        """Judge the steps that are pending."""
+        self._report([m for m in self._schedule.unreported() if m.reports_before_saving], max(0, self.step - 1))
+
+    def _recover(self) -> None:
+        """Rewind if the judged steps call for it. Within a step that waits, since gradients have been added up."""
+        if self.recovery is not None and (not self._totals.batches or self._closed):
+            with self._meter.running():
+                records = self.recovery.act(self.step, detector_is_on=self.recovery.detector in self.monitors.active)
+            if records:
+                self.monitors.merge([])  # on a stop, all ranks agree
+                self.context.probe.clear_cache()
+                self.emit(records)
+
+    def settle(self) -> None:
+        """Judge the pending steps and rewind if they call for it, before the weights are evaluated or saved."""
+        if not self._closed:
+            self._judge()
+            self._recover()
 
     def _before_step(self) -> None:
         if self._startup is None and (monitors := self._schedule.to_prepare(self.step)):
@@ -227,6 +261,8 @@ class Engine:
     # Evaluation.
 
     def start_evaluation(self, split: str, loaders: int) -> None:
+        if self.recovery is not None:
+            self.recovery.before_change()  # an average may be swapped in
         self._evaluation = Evaluation(self.monitors, split, loaders)
         if self._startup is not None and self._host.stage != "fit":
             self._startup.split = split
@@ -264,6 +300,7 @@ class Engine:
     def finish(self) -> None:
         """Report what is left of each window."""
         self._report(self._schedule.unreported(), max(0, self.step - 1))
+        self._recover()
         self.context.probe.clear_cache()
         self._report_cost(1)
 
@@ -271,7 +308,7 @@ class Engine:
         """Judge what is pending, and gather the unfinished windows on rank 0."""
         if self._closed:
             return
-        self._report([m for m in self._schedule.unreported() if m.reports_before_saving], max(0, self.step - 1))
+        self.settle()
         with self._meter.running(waits=True):
             windows = self.monitors.merge_windows([m for m in self.monitors.active if not m.reports_before_saving])
             self._saved["windows"] = state.stored_windows(self.monitors)
@@ -299,6 +336,7 @@ class Engine:
             "checkpoints": [list(entry) for entry in context.checkpoints],
             "windows": state.stored_windows(monitors) if context.ranks.size == 1 else dict(self._saved["windows"]),
             "monitors": dict(monitors.each(lambda monitor: (name_of(monitor), monitor.state_dict()))),
+            **({"recovery": self.recovery.state_dict()} if self.recovery else {}),
         }
 
     def close(self, error: BaseException | None = None, *, stopped: bool = False) -> None:
@@ -321,6 +359,8 @@ class Engine:
         finally:
             self._capture.close()
             self.monitors.close()
+            if self.recovery is not None:
+                self.recovery.close()
             if self._outputs is not None:
                 self._outputs.close()
                 if self._host.stage == "fit" and not self._host.rehearsal and self.step > self._host.first_step:

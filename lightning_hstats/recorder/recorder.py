@@ -15,29 +15,39 @@ from lightning_hstats.recorder.engine import Engine
 from lightning_hstats.recorder.monitor_list import checked_monitors, checked_name
 from lightning_hstats.recorder.setup import Host
 from lightning_hstats.recorder.state import readable
+from lightning_hstats.records.rewinds import RewindEvent
+from lightning_hstats.recovery.settings import Rewind, checked_recovery
 
 
 class Recorder:
     """Watches ``module`` from now until `close`. Every rank makes the same calls.
 
-        with Recorder(model, log_dir="logs") as recorder:
-            for batch in loader:
-                recorder.start_batch(batch)
-                loss = ...
-                loss.backward()
-                recorder.before_update(optimizer)
-                optimizer.step()
-                recorder.end_batch(loss)
-
     Args:
         module: the model, wrapped or not.
-        monitors: as for `HStats`.
+        monitors: as for `HStats`: by default `JumpNorms`, `PositionLoss`, `LayerJSD`, `SpikeAlerts` and `Stability`.
         log_dir: where event files and alerts go; a path or an fsspec URL.
         name: as for `HStats`.
         loggers: Lightning or Fabric loggers that get the scalars too.
         state: an earlier `state_dict`, to resume from.
         step: how many updates the weights hold, for a resume without `state`.
-        options: `probe`, `tokenizer` and the overrides, as for `HStats`.
+        recovery: a `Rewind`, as for `HStats`. A rewind happens inside `end_batch`, `state_dict` or `close`. End the
+            loop when `should_stop` turns true.
+        options: `probe` (a batch, texts or False), `tokenizer` and the overrides, as for `HStats`.
+
+    Example:
+        ::
+
+            with Recorder(model, log_dir="logs", recovery=Rewind()) as recorder:
+                for batch in loader:
+                    recorder.start_batch(batch)
+                    loss = ...
+                    loss.backward()
+                    recorder.before_update(optimizer)
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    recorder.end_batch(loss)
+                    if recorder.should_stop:
+                        break
     """
 
     def __init__(
@@ -50,10 +60,19 @@ class Recorder:
         loggers: Sequence[Any] = (),
         state: dict[str, Any] | None = None,
         step: int | None = None,
+        recovery: Rewind | None = None,
         **options: Any,
     ) -> None:
-        host = Host(log_dir=log_dir, name=checked_name(name), loggers=loggers, saved=readable(state), step=step)
-        self._engine = Engine(module, checked_monitors(monitors), Options(**options), host)
+        listed = checked_monitors(monitors)
+        host = Host(
+            log_dir=log_dir,
+            name=checked_name(name),
+            loggers=loggers,
+            saved=readable(state),
+            step=step,
+            recovery=checked_recovery(recovery, listed),
+        )
+        self._engine = Engine(module, listed, Options(**options), host)
         self._owed: list[Callable[[], None]] = []  # the end of an evaluation, which waits for the other ranks
 
     def __enter__(self) -> Self:
@@ -71,8 +90,13 @@ class Recorder:
 
     @property
     def should_stop(self) -> bool:
-        """Whether an alert named in `stop_on` was raised. It turns true on all ranks at the same step."""
+        """Whether an alert named in `stop_on` was raised, or recovery has given up. All ranks see it at once."""
         return self._engine.should_stop
+
+    @property
+    def rewinds(self) -> list[RewindEvent]:
+        """The rewinds since this recorder began, on every rank. The last has a `stop_reason` if recovery gave up."""
+        return list(self._engine.recovery.events) if self._engine.recovery else []
 
     def start_batch(
         self,

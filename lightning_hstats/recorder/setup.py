@@ -23,6 +23,7 @@ from lightning_hstats.monitors.base import Context, Monitor, name_of
 from lightning_hstats.outputs.console import say
 from lightning_hstats.probe.probe import Probe
 from lightning_hstats.records.base import Origin, Start
+from lightning_hstats.recovery.settings import Rewind
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,8 @@ class Host:
     optimizers: Sequence[Optimizer] = ()
     alone: bool = False  # other ranks take no part
     rehearsal: bool = False  # everything is due on every step
+    recovery: Rewind | None = None
+    callbacks: Sequence[Any] = ()  # the trainer's others, whose copies of the model go back with it
 
     @property
     def first_step(self) -> int:

@@ -1,6 +1,6 @@
 """The callback's state in a checkpoint: plain containers and tensors, with a version.
 
-Version 2 adds "layers", and the probe's "as_it_was". Both may be absent, so version 1 reads as it is.
+Version 2 adds "layers", "recovery", and the probe's "as_it_was". All may be absent, so version 1 reads as it is.
 """
 
 from typing import Any

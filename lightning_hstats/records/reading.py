@@ -22,6 +22,7 @@ from lightning_hstats.records.jsd import JSDSnapshot
 from lightning_hstats.records.jumps import Jumps
 from lightning_hstats.records.loss import LossCurve
 from lightning_hstats.records.names import numbered, short_names
+from lightning_hstats.records.rewinds import RewindEvent, Rewound
 from lightning_hstats.records.trajectories import Paths
 from lightning_hstats.records.views import Snapshots
 
@@ -90,6 +91,21 @@ class History:
     @property
     def alerts(self) -> list[Alert]:
         return sorted((incident.alert for incident in self.incidents), key=lambda alert: alert.step)
+
+    @cached_property
+    def recovery_events(self) -> list[RewindEvent]:
+        """All that recovery did: the `rewinds`, and each time that it gave up."""
+        return [event for _, event in fields(self.of(Rewound), "event")]
+
+    @property
+    def rewinds(self) -> list[RewindEvent]:
+        """The rewinds after which training went on."""
+        return [event for event in self.recovery_events if event.stop_reason is None]
+
+    @property
+    def gave_up(self) -> RewindEvent | None:
+        """The latest rewind at which recovery stopped training, with its `stop_reason`."""
+        return next((event for event in self.recovery_events[::-1] if event.stop_reason), None)
 
     @cached_property
     def scalars(self) -> dict[str, tuple[Array, Array]]:

@@ -12,6 +12,7 @@ from lightning_hstats.records.fields import fields
 from lightning_hstats.records.jumps import Jumps
 from lightning_hstats.records.loss import LossCurve
 from lightning_hstats.records.reading import History, Run
+from lightning_hstats.records.rewinds import outcome
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +65,8 @@ def judge(history: History) -> Verdict:
         bad += [f"{'1 alert' if len(alerts) == 1 else f'{len(alerts):,} alerts. The worst'}: {headline(worst)}."]
     if broken and not (worst and worst.kind == "non_finite"):
         bad.insert(0, f"Values were not finite by step {min(broken):,}.")
+    if recovered := outcome(history.recovery_events):
+        bad.append(f"{recovered[0].upper()}{recovered[1:]}.")
     doubts = {
         "Not judged: SpikeAlerts has logged nothing.": not judged.size and history.trained,
         "Inspected, not trained: there are no steps to judge.": not history.trained,
