@@ -15,6 +15,7 @@ from lightning_hstats.discovery.sharding import is_distributed
 from lightning_hstats.distributed import Ranks, Share
 
 _COLUMNS = 1021  # a prime, so that the checksum changes when values move by whole rows
+_PRIME, _MODULUS = 2**31 - 1, 2**55 - 55
 
 
 class Keeper(NamedTuple):
@@ -49,8 +50,9 @@ def checksum(parts: Sequence[Tensor], device: torch.device) -> Tensor:
         words = data.view(torch.int32) if fits and len(data) else data
         whole = len(words) - len(words) % _COLUMNS
         sums = torch.cat([words[:whole].view(-1, _COLUMNS).sum(0, dtype=words.dtype), words[whole:]]).long()
-        weighted = (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()
-        total = (total * 31 + weighted.to(device)) % 2**56
+        # Weights that grow evenly would give all shifts of a pattern one sum.
+        weights = (torch.arange(1, len(sums) + 1, device=sums.device) * 1_103_515_245 % _PRIME) ** 2 % _PRIME
+        total = (total * 31 + (sums * weights).sum().to(device)) % _MODULUS
     return total
 
 

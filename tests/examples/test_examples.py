@@ -138,3 +138,10 @@ def test_the_hugging_face_trainer(run_example):
 
 def test_kurtosis_per_block(run_example):
     assert run_example("kurtosis_per_block.py").signals[0].per_layer["kurtosis"].shape == (2, 4)
+
+
+def test_the_run_that_is_saved_by_a_rewind(run_example, tmp_path):
+    run = run_example("rewind.py", "--steps", 28, "--logdir", tmp_path, usual=False, logdir=tmp_path / "with_rewind")
+    assert [(each.alert.step, each.step, each.to_step) for each in run.rewinds] == [(11, 25, 0)]
+    assert not read_run(tmp_path / "left_alone").rewinds
+    assert (tmp_path / "rewind.png").exists()

@@ -31,7 +31,7 @@ def _rewinding(directory, layout, **options):
     meter, settings = AtEnd(snapshot_bytes), lambda: sharding.options(layout) | {"val": BATCHES[:1]}
     check_rewind(directory, partial(make, layout, **options), own_batches(layout), options=settings, rank=1)
     fit(directory / "memory", make(layout, **options), BATCHES[:9], meter, recovering(2), **sharding.options(layout))
-    return meter.value / 4
+    return meter.value / (3 + 1 / 3)  # the first snapshot holds no moments
 
 
 @pytest.mark.parametrize(
