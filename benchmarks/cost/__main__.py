@@ -2,6 +2,9 @@
 
 import argparse
 import multiprocessing
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -62,6 +65,12 @@ def growth(scale):
         apart(work)
 
 
+def counts(scale):
+    subprocess.run(
+        [sys.executable, "-m", "benchmarks.cost.counts"], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True
+    )
+
+
 def gpu(scale):
     apart(lambda: print(torch.cuda.get_device_name()))
     arms = {"bare, again": (None, 500 // scale), "HStats()": (HStats, 1000 // scale)}
@@ -70,7 +79,7 @@ def gpu(scale):
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (small, padded, large, validation, growth, gpu)}
+    sections = {section.__name__: section for section in (counts, small, padded, large, validation, growth, gpu)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "sections", nargs="*", metavar="SECTION", help=f"of {', '.join(sections)}; by default all but gpu"

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from lightning_hstats.capture.passes import Pass
+from lightning_hstats.functional.devices import on_host
 
-MOST_VALUES, MOST_PASSES = 2**18, 64
+# A CPU wants the work to stay in its cache; an accelerator wants few launches.
+MOST_VALUES_ON_HOST, MOST_VALUES, MOST_PASSES = 2**18, 2**22, 64
 
 
 class Backlog:
@@ -22,7 +24,8 @@ class Backlog:
         if seen.tokens.ids.numel():
             self._passes.append(seen)
         self._values += seen.tokens.ids.numel() * len(seen.order)
-        return self._values >= MOST_VALUES or len(self._passes) >= MOST_PASSES
+        most = MOST_VALUES_ON_HOST if on_host(seen.tokens.ids) else MOST_VALUES
+        return self._values >= most or len(self._passes) >= MOST_PASSES
 
     def take(self) -> list[Pass]:
         passes, self._passes, self._values = self._passes, [], 0

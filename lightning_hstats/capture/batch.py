@@ -10,7 +10,6 @@ from lightning_hstats.capture.hooks import Event
 from lightning_hstats.capture.open_pass import Measure, OpenPass
 from lightning_hstats.capture.passes import Pass
 from lightning_hstats.capture.scoring import Scores
-from lightning_hstats.capture.segments import find_pairs
 from lightning_hstats.discovery import token_source
 from lightning_hstats.discovery.batches import BatchNotes, BatchReader
 from lightning_hstats.discovery.calls import Call, Forward
@@ -22,6 +21,8 @@ from lightning_hstats.discovery.stream import StreamSurvey
 from lightning_hstats.discovery.tokens import TokenLayout, cut_like, find_ids
 from lightning_hstats.discovery.tree import within
 from lightning_hstats.errors import SetupError
+from lightning_hstats.kernels.choice import Kernels
+from lightning_hstats.kernels.pairs import Boundaries
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,7 @@ class BatchCapture:
 
     parts: Parts
     reader: BatchReader
+    kernels: Kernels
     forwards: list[Forward]
     needs: Needs
     split: Split
@@ -154,8 +156,10 @@ class BatchCapture:
             )
         device = event.given[0].device
         tokens, ids_time_first, shape = self._read_tokens(event, site)
-        scored = self.needs.losses and tokens.targets is not None
-        boundaries = self.needs.boundaries if self.needs.measure else None
+        scores = None
+        if self.needs.losses and tokens.targets is not None:
+            scores = Scores(self.parts, self.kernels, tokens.targets, shape.offset, first, self.training)
+        table = self.needs.boundaries
         opened = OpenPass(
             self.parts,
             tokens,
@@ -166,8 +170,9 @@ class BatchCapture:
             torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None,
             (first.stream, first.final_norm) if first else StreamSurvey(self._blocks_take_residual()),
             self.needs.measure,
-            None if boundaries is None else find_pairs(tokens, boundaries),
-            Scores(self.parts, tokens.targets, shape.offset, first, self.training) if scored else None,  # type: ignore[arg-type]
+            self.kernels,
+            None if table is None else Boundaries(tokens.ids, tokens.token_mask, tokens.position, table),
+            scores,
         )
         if self._pass is not None and not is_training:
             _discount_generation(self._pass, opened, tensors_in(self.batch))

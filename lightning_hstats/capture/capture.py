@@ -15,6 +15,7 @@ from lightning_hstats.discovery.batches import BatchReader
 from lightning_hstats.discovery.calls import Forward
 from lightning_hstats.discovery.description import FirstPass
 from lightning_hstats.discovery.parts import Parts
+from lightning_hstats.kernels.choice import Kernels
 
 
 class Capture:
@@ -26,6 +27,7 @@ class Capture:
         self.parts, self.reader, self._on_pass, self._on_error = parts, reader, on_pass, on_error
         self.splits: dict[str, Split] = {}
         self.seconds = 0.0  # spent in the hooks
+        self.kernels = Kernels()
         self._forwards = [Forward(parts.modules[path]) for path in parts.callers]
         self._hooks = Hooks(parts)
         self._batch: BatchCapture | None = None
@@ -37,7 +39,16 @@ class Capture:
     def begin(self, batch: Any, split: str, epoch: int | None, batch_idx: int | None, needs: Needs) -> None:
         known = self.splits.setdefault(split, Split(split))
         self._batch = BatchCapture(
-            self.parts, self.reader, self._forwards, needs, known, self.first_pass("train"), batch, epoch, batch_idx
+            self.parts,
+            self.reader,
+            self.kernels,
+            self._forwards,
+            needs,
+            known,
+            self.first_pass("train"),
+            batch,
+            epoch,
+            batch_idx,
         )
         self._hooks.listener = self._listen
 

@@ -1,7 +1,7 @@
 """This rank's share of the gradient norms of each block."""
 
 import math
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from lightning_hstats import torch_private
 from lightning_hstats.discovery.parts import Parts
 from lightning_hstats.discovery.sharding import is_distributed
 from lightning_hstats.distributed import summed_over
+from lightning_hstats.functional.grouped_squares import GroupedSquares
 
 
 class GradientNorms:
@@ -20,7 +21,7 @@ class GradientNorms:
     def __init__(self, parts: Parts, ranks: int) -> None:
         self._parts, self._ranks = parts, ranks
         self._groups = len(parts.blocks) + 3
-        self._plan = lru_cache(maxsize=8)(self._make_plan)
+        self._grouped = GroupedSquares(self._groups)
 
     @cached_property
     def _group_of(self) -> dict[int, int]:
@@ -31,6 +32,8 @@ class GradientNorms:
 
     def squares(self, optimizer: Optimizer, scaler: Any) -> Tensor | None:
         """Return ``[blocks + 3]`` values whose sums over all ranks are the unscaled gradients' squared norms."""
+        if of_deepspeed(optimizer) is not None:
+            return None
         wrappers = self._parts.sharding.wrappers
         flat_shards = wrappers[0].world_size if wrappers and wrappers[0].sharding_strategy.name != "NO_SHARD" else 1
         grads: list[Tensor] = []
@@ -46,7 +49,7 @@ class GradientNorms:
                 shards, grad = _shards(grad.device_mesh, grad.placements), grad.to_local()
             grad = grad.coalesce().values() if grad.is_sparse else grad
             grads.append(torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad)
-            places.append((self._group_of.get(id(parameter), self._groups - 1), shards))
+            places.append((self._group_of.get(id(parameter), self._groups - 1), shards / self._ranks))
         for (mesh, placements), indices in unsummed.items():  # of the norms, under sequence parallelism
             groups = [mesh.get_group(dim) for dim, placement in enumerate(placements) if placement.is_partial()]
             total = summed_over(torch.cat([grads[index].flatten() for index in indices]), groups)
@@ -54,31 +57,25 @@ class GradientNorms:
                 grads[index] = grad
         if not grads:
             return None
-        squares = _square_of_each(grads)
-        members, weights = self._plan(tuple(places), squares.device)
-        total = torch.where(members, squares * weights, 0).sum(1)  # a product would spread one infinity to all groups
+        total = self._grouped(grads, places)
         # A fused optimizer unscales in its own step, and a hand-written loop may not have unscaled yet.
         if scaler is not None and scaler.is_enabled() and not torch_private.is_unscaled(optimizer, scaler):
             return total / torch_private.loss_scale(scaler).to(total) ** 2
         return total
 
-    def _make_plan(self, places: tuple[tuple[int, int], ...], device: torch.device) -> tuple[Tensor, Tensor]:
-        """Which gradients each group holds, ``[groups, gradients]``, and this rank's share of each."""
-        groups, shards = torch.tensor(places, device="cpu").unbind(1)
-        members = groups == torch.arange(self._groups, device="cpu")[:, None]
-        return members.to(device), (shards.float() / self._ranks).to(device)
+
+def of_deepspeed(optimizer: Any) -> Any:
+    """Return DeepSpeed's optimizer, if this is or wraps one. It keeps the gradients to itself, and takes their norm."""
+    wrapped = (optimizer, getattr(optimizer, "optimizer", None))
+    return next((each for each in wrapped if "_global_grad_norm" in getattr(each, "__dict__", ())), None)
+
+
+def deepspeed_norm(optimizer: Any) -> tuple[Tensor | None, bool]:
+    """Return the unclipped gradient norm of its last update, and whether it scales the loss."""
+    norm, scales = optimizer._global_grad_norm, bool(getattr(optimizer, "dynamic_loss_scale", False))
+    return None if norm is None else torch.as_tensor(norm).detach().float().reshape(()), scales
 
 
 def _shards(mesh: Any, placements: Any) -> int:
     sizes = zip(mesh.shape, placements, strict=True)
     return math.prod(int(size) for size, p in sizes if not p.is_replicate() and not p.is_partial())
-
-
-def _square_of_each(grads: list[Tensor]) -> Tensor:
-    device, kinds = grads[0].device, {grad.dtype for grad in grads}
-    if kinds == {torch.float32} and all(grad.is_cpu for grad in grads):
-        # There a norm runs on one thread, and a product on all.
-        flats = [grad.view(-1) if grad.is_contiguous() else grad.flatten() for grad in grads]
-        return torch.stack([flat.dot(flat) for flat in flats])
-    norms = torch_private.norm_of_each(grads, torch.float64 if torch.float64 in kinds else torch.float32)
-    return torch.stack([norm if norm.device == device else norm.to(device) for norm in norms]).square()

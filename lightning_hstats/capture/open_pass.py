@@ -5,17 +5,16 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from lightning_hstats.capture.passes import Pass
 from lightning_hstats.capture.scoring import Scores
-from lightning_hstats.capture.segments import Pairs
 from lightning_hstats.discovery.calls import Call
 from lightning_hstats.discovery.parts import Parts
 from lightning_hstats.discovery.state_shape import StateShape
 from lightning_hstats.discovery.stream import Stream, StreamReader, StreamSurvey, candidate_streams
 from lightning_hstats.discovery.tokens import TokenLayout
-from lightning_hstats.functional import jumps
+from lightning_hstats.kernels.choice import Kernels, Meter
+from lightning_hstats.kernels.pairs import Boundaries
 
 Measure = Callable[[Tensor], Mapping[str, Tensor]]  # [batch, time, width] states to [batch, time] values by name
 
@@ -25,10 +24,8 @@ class _Measures:
     """What one choice of the residual stream has given so far."""
 
     reader: StreamReader
+    meter: Meter
     order: list[int] = field(default_factory=list)
-    norms: list[Tensor] = field(default_factory=list)
-    distances: list[Tensor] = field(default_factory=list)
-    segments: list[Tensor] = field(default_factory=list)
     custom: list[Mapping[str, Tensor]] = field(default_factory=list)
     last_states: Tensor | None = None  # only while the logits may have to be made from them
 
@@ -46,7 +43,8 @@ class OpenPass:
     autocast: torch.dtype | None
     stream: tuple[Stream, str | None] | StreamSurvey  # with the final norm, or the survey that will find both
     measure: Measure | None  # the monitors' own measures; None if not even norms are wanted
-    pairs: Pairs | None  # where segments are measured
+    kernels: Kernels
+    boundaries: Boundaries | None  # None if no segments are measured
     scores: Scores | None  # None if no losses are wanted, or the targets are not known
     needs_grad: bool = False
     running: bool = True  # more blocks may follow
@@ -55,7 +53,9 @@ class OpenPass:
     def add_block(self, block: int, taken: Tensor | None, outputs: list[Tensor], *, borrowed: bool) -> None:
         if not self._by_stream:
             candidates = candidate_streams(len(outputs)) if isinstance(self.stream, StreamSurvey) else self.stream[:1]
-            self._by_stream = {stream: _Measures(StreamReader(stream)) for stream in candidates}
+            self._by_stream = {
+                stream: _Measures(StreamReader(stream), Meter(self.kernels, self.boundaries)) for stream in candidates
+            }
         if isinstance(self.stream, StreamSurvey):
             self.stream.add_block(taken, outputs)
         for measures in self._by_stream.values():
@@ -82,12 +82,8 @@ class OpenPass:
             if keeps:
                 into.last_states = states.clone() if borrowed else states
             if self.measure is not None:
-                states = jumps.widened(states)
-                into.norms.append(jumps.norms(states))
-                into.distances.append(jumps.token_distances(states))
+                into.meter.add(states)
                 into.custom.append(self.measure(states))
-                if self.pairs is not None:
-                    into.segments.append(jumps.norms(self.pairs.differences(states.flatten(0, 1), 0)))
 
     def found_stream(self) -> tuple[Stream, str | None]:
         """Return the residual stream and the final norm, as far as the pass has shown them."""
@@ -114,15 +110,9 @@ class OpenPass:
 
     def finished(self, split: str, epoch: int | None, batch_idx: int | None) -> Pass:
         found = self._by_stream[self.found_stream()[0]]
-        norms = distances = segments = None
-        measured = {}
-        if found.norms:
-            norms, distances = torch.stack(found.norms), pad(torch.stack(found.distances), (1, 0))
-            names = set.intersection(*map(set, found.custom))  # a monitor may have failed halfway
-            measured = {name: torch.stack([values[name] for values in found.custom]) for name in names}
-            if self.pairs is not None:
-                changes = self.pairs.differences(norms.flatten(1), 1).abs_()
-                segments = (torch.stack(found.segments), changes, self.pairs.paired)
+        norms, distances, segments = found.meter.result() or (None, None, None)
+        names = set.intersection(*map(set, found.custom or [{}]))  # a monitor may have failed halfway
+        measured = {name: torch.stack([values[name] for values in found.custom]) for name in names}
         losses, log_z = (self.scores and self.scores.result()) or (None, None)
         order = tuple(found.order)
         return Pass(

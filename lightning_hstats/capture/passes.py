@@ -40,9 +40,5 @@ class Step:
     grad_squares: Tensor | None
     loss_scaled: bool  # a loss scaler is at work, so gradients overflow now and then
     learning_rate: float | Tensor | None
+    grad_square: Tensor | None  # this rank's share of the whole squared norm; under DeepSpeed only this is known
     signals: Mapping[str, Tensor | float] = field(default_factory=dict)  # from all monitors' `measure_step`
-
-    @property
-    def grad_square(self) -> Tensor | None:
-        """This rank's share of the whole squared gradient norm."""
-        return None if self.grad_squares is None else self.grad_squares.sum()

@@ -10,10 +10,13 @@ from lightning_hstats.discovery.logits import are_probabilities, batch_first
 from lightning_hstats.discovery.parts import Parts
 from lightning_hstats.discovery.sharding import is_distributed, local_part
 from lightning_hstats.discovery.stream import float_tensors
-from lightning_hstats.functional.loss import token_losses
+from lightning_hstats.functional.devices import on_host
+from lightning_hstats.kernels.choice import Kernels
+from lightning_hstats.probe.casts import CastOnce
 from lightning_hstats.probe.isolation import isolated
 
-_LOGITS_AT_ONCE = 2**24
+# An accelerator reads the head's whole weight for each chunk, which only many tokens outweigh.
+_LOGITS_AT_ONCE, _LOGITS_AT_ONCE_ON_HOST = 2**27, 2**24
 
 
 class Scores:
@@ -28,9 +31,16 @@ class Scores:
     """
 
     def __init__(
-        self, parts: Parts, targets: Tensor, offset: int | None, first: FirstPass | None, training: FirstPass | None
+        self,
+        parts: Parts,
+        kernels: Kernels,
+        targets: Tensor,
+        offset: int | None,
+        first: FirstPass | None,
+        training: FirstPass | None,
     ) -> None:
         self._parts, self._targets, self._offset, self._first = parts, targets, offset, first
+        self._kernels = kernels
         self._chunks: list[tuple[Tensor, Tensor]] = []
         self._head_output: tuple[int, object] | None = None  # its address, and its node in the autograd graph
         self.source: LogitSource | None = None
@@ -84,8 +94,9 @@ class Scores:
         """Make the logits from ``[batch, time, width]`` states, a few at a time, since a fused loss makes none."""
         parts, self._chunks = self._parts, []
         modules = [parts.modules[path] for path in (final_norm, parts.head) if path]
-        with isolated(modules, parts.sharding, states.device, states):
-            for values in states.split(max(1, _LOGITS_AT_ONCE // (len(states) * (parts.vocab_size or 1))), dim=1):
+        most = _LOGITS_AT_ONCE_ON_HOST if on_host(states) else _LOGITS_AT_ONCE
+        with isolated(modules, parts.sharding, states.device, states), CastOnce(modules):
+            for values in states.split(max(1, most // (len(states) * (parts.vocab_size or 1))), dim=1):
                 if not torch.is_autocast_enabled(values.device.type):
                     values = values.to(next(modules[-1].parameters()).dtype)
                 for module in modules:
@@ -103,7 +114,7 @@ class Scores:
     def _add(self, chunks: list[Tensor], source: LogitSource) -> None:
         for chunk in chunks:
             logits, start = self._parts.sharding.whole(chunk, 2, self._parts.vocab_size or 0), self._scored
-            self._chunks.append(token_losses(logits, self._targets[:, start : start + logits.shape[1]]))
+            self._chunks.append(self._kernels.token_losses(logits, self._targets[:, start : start + logits.shape[1]]))
         self.source = source if self.complete else None
 
     def result(self) -> tuple[Tensor, Tensor] | None:

@@ -1,6 +1,7 @@
 """Working out from the data what each output should predict."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
@@ -120,7 +121,7 @@ def masked_labels(ids: Tensor, candidates: dict[str, Tensor]) -> str | None:
             labels = labels.to(ids)
             hidden = (labels >= 0) & (labels != ids)
             if hidden.sum() > 1:
-                mask_id = ids[hidden].cpu().mode().values.item()
+                mask_id = Counter(ids[hidden].tolist()).most_common(1)[0][0]
                 shifted = (labels[:, :-1] == ids[:, 1:])[hidden[:, :-1]].float().mean() > _LEAST_AGREEMENT
                 # BERT hides 80% of its targets behind the mask, and 10% behind random tokens.
                 if (ids[hidden] == mask_id).float().mean() > 0.6 and not (labels == mask_id).any() and not shifted:

@@ -6,13 +6,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lightning_hstats.functional.devices import on_host
+
 _LOGITS_AT_ONCE = 2**23  # 32 MiB in float32: past that, glibc maps fresh pages for each tensor
 _LOWEST_LOGIT = -60.0  # relative to the largest; it keeps -inf and slow subnormal numbers out, and adds 1e-26 a word
 
 
 def _rows(logits: Tensor) -> int:
     """How many to work on at once. A CPU is fastest on a few, which stay in cache."""
-    return max(2, 2**18 // logits.shape[-1]) if logits.is_cpu else len(logits)
+    return max(2, 2**18 // logits.shape[-1]) if on_host(logits) else len(logits)
 
 
 def _room(logits: Tensor, *shape: int) -> Tensor:

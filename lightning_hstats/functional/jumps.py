@@ -11,7 +11,9 @@ def widened(values: Tensor) -> Tensor:
 
 def norms(states: Tensor) -> Tensor:
     """``[..., width]`` to ``[...]``"""
-    lengths: Tensor = torch.linalg.vector_norm(widened(states), dim=-1)
+    # An accelerator widens 16-bit values as it reads them, with no copy.
+    states = states if states.dtype.itemsize > 1 else states.float()
+    lengths: Tensor = torch.linalg.vector_norm(states, dim=-1, dtype=torch.promote_types(states.dtype, torch.float32))
     return lengths
 
 

@@ -5,22 +5,24 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from lightning_hstats.functional.devices import on_host
+
 
 def token_losses(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """The loss in nats and log Z, shaped like ``targets``, from ``[..., vocabulary]`` logits.
 
     The loss is arbitrary where the target is negative.
     """
-    words = logits.shape[-1]
+    vocab_size = logits.shape[-1]
     # A CPU wants a chunk to stay in cache; an accelerator wants few launches.
-    rows = max(2, (2**20 if logits.is_cpu else 2**25) // words)
+    rows = max(2, (2**20 if on_host(logits) else 2**25) // vocab_size)
     dtype = torch.promote_types(logits.dtype, torch.float32)
-    index = targets.clamp(0, words - 1).unsqueeze(-1).contiguous()
+    index = targets.clamp(0, vocab_size - 1).unsqueeze(-1).contiguous()
     if targets.numel() <= rows:
         picked = torch.log_softmax(logits, -1, dtype=dtype).gather(-1, index)
     else:
         # Small results that are allocated between large temporaries can keep malloc from reusing any of those.
-        picked, scratch = logits.new_empty(index.shape, dtype=dtype), logits.new_empty(rows, words, dtype=dtype)
+        picked, scratch = logits.new_empty(index.shape, dtype=dtype), logits.new_empty(rows, vocab_size, dtype=dtype)
         for chunk, wanted, into in _chunks(rows, logits, index, picked):
             logs = torch.log_softmax(chunk, -1, dtype=dtype, out=scratch[: len(chunk)])
             torch.gather(logs, 1, wanted, out=into)

@@ -84,6 +84,8 @@ class Stability(Monitor):
         model = context.model
         self._blocks = [model.modules[path] for path in model.blocks]
         self._weights: Weights | None = Weights(model.root, self._blocks, model.sharding, context.ranks.size)
+        if model.sharding.zero3 and context.ranks.rank == 0:
+            context.say("HStats: ZeRO 3 hides the weights between passes, so they and their updates are not measured.")
         self._window = SignalWindow(_LOGGED, slots=1).to(context.device)
         self._latest: dict[str, Tensor] = {}
         self._probed, self._described, self._warn = False, context.ranks.rank > 0, WarnOnce()
@@ -107,14 +109,13 @@ class Stability(Monitor):
         # A run's first values tell logits that have grown from those that a pretrained model came with.
         self._probed = (step.index + 1) % self.every_n_steps == 0 or step.index == 0
         measured |= self._on_probe() if self._probed else {}
-        total = {} if step.grad_squares is None else {"grad_norm": step.grad_squares}  # it is added up on the host
+        total = {} if step.grad_square is None else {"grad_norm": step.grad_square}
         self._latest = measured | total
         return measured
 
     def flush(self) -> None:
         self._window.reset()  # it holds the latest step alone
-        values = {name: each.sum() if name == "grad_norm" else each for name, each in _on_host(self._latest).items()}
-        self._window.update([StepSummary(0, [], values)], len(self._blocks))
+        self._window.update([StepSummary(0, [], _on_host(self._latest))], len(self._blocks))
 
     def windows(self) -> Mapping[str, Mergeable]:
         return {"latest": self._window}

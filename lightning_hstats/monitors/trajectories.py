@@ -80,8 +80,9 @@ class Trajectories(Monitor):
         points = list(range(states.shape[1]))
         if self.axis == "training":
             self._remember(step, states[:, 0], ids.tolist())
-            points, states = list(self._history), torch.stack(list(self._history.values()), 1).to(states.device)
+            points, states = list(self._history), torch.stack(list(self._history.values()), 1)
 
+        states = states.to(self.context.device)  # which has float64
         directions, explained = paths.principal_components(states)
         directions = paths.align(directions, self._directions)
         latest = directions.float().cpu()

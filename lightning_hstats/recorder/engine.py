@@ -14,10 +14,10 @@ from lightning_hstats.capture.batch import Needs
 from lightning_hstats.capture.capture import Capture
 from lightning_hstats.capture.gradients import GradientNorms
 from lightning_hstats.capture.passes import Pass
-from lightning_hstats.capture.segments import boundary_table
 from lightning_hstats.discovery.nested import with_tensors
 from lightning_hstats.discovery.options import Options
 from lightning_hstats.errors import WarnOnce
+from lightning_hstats.kernels.pairs import boundary_table
 from lightning_hstats.monitors.base import Monitor, name_of
 from lightning_hstats.outputs import Outputs
 from lightning_hstats.recorder import probe_setup, setup, state
@@ -52,7 +52,8 @@ class Engine:
         self._saved: dict[str, Any] = {"probe": host.saved.get("probe"), "windows": dict(host.saved.get("windows", {}))}
         self._schedule = Schedule(self.monitors, every_step=host.rehearsal, is_new=self.step == 0)
         self._meter, self._loss_check = Meter(context.device, self.step), LossCheck()
-        self._totals, self._gradients = StepTotals(context.device), GradientNorms(context.model, context.ranks.size)
+        self._totals = StepTotals(context.device, context.ranks.size)
+        self._gradients = GradientNorms(context.model, context.ranks.size)
         self._capture = Capture(context.model, setup.make_reader(context, options), self._take_pass, self._lose_pass)
         self._boundaries = boundary_table(self.monitors.boundary_ids, host.device or context.model.compute_device())
         split, strict = {"fit": "train", "validate": "val"}.get(host.stage, "test"), host.strict and listed is not None

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_hstats.errors import SetupError, warn
+from lightning_hstats.functional.jumps import widened
 from lightning_hstats.metrics.mergeable import Mergeable, merge
 from lightning_hstats.metrics.stock import as_window
 from lightning_hstats.monitors.base import Context, Elected, Monitor, defines, name_of
@@ -78,6 +79,7 @@ class MonitorGroup:
 
     def measure_block(self, states: Tensor, monitors: Sequence[Monitor]) -> dict[str, Tensor]:
         """Return the monitors' own ``[batch, time]`` measures of one block's states."""
+        states = widened(states) if monitors else states
 
         def measure(monitor: Monitor) -> Mapping[str, Tensor]:
             values = _declared(monitor, monitor.measure_block(states))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_hstats.capture.gradients import deepspeed_norm, of_deepspeed
 from lightning_hstats.capture.passes import Step
 from lightning_hstats.discovery.sharding import local_part
 
@@ -13,8 +14,9 @@ from lightning_hstats.discovery.sharding import local_part
 class StepTotals:
     """Nothing here waits for the device."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, ranks: int) -> None:
+        self._device, self._ranks = device, ranks
+        self._deepspeed: Any = None  # its optimizer, if that has updated in this step
         self.losses: list[Tensor] = []
         self.measured: dict[int, Tensor | None] = {}  # squared gradient norms by optimizer, until it updates
         self.applied: dict[int, Tensor | None] = {}  # the same, of those that have updated in this step
@@ -29,6 +31,7 @@ class StepTotals:
 
     def add_update(self, optimizer: Optimizer, scaler: Any) -> None:
         self.updates += 1
+        self._deepspeed = of_deepspeed(optimizer)
         self._scaled = scaler is not None and scaler.is_enabled()
         rates = [group["lr"] for group in optimizer.param_groups if group.get("lr") is not None]
         # Comparing tensors would wait for the device.
@@ -44,7 +47,12 @@ class StepTotals:
         loss = self._total(losses)
         if loss is not None and len(losses) > 1:
             loss = loss / len(losses)
-        return Step(index, loss, self._total(squares), self._scaled, self._learning_rate)
+        by_group = self._total(squares)
+        whole = None if by_group is None else by_group.sum()
+        if self._deepspeed is not None:
+            (norm, self._scaled), self._deepspeed = deepspeed_norm(self._deepspeed), None
+            whole = None if norm is None else self._total([norm.square() / self._ranks])
+        return Step(index, loss, by_group, self._scaled, self._learning_rate, whole)
 
     def _total(self, parts: list[Tensor]) -> Tensor | None:
         parts = [part.to(self._device, non_blocking=self._device.type != "cpu") for part in parts]

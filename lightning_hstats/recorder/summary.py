@@ -21,6 +21,7 @@ def summary(context: Context, capture: Capture, split: str, monitors: list[str],
         read.append(f"probe: {int(probe.tokens.token_mask.sum())} tokens of {probe.batch.source}{whole}")
     elif capture.reader.options.probe is False:
         read.append("probe: off")
+    read.append(f"kernels: {capture.kernels.name}")
     lines = [f"found {', '.join(found)}", "; ".join(read), f"logging {', '.join(monitors)} to {context.directory}"]
     if parts.unwatched:
         lines.append(f"not watched: {', '.join(parts.unwatched)}")

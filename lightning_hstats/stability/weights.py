@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_hstats.discovery.sharding import Sharding, is_distributed, local_part
-from lightning_hstats.torch_private import norm_of_each
+from lightning_hstats.functional.grouped_squares import GroupedSquares
 
 _PER_BLOCK, _PER_PARAMETER = 4096, 256  # sampled values, at least
 _PER_SHAPE = 8  # sampled parameters of one shape in a block; a mixture of experts has hundreds
@@ -23,14 +23,19 @@ class Weights:
         self._blocks = [list(block.parameters()) for block in blocks]
         inside = {id(parameter) for block in self._blocks for parameter in block}
         self._outer = [parameter for parameter in root.parameters() if id(parameter) not in inside]
+        if sharding.zero3:  # only small parameters stay whole, and their norm is not the block's
+            self._blocks, self._outer = [[] for _ in blocks], []
         self._ranks, self._flat_shards = ranks, 1
         if sharding.wrappers and sharding.wrappers[0].sharding_strategy.name != "NO_SHARD":
             self._flat_shards = sharding.wrappers[0].world_size
+        self._grouped = GroupedSquares(len(blocks) + 1)
         self._trainable: list[bool] = []
         self._sampled: list[nn.Parameter] = []
         self._addresses: list[int] = []
         self._parts: list[Tensor] = []  # views of the sampled values, in block order, each block padded to one length
-        self._gathered: list[tuple[int, Tensor, Tensor]] = []  # a part that is no view: its index, source and places
+        self._gathered: list[
+            tuple[int, Tensor, tuple[Tensor, ...]]
+        ] = []  # parts that are no views: index, source, places
         self._scales: Tensor | None = None  # [blocks, length]: how many values each one stands for
         self._before: Tensor | None = None
 
@@ -53,20 +58,15 @@ class Weights:
     @torch.no_grad()
     def squares(self) -> Tensor | None:
         """Return ``[blocks + 1]``: the squared norm of each block's weights and of the rest; NaN where none is held."""
-        totals: list[Tensor | None] = []
-        for group in (*self._blocks, self._outer):
-            by_share = defaultdict(list)
-            for parameter in group:
-                if _is_plain(values := _values(parameter)):  # frozen ones too, or thawing them would be a change
-                    by_share[self._share(parameter), values.device, _wide(values.dtype)].append(values)
-            terms = [
-                torch.stack(norm_of_each(tensors, dtype)).square().sum() * share
-                for (share, _, dtype), tensors in by_share.items()
-            ]
-            totals.append(sum((term.to(terms[0]) for term in terms[1:]), terms[0]) if terms else None)
-        if (like := next((total for total in totals if total is not None), None)) is None:
+        groups = enumerate((*self._blocks, self._outer))
+        # Frozen weights count too, or thawing them would be a change.
+        held = [(group, p, values) for group, each in groups for p in each if _is_plain(values := _values(p))]
+        if not held:
             return None
-        return torch.stack([like.new_full((), math.nan) if t is None else nan_as_inf(t.to(like)) for t in totals])
+        squares = nan_as_inf(self._grouped([values for *_, values in held], [(g, self._share(p)) for g, p, _ in held]))
+        for group in set(range(len(squares))) - {group for group, *_ in held}:
+            squares[group].fill_(math.nan)
+        return squares
 
     def _sample(self) -> Tensor | None:
         trainable = [parameter.requires_grad for block in self._blocks for parameter in block]
@@ -77,7 +77,7 @@ class Weights:
         if self._scales is None:
             return None
         for index, source, places in self._gathered:
-            self._parts[index] = source.take(places).to(self._scales.device)
+            self._parts[index] = source[places].to(self._scales.device)
         return torch.cat(self._parts).to(self._scales.dtype)
 
     def _choose(self) -> None:
@@ -95,7 +95,8 @@ class Weights:
                 if values.is_contiguous() and len(strides) == 1 and values.device == like.device:
                     self._parts.append(values.view(-1)[int(places[0]) : int(places[-1]) + 1 : strides.pop()])
                 else:
-                    self._gathered.append((len(self._parts), values, torch.as_tensor(places, device=values.device)))
+                    indices = torch.as_tensor(np.array(np.unravel_index(places, values.shape)), device=values.device)
+                    self._gathered.append((len(self._parts), values, indices.unbind()))
                     self._parts.append(values)
                 scales.append(like.new_full(places.shape, scale, dtype=_wide(like.dtype)))
             self._parts.append(like.new_zeros(length - sum(len(places) for _, places, _ in block)))

@@ -46,7 +46,7 @@ class Watching(TorchDispatchMode):
 def watched(tmp_path, monkeypatch):
     """Trains as on an accelerator, where copying to the host waits too."""
     monkeypatch.setattr("lightning_hstats.torch_private.outside_dispatch_modes", nullcontext)
-    monkeypatch.setattr("lightning_hstats.capture.segments.picks_rows", lambda tensor: False)
+    monkeypatch.setattr("lightning_hstats.functional.devices.HOST", None)
 
     def run(module, batches, *callbacks, **options):
         with monkeypatch.context() as patch, Watching() as mode:

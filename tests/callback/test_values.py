@@ -27,7 +27,7 @@ def test_each_window_holds_its_own_batches(tmp_path, form):
 
 
 def test_segments_are_the_same_when_measured_as_on_an_accelerator(tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_hstats.capture.segments.picks_rows", lambda tensor: False)
+    monkeypatch.setattr("lightning_hstats.functional.devices.HOST", None)
     module, batches = Lit(lr=0), token_batches(2)
     fit(tmp_path, module, batches, HStats(monitors()))
     reference.of_gpt(module.model, batches).check_jumps(read_run(tmp_path).jumps[0])

@@ -70,7 +70,7 @@ def test_padded_and_packed_documents_count_as_the_documents_alone(tmp_path, layo
 
 @pytest.mark.parametrize("layout", ["left", "packed"])
 def test_an_accelerators_segments_respect_padding_and_documents_too(tmp_path, monkeypatch, layout):
-    monkeypatch.setattr("lightning_hstats.capture.segments.picks_rows", lambda tensor: False)
+    monkeypatch.setattr("lightning_hstats.functional.devices.HOST", None)
     fit(tmp_path, Lit(family()), [LAYOUTS[layout]], HStats(monitors(1)))
     check(tmp_path, of_documents(*families.parts(family()), [(ids, ids[1:]) for ids in DOCUMENTS]))
 

@@ -1,0 +1,123 @@
+"""Bytes and launches of both paths, and the cost on an H100 that follows from them. It needs Triton, but no GPU."""
+
+import tempfile
+from dataclasses import replace
+from typing import NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+
+from benchmarks.cost.counting import counting
+from benchmarks.cost.training import make_trainer
+from benchmarks.cost.workloads import GPT2, Size, Training
+from lightning_hstats import HStats
+from lightning_hstats.capture import backlog
+from lightning_hstats.kernels.choice import Kernels, Meter
+from lightning_hstats.kernels.pairs import Boundaries, boundary_table
+from lightning_hstats.outputs import stills
+
+BANDWIDTH, FLOPS, LAUNCH = 3.35e12, 400e12, 2e-6  # bytes a second; of training; the device's seconds for a small kernel
+HOST_LAUNCH = 10e-6  # seconds that the host takes for an operator, for which a device that has caught up waits
+PERIOD = 50  # steps, in which all defaults but JSD come round
+
+
+class Model(NamedTuple):
+    size: Size  # of one rank's batch
+    parameters: float
+    ranks: int  # over which weights and gradients are sharded
+    states: torch.dtype
+
+
+MODELS = {
+    "GPT-2 small": Model(GPT2, 124e6, 1, torch.float32),  # under autocast the residual stream stays float32
+    "7B, FSDP": Model(Size(blocks=32, width=4096, rows=2, length=4096, words=32_000), 6.7e9, 64, torch.bfloat16),
+}
+
+
+def bytes_per_state(path, dtype, width=1024):
+    """With a segment's end at every 16th token."""
+    places = torch.arange(2 * 64).view(2, 64)
+    boundaries = Boundaries(places % 16, places >= 0, places % 64, boundary_table([0], places.device))
+    states = torch.randn(2, 64, width).to(dtype)
+    with counting(path) as counter:
+        kernels = Kernels()
+        (meter := Meter(kernels, boundaries)).add(states)
+        before = counter.bytes, counter.launches
+        meter.add(states)
+    assert kernels.name == path
+    return (counter.bytes - before[0]) / states.numel(), counter.launches - before[1]
+
+
+def bytes_per_logit(path, dtype=torch.bfloat16):
+    logits, targets = torch.randn(2, 8, 32_000).to(dtype), torch.zeros(2, 8, dtype=torch.long)
+    with counting(path) as counter:
+        (kernels := Kernels()).fuses(logits)
+        before = counter.bytes
+        kernels.token_losses(logits, targets)
+    return (counter.bytes - before) / logits.numel()
+
+
+def per_step(path, size, *callbacks):
+    """Return the launches and the bytes of torch's operators on each step of the first period but the first."""
+    marks = []
+    with tempfile.TemporaryDirectory() as directory, counting(path, kernel_bytes=False) as counter:
+        note = LambdaCallback(on_train_batch_end=lambda *_: marks.append((counter.launches, counter.bytes)))
+        trainer = make_trainer(directory, [*callbacks, note], limit_val_batches=0)
+        trainer.fit(Training(size), size.batches(PERIOD + 1))
+    return np.diff(marks, axis=0)[:-1]
+
+
+def launches(path, size):
+    """Return the mean launches of an ordinary step, and all those of a period's two steps that judge or log.
+
+    A narrow model stands in, with a backlog that holds as many passes as it would for ``size``.
+    """
+    narrow = replace(size, width=32, rows=1, length=4, words=256)
+    most = backlog.MOST_VALUES * narrow.rows * narrow.length // (size.rows * size.length)
+    with patch.object(backlog, "MOST_VALUES", most):
+        added = (per_step(path, narrow, HStats()) - per_step(path, narrow))[:, 0]
+    waiting = [PERIOD // 2 - 2, PERIOD - 2]
+    return np.delete(added, waiting).mean(), added[waiting].sum()
+
+
+def bytes_per_measure():
+    """Return the bytes that histograms and signals move for each token in each block."""
+    added = []
+    for size in (small := Size(blocks=4, width=32, rows=1, length=4), replace(small, rows=2)):
+        added.append((per_step("triton", size, HStats(probe=False)) - per_step("triton", size))[:, 1].mean())
+    return (added[1] - added[0]) / (small.length * small.blocks)
+
+
+def estimate(model, path, per_measure):
+    size, tokens = model.size, model.size.rows * model.size.length
+    step = tokens * 6 * (model.parameters + size.blocks * size.width * size.length) / FLOPS
+    per_token = size.blocks * (size.width * bytes_per_state(path, model.states)[0] + per_measure)
+    moved = tokens * (per_token + size.words * bytes_per_logit(path))
+    moved += 4 * model.parameters / model.ranks * (1 + 1 / 5)  # gradients on each step, and weights on every fifth
+    ordinary, waiting = launches(path, size)
+    shares = np.array([moved / BANDWIDTH, ordinary * LAUNCH, waiting * HOST_LAUNCH / PERIOD]) / step
+    cells = [f"{step * 1000:.0f} ms", f"{ordinary:.0f}", f"{waiting:,}", *(f"{share:.2%}" for share in shares)]
+    return " | ".join([*cells, f"{1 + shares.sum():.3f}"])
+
+
+def main():
+    stills.draw = lambda subject: None
+    print("| path | per bf16 state value | per float32 one | per bf16 logit | launches per block |")
+    for path in ("triton", "torch"):
+        (half, per_block), (single, _) = (bytes_per_state(path, kind) for kind in (torch.bfloat16, torch.float32))
+        print(f"| {path} | {half:.1f} | {single:.1f} | {bytes_per_logit(path):.1f} | {per_block} |")
+    per_measure = bytes_per_measure()
+    print(f"\nhistograms and signals: {per_measure:.0f} bytes per token and block")
+    print(
+        f"GPT-2 small on padded rows, Triton: {launches('triton', replace(GPT2, padded=True))[0]:.0f} launches a step"
+    )
+    print("\n| model | path | step | launches: ordinary step | waiting steps | bytes | launches | waiting | ratio |")
+    for name, model in MODELS.items():
+        for path in ("triton", "torch"):
+            print(f"| {name} | {path} | {estimate(model, path, per_measure)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""Launching the Triton kernels: one launch for each block, one for a pass's segments, and one for its logits."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lightning_hstats.kernels import triton_source
+from lightning_hstats.kernels.pairs import Boundaries
+from lightning_hstats.kernels.torch_path import Measures
+
+_STATE_TOKENS, _STATE_COLUMNS = 8, 256  # a tile: 16 values a thread, so that four sums fit in registers
+_LOGIT_COLUMNS, _PAIR_TOKENS = 4096, 1024
+
+
+class TritonMeter:
+    """As `TorchMeter`."""
+
+    def __init__(self, boundaries: Boundaries | None) -> None:
+        self._blocks: list[Tensor] = []
+        self._pairs = None if boundaries is None else _pairs(boundaries)
+
+    def add(self, states: Tensor) -> None:
+        states, (rows, time, width) = _loadable(states), states.shape
+        out = states.new_empty(2 if self._pairs is None else 4, rows, time, dtype=_wide(states))
+        launch(
+            triton_source.measure_states,
+            triton.cdiv(rows * time, _STATE_TOKENS),
+            *(states, out if self._pairs is None else self._pairs[0], out, rows * time, time, *states.stride()),
+            WIDTH=width,
+            SEGMENTS=self._pairs is not None,
+            WIDE=tl.float64 if out.dtype == torch.float64 else tl.float32,
+            TOKENS=_STATE_TOKENS,
+            COLUMNS=min(_STATE_COLUMNS, triton.next_power_of_2(width)),
+        )
+        self._blocks.append(out)
+
+    def result(self) -> Measures:
+        norms, distances, *across = torch.stack(self._blocks, 1)
+        if self._pairs is None:
+            return Measures(norms, distances, None)
+        return Measures(norms, distances, (across[0].flatten(1), across[1].flatten(1), self._pairs[1].flatten()))
+
+
+def token_losses(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """As `functional.loss.token_losses`, for ``[batch, time, vocabulary]`` logits."""
+    logits, (rows, time, vocab_size) = _loadable(logits), logits.shape
+    if targets.shape != (rows, time) or not vocab_size:  # a kernel would read out of bounds
+        raise ValueError(f"Logits of shape {tuple(logits.shape)} do not fit targets of shape {tuple(targets.shape)}")
+    losses, log_z = (logits.new_empty(rows, time, dtype=_wide(logits)) for _ in range(2))
+    launch(
+        triton_source.score_logits,
+        rows * time,
+        *(logits, targets, losses, log_z, time, *logits.stride(), *targets.stride()),
+        VOCAB_SIZE=vocab_size,
+        WIDE=tl.float64 if losses.dtype == torch.float64 else tl.float32,
+        COLUMNS=min(_LOGIT_COLUMNS, triton.next_power_of_2(vocab_size)),
+    )
+    return losses, log_z
+
+
+def _pairs(boundaries: Boundaries) -> tuple[Tensor, Tensor]:
+    """Return for each place the time of the boundary that it is paired with, and whether there is one."""
+    ids, token_mask, position, table = (each.contiguous() for each in boundaries)
+    before, paired = torch.empty_like(ids, dtype=torch.int32), torch.empty_like(token_mask)
+    arguments = ids, token_mask, position, table, before, paired, ids.shape[1], len(table) - 1
+    launch(triton_source.pair_boundaries, len(ids) if ids.numel() else 0, *arguments, TOKENS=_PAIR_TOKENS)
+    return before, paired
+
+
+def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
+    """Queue a kernel on its first argument's device, which need not be the current one."""
+    if programs:
+        with torch.cuda.device_of(arguments[0]):
+            kernel[(programs,)](*arguments, **constants)
+
+
+def _loadable(values: Tensor) -> Tensor:
+    """Older cards cannot convert 8-bit floats in a kernel."""
+    return values if values.dtype.itemsize > 1 else values.float()
+
+
+def _wide(values: Tensor) -> torch.dtype:
+    return torch.promote_types(values.dtype, torch.float32)
