@@ -11,7 +11,7 @@ demo: $(VENV)/.runtime
 test: $(VENV)/.dev
 	$(PYTEST)
 
-test-slow: $(VENV)/.dev
+test-slow: $(VENV)/.deepspeed
 	$(PYTEST) -m "slow and not pretrained"
 
 test-pretrained: $(VENV)/.dev
@@ -46,6 +46,13 @@ $(VENV)/.runtime: pyproject.toml constraints.txt | $(BIN)/pip
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
 	$(BIN)/pip install -q -c constraints.txt --no-deps litgpt  # its own pins exclude current transformers
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install -q -c constraints.txt --no-deps triton  # for its interpreter
+	touch $@
+
+# In a folder of its own, since other libraries change their ways when they find it.
+$(VENV)/.deepspeed: $(VENV)/.dev
+	$(BIN)/pip install -q wheel einops hjson msgpack py-cpuinfo pydantic
+	DS_BUILD_OPS=0 $(BIN)/pip install -q -c constraints.txt --no-build-isolation --no-deps --upgrade --target $(VENV)/deepspeed deepspeed
 	touch $@
 
 $(VENV)/.peers: benchmarks/peers.txt benchmarks/peers-imports.txt $(VENV)/.dev

@@ -1,4 +1,5 @@
 import logging
+import os
 from unittest.mock import Mock
 
 import pytest
@@ -9,6 +10,8 @@ from tests.support.ranks import RankPool
 
 
 def pytest_configure(config):
+    if not torch.cuda.is_available():  # Triton reads this when it is first imported
+        os.environ["TRITON_INTERPRET"] = "1"
     torch.set_num_threads(1)  # the models are tiny, and tests run side by side
     for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.seed"):
         logging.getLogger(name).setLevel(logging.WARNING)

@@ -22,7 +22,18 @@ def test_values_are_those_of_the_cpu(tmp_path):
     assert_same_scalars(tmp_path / "cuda", tmp_path / "cpu", rtol=2e-3)
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("mode", [None, "default", "reduce-overhead"])
+def test_both_kernel_paths_agree_also_under_compile_and_cuda_graphs(tmp_path, monkeypatch, mode):
+    for path in ("torch", "triton"):
+        monkeypatch.setenv("HSTATS_KERNELS", path)
+        module = Lit()
+        if mode:
+            module.model.compile(mode=mode)
+        fit(tmp_path / path, module, BATCHES, HStats(monitors(2)), accelerator="cuda")
+    assert_same_scalars(tmp_path / "triton", tmp_path / "torch", rtol=2e-3)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true", "16-mixed"])
 def test_deterministic_training_is_bit_identical(tmp_path, precision):
     outcomes = []
     try:

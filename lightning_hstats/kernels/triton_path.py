@@ -11,8 +11,8 @@ from lightning_hstats.kernels import triton_source
 from lightning_hstats.kernels.pairs import Boundaries
 from lightning_hstats.kernels.torch_path import Measures
 
-_STATE_TOKENS, _STATE_COLUMNS = 8, 256  # a tile: 16 values a thread, so that four sums fit in registers
-_LOGIT_COLUMNS, _PAIR_TOKENS = 4096, 1024
+_STATE_TOKENS, _STATE_COLUMNS = 4, 256  # a tile: 8 values a thread, so that four sums fit in registers
+_LOGIT_COLUMNS, _PAIR_TOKENS = 2048, 1024
 
 
 class TritonMeter:

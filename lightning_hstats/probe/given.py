@@ -51,7 +51,7 @@ def from_user(
     if isinstance(probe, Tokens):
         _check_like("ids", probe.ids, first.tokens.ids, first)
         mask = None if probe.mask is None else probe.mask.to(device, torch.bool)
-        batch = replace(ProbeBatch.of_ids(probe.ids.to(device), mask), source="the given tokens")
+        batch = replace(ProbeBatch.of_ids(probe.ids.to(device), mask), source="the given probe")
     elif isinstance(texts, list | tuple) and texts and all(isinstance(text, str) for text in texts):
         batch = _from_texts(texts, vocabulary, device)
     else:

@@ -138,7 +138,9 @@ def find_readout(runner: Runner, batch: ProbeBatch, sample: ProbeBatch) -> Reado
     for method in methods if runner.pass_options.reshape else methods[::2]:
         tried = replace(readout, method=method)
         try:
-            gap = _gap(tried.read(lambda to_logits: to_logits(states.values[-1, -8:]))[-len(theirs) :], theirs)
+            # In reverse, since states in their own places would also survive later blocks that mix tokens.
+            ours = tried.read(lambda to_logits: to_logits(states.values[-1, -8:].flip(0)).flip(0))
+            gap = _gap(ours[-len(theirs) :], theirs)
         except Exception as error:
             failures.append(repr(error)[:200])
             continue

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lightning_hstats import torch_private
 from lightning_hstats.discovery.sharding import Sharding
+from lightning_hstats.functional.devices import on_host
 from lightning_hstats.probe import model_state
 from lightning_hstats.probe.model_state import as_bytes
 
@@ -66,7 +67,7 @@ class _WriteGuard(torch_private.TorchDispatchMode):
             for storage, saved in self._copies:
                 now = as_bytes(storage)[: len(saved)]
                 # A storage that FSDP has freed is empty. One on the host may be a read-only mapping of a file.
-                if len(now) == len(saved) and not (now.is_cpu and torch.equal(now, saved)):
+                if len(now) == len(saved) and not (on_host(now) and torch.equal(now, saved)):
                     now.copy_(saved)
 
 

@@ -231,8 +231,8 @@ class Engine:
         if self.context.model.sharding.repeats_tokens:
             return
         seen = replace(seen, rows=self.context.layers.rows(seen.order))
-        if seen.tokens.ids.device.type == "mps":
-            seen = with_tensors(seen, lambda _, tensor: tensor.cpu())
+        if seen.tokens.ids.device != self.context.device:  # as on MPS, whose windows are on the host
+            seen = with_tensors(seen, lambda _, tensor: tensor.to(self.context.device))
         if seen.split != "train":
             self.monitors.each(lambda monitor: monitor.observe_evaluation(seen))
         if seen.split == "train" or self._host.inspects:

@@ -15,7 +15,8 @@ def summary(context: Context, capture: Capture, split: str, monitors: list[str],
     ends = " … ".join(dict.fromkeys([parts.blocks[0], parts.blocks[-1]]))
     found = [f"{len(parts.blocks)} block{'s' * (len(parts.blocks) > 1)} ({ends})"]
     found += [f"{role} {path}" for role, path in (("final norm", first.final_norm), ("head", parts.head)) if path]
-    read = [f"padding: {notes.padding}", f"targets: {'not known' if notes.doubt() else notes.targets}"]
+    unknown = notes.doubt() or (notes.from_own_ids and not context.description.causal)
+    read = [f"padding: {notes.padding}", f"targets: {'not known' if unknown else notes.targets}"]
     if probe.batch is not None:
         whole = ", whose whole call is repeated" * probe.batch.as_it_was
         read.append(f"probe: {int(probe.tokens.token_mask.sum())} tokens of {probe.batch.source}{whole}")
