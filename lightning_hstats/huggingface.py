@@ -103,6 +103,7 @@ class _TrainerRun:
 
     def __init__(self, trainer: Any, recorder: Recorder, file_name: str, *, recovers: bool) -> None:
         self._trainer, self._recorder, self._file_name, self._recovers = trainer, recorder, file_name, recovers
+        self._saved_at: int | None = None  # the step of the latest checkpoint
         self._rewinds = 0  # that have been followed
         self._best_before: deque[tuple[int, dict[str, Any]]] = deque(maxlen=1000)  # each evaluation, by its step
         self._save_again: Callable[[], None] = lambda: None
@@ -150,13 +151,14 @@ class _TrainerRun:
             self._end_batch()
 
     def follow_verdict(self, control: Any) -> None:
-        """Judge the pending steps before the weights are used, and save none after an alert that stops the run."""
+        """Judge the pending steps before the weights are used, and save no ruined ones after a stop."""
         if control.should_save or (self._recovers and (control.should_evaluate or control.should_training_stop)):
             self._recorder.state_dict()
         with self._warn_once.guard("Checkpoints from before a rewind could not be replaced"):
             self._follow_rewinds()
         if self._recorder.should_stop:
-            control.should_training_stop, control.should_save = True, False
+            saves = self._trainer.args.save_strategy != "no" and self._saved_at != self._trainer.state.global_step
+            control.should_training_stop, control.should_save = True, saves and self._recorder.may_save
 
     def _follow_rewinds(self) -> None:
         """Take back a best score from after the onset, and replace the checkpoints that are spoiled."""
@@ -195,12 +197,13 @@ class _TrainerRun:
         self._recorder.end_batch()
         return result
 
-    def _save(self, save_checkpoint: Callable[..., None], model: Any, trial: Any, *, always: bool = False) -> None:
-        trainer, self._save_again = self._trainer, partial(self._save, save_checkpoint, model, trial, always=True)
+    def _save(self, save_checkpoint: Callable[..., None], model: Any, trial: Any) -> None:
+        trainer, self._save_again = self._trainer, partial(self._save, save_checkpoint, model, trial)
         folder = os.path.join(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
         state = self._recorder.state_dict(checkpoint=folder)
-        if always or not self._recorder.should_stop:
+        if self._recorder.may_save:
             save_checkpoint(model, trial)
+            self._saved_at = trainer.state.global_step
             with self._warn_once.guard("Our state could not be added to a checkpoint"):
                 if trainer.args.should_save:
                     torch.save(state, os.path.join(folder, self._file_name))

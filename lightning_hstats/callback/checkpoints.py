@@ -111,7 +111,7 @@ class CheckpointGuard:
     def _replace(self, callback: Any, method: str, replace: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._before_saving()
         engine, ranks = self._engine, method == _REPLACING[0] and getattr(callback, "monitor", None) is not None
-        if (engine.should_stop and not self._is_mending) or (ranks and self._stale_step == engine.step):
+        if not engine.may_save or (ranks and self._stale_step == engine.step):
             return
         if not self._is_mending:
             self._remove_replaced(min(engine.step, engine.recovery.trusted_until) if engine.recovery else engine.step)

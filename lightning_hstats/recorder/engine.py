@@ -73,6 +73,12 @@ class Engine:
         return self.monitors.should_stop
 
     @property
+    def may_save(self) -> bool:
+        """False once an alert has stopped the run, unless recovery has then put good weights back."""
+        last = self.recovery.events[-1] if self.recovery and self.recovery.events else None
+        return not self.should_stop or (last is not None and last.stop_reason is not None and last.restored)
+
+    @property
     def _is_observing(self) -> bool:
         """Whether monitors are shown steps: from the first pass on any rank, while start-up waits for the others."""
         return self._startup is None or self._startup.has_rows

@@ -94,6 +94,11 @@ class Recorder:
         return self._engine.should_stop
 
     @property
+    def may_save(self) -> bool:
+        """False once an alert has stopped the run, unless recovery has then put good weights back."""
+        return self._engine.may_save
+
+    @property
     def rewinds(self) -> list[RewindEvent]:
         """The rewinds since this recorder began, on every rank. The last has a `stop_reason` if recovery gave up."""
         return list(self._engine.recovery.events) if self._engine.recovery else []

@@ -19,6 +19,7 @@ class RewindEvent:
         onset: The incident's first unusual step.
         spoiled_checkpoints: The paths of the checkpoints that were saved between the onset and the rewind.
         stop_reason: Why training stopped here instead of going on; None for an ordinary rewind.
+        restored: False if restoring failed. Training then stops, and its weights must not be saved.
 
     >>> alert = Alert(step=200, kind="non_finite", signal="loss")
     >>> print(RewindEvent(step=225, to_step=150, alert=alert, lr_factor=1.0, onset=200))
@@ -32,6 +33,7 @@ class RewindEvent:
     onset: int
     spoiled_checkpoints: tuple[str, ...] = ()
     stop_reason: str | None = None
+    restored: bool = True
 
     @property
     def title(self) -> str:
@@ -74,5 +76,6 @@ def outcome(events: Sequence[RewindEvent]) -> str:
         rate = f", with the rate × {done[-1].lr_factor:.3g}" * (done[-1].lr_factor != 1)
         said.append(f"rewound {times}at step {done[-1].step:,} to step {done[-1].to_step:,}{rate}")
     if events and (last := events[-1]).stop_reason:
-        said.append(f"recovery restored step {last.to_step:,} and stopped the run, since {last.stop_reason}")
+        restored = f"restored step {last.to_step:,} and " * last.restored
+        said.append(f"recovery {restored}stopped the run, since {last.stop_reason}")
     return plain("; ".join(said))

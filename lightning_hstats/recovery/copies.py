@@ -37,7 +37,7 @@ class _Held:
 
 
 class Copy:
-    """Lays out a copy of ``slots``; `fill` then takes it. Every rank must make the same calls.
+    """Lays out a copy of ``slots``; `allocate` and `fill` then take it. Every rank must make the same calls.
 
     No method raises, since other ranks would wait. The first error on this rank is kept in `error`.
     """
@@ -54,7 +54,7 @@ class Copy:
                 self._values.append((slot, _frozen(slot.read(), pairs), [held for held, _ in pairs]))
                 self._sources += [(held, tensor, slot.waits_for_update) for held, tensor in pairs]
             for held, tensor, _ in self._sources if ranks.size > 1 else ():
-                if sum(held.sizes) >= _LEAST_DEALT:
+                if sum(held.sizes) >= _LEAST_DEALT and replicas.may_have_replicas(tensor):
                     items.append(
                         (held, replicas.checksum(_parts(tensor), ranks.device), replicas.replica_group(tensor))
                     )
@@ -68,11 +68,14 @@ class Copy:
         for held, _, _ in self._sources:
             held.start, self.size = self.size, self.size + sum(held.sizes)
 
+    def allocate(self, memory: HostMemory) -> None:
+        with self._noting_errors():
+            self.blocks = memory.allocate(self.size)
+
     def fill(self, memory: HostMemory) -> None:
         """Start copying. It does not wait for the device."""
         sources, self._sources = self._sources, []
         with self._noting_errors():
-            self.blocks = memory.allocate(self.size)
             for held, tensor, beside in sources:
                 start = held.start
                 for part in _parts(tensor):

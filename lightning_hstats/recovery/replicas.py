@@ -40,6 +40,10 @@ def replica_group(tensor: Tensor) -> Any:
     return None
 
 
+def may_have_replicas(tensor: Tensor) -> bool:
+    return not is_distributed(tensor) or replica_group(tensor) is not None
+
+
 def checksum(parts: Sequence[Tensor], device: torch.device) -> Tensor:
     """Reduce the shapes and bits of some tensors to one integer, without waiting for the device."""
     layout = zlib.crc32(ascii([(part.shape, part.dtype) for part in parts]).encode())

@@ -141,10 +141,11 @@ class Rewinder:
             f"`max_rewinds` is {settings.max_rewinds}, and they are used up": self._count >= settings.max_rewinds,
         }
         reason = next((text for text, holds in reasons.items() if holds), None)
+        restored = True
         try:
             self._snapshots.restore(snapshot)
         except SnapshotError as error:
-            reason = f"the weights may be only partly restored. {error}".rstrip(".")
+            restored, reason = False, f"the weights may be only partly restored. {error}".rstrip(".")
         came_back = bool(self.events) and snapshot.step <= self.events[-1].to_step
         cut = settings.lr_factor if came_back and reason is None else 1.0
         self._rate.multiply(cut)
@@ -166,6 +167,7 @@ class Rewinder:
             onset=trouble.onset,
             spoiled_checkpoints=tuple(path for _, path in spoiled),
             stop_reason=reason,
+            restored=restored,
         )
 
     @contextmanager

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from lightning_hstats.errors import SetupError
 
@@ -19,16 +19,17 @@ class Slot(NamedTuple):
 
     read: Callable[[], Any]
     write: Callable[[Any], None] | None  # None where tensors can only be filled, and not replaced
-    waits_for_update: bool = False  # only an optimizer changes it, so it can be copied beside the next passes
+    waits_for_update: bool = False  # no pass changes it, so it can be copied beside the next ones
 
 
 def module_slots(modules: Iterable[nn.Module]) -> list[Slot]:
     """List each parameter and buffer once."""
     slots: dict[int, Slot] = {}
     for module in (inner for outer in modules for inner in outer.modules()):
-        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        parameters = dict(module.named_parameters(recurse=False))
+        for name, tensor in (*parameters.items(), *module.named_buffers(recurse=False)):
             # A buffer that has changed its shape is a cache, and the module remembers its size elsewhere.
-            slots.setdefault(id(tensor), Slot(partial(getattr, module, name, None), None, tensor.requires_grad))
+            slots.setdefault(id(tensor), Slot(partial(getattr, module, name, None), None, name in parameters))
     return list(slots.values())
 
 
@@ -64,6 +65,11 @@ def scaler_slot(scaler: Any) -> Slot:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def awaits_state(optimizer: Optimizer) -> bool:
+    """Whether an optimizer that will keep state has none yet."""
+    return not any(each.state or isinstance(each, SGD) for each in _with_inner(optimizer))
 
 
 def plain_optimizer(optimizer: Any) -> Optimizer:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import SGD, Optimizer
+from torch.optim import Optimizer
 
 from lightning_hstats.discovery.sharding import Sharding, local_part
 from lightning_hstats.distributed import Ranks
@@ -114,11 +114,9 @@ class Snapshots:
         with _outside_autograd():
             size = sum(Copy(source, self._ranks).size for source in self._sources)
         # A loss scaler may have skipped every update so far.
-        waiting = [each for each in self.optimizers if not each.state and not isinstance(each, SGD)]
-        if self._ranks.any(bool(waiting) and not any(hasattr(each, "optim") for each in waiting))[0]:
-            trained = [p for each in waiting for p in slots.parameters_of(each) if p.requires_grad]
-            moments = 2 * sum(local_part(parameter).nbytes for parameter in trained)
-            size += moments // (1 if self._sharding.passes_are_collective else self._ranks.size)
+        waiting = [p for each in self.optimizers if slots.awaits_state(each) for p in slots.parameters_of(each)]
+        moments = 2 * sum(local_part(parameter).nbytes for parameter in waiting if parameter.requires_grad)
+        size += moments // (1 if self._sharding.passes_are_collective else self._ranks.size)
         each = self._check_memory(size)
         return f"{self.most} of {in_words(each)} each, {in_words(self.most * each)} of this host's memory"
 
@@ -140,8 +138,11 @@ class Snapshots:
             if self._ranks.any(size > 1.1 * self._checked)[0]:
                 self._check_memory(size)
             for copy in copies:
+                copy.allocate(self._memory)
+            # Agreeing reads from the device, which would wait for the copies. Their own errors are told next time.
+            self._agree([*copies, *(copy for snapshot in self.held for copy in snapshot.copies)], "taken")
+            for copy in copies:
                 copy.fill(self._memory)
-        self._agree(copies, "taken")
         return copies
 
     def _check_memory(self, size: int) -> int:

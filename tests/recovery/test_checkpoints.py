@@ -103,3 +103,19 @@ def test_a_checkpoint_of_the_users_own_is_named_and_kept(tmp_path, caplog):
     assert (own.exists(), run.alerts[1].checkpoint) == (True, None)
     assert f"do not resume from it: {own}" in caplog.text
     assert not is_spoiled(module.state_dict())
+
+
+def test_the_state_on_which_recovery_gives_up_is_saved(tmp_path):
+    saving, module = ModelCheckpoint(tmp_path / "saved", save_last=True), Scored()
+    fit(tmp_path, module, BATCHES[:40], Plant(19), recovering(max_rewinds=0), saving, enable_checkpointing=True)
+    assert sound(saving.best_model_path)
+    torch.testing.assert_close(torch.load(saving.last_model_path, weights_only=True)["state_dict"], module.state_dict())
+
+
+def test_weights_that_could_not_be_restored_are_not_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning_hstats.recovery.copies._thawed", lambda *_, **__: 1 / 0)
+    saving = ModelCheckpoint(tmp_path / "saved", "{step}", every_n_train_steps=10)
+    made = fit(tmp_path, Scored(), BATCHES[:40], Plant(19), recovering(), saving, enable_checkpointing=True)
+    event = read_run(tmp_path).gave_up
+    assert (made.global_step, event.restored, "ZeroDivisionError" in event.stop_reason) == (20, False, True)
+    assert os.listdir(tmp_path / "saved") == ["step=10.ckpt"]

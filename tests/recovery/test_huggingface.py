@@ -92,3 +92,11 @@ def test_a_best_checkpoint_from_after_the_onset_is_taken_back(tmp_path):
     stored = json.loads((tmp_path / f"checkpoint-{run.gave_up.step}/trainer_state.json").read_text())
     assert made.state.best_model_checkpoint == stored["best_model_checkpoint"] == str(tmp_path / "checkpoint-60")
     assert torch.linalg.norm(made.model.lm_head.weight) < 5 * torch.linalg.norm(trainer(tmp_path).model.lm_head.weight)
+
+
+def test_the_state_on_which_recovery_gives_up_is_saved(tmp_path):
+    (
+        made := made_for(tmp_path, ROWS[:120], Spoiling(19, nan), recovering(max_rewinds=0), save_strategy="steps")
+    ).train()
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-20"]
+    assert all(weight.isfinite().all() for weight in weights(made.model.from_pretrained(tmp_path / "checkpoint-20")))
