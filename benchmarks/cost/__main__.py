@@ -10,12 +10,12 @@ from functools import partial
 
 import torch
 
-from benchmarks.cost import scaling
+from benchmarks.cost import scaling, shares
 from benchmarks.cost.floor import Arithmetic
 from benchmarks.cost.peers import PEERS, Hook
 from benchmarks.cost.training import compare, compare_validation
 from benchmarks.cost.workloads import GPT2, LARGE, SMALL
-from lightning_hstats import HStats, JumpNorms, LayerJSD, PositionLoss, SpikeAlerts
+from lightning_hstats import HStats, JumpNorms, PositionLoss
 
 
 def alone(monitor):
@@ -37,12 +37,20 @@ def main_arms(steps):
 
 def small(scale):
     steps = 1000 // scale
-    arms = main_arms(steps)
-    for monitor in (JumpNorms, PositionLoss, LayerJSD, SpikeAlerts):
-        arms[f"{monitor.__name__} alone"] = alone(monitor), steps
-    for name, peer in PEERS.items():  # only the hook is close enough to need as many steps
-        arms[name] = peer, steps if peer is Hook else max(50, 200 // scale)
-    compare("0.9M parameters", SMALL, arms)
+    like_the_hook = {
+        "hand-written hook": (Hook, steps),
+        "HStats with the hook's statistics": (lambda: HStats([JumpNorms(boundary_ids=[])], probe=False), steps),
+    }
+    compare("0.9M parameters", SMALL, main_arms(steps) | like_the_hook)
+
+
+def peers(scale):
+    compare("0.9M parameters", SMALL, {name: (peer, max(50, 200 // scale)) for name, peer in PEERS.items()})
+
+
+def parts(scale):
+    for work in (shares.of_stability, shares.of_transaction, shares.of_rewind):
+        apart(partial(work, scale))
 
 
 def padded(scale):
@@ -79,7 +87,8 @@ def gpu(scale):
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (counts, small, padded, large, validation, growth, gpu)}
+    listed = counts, small, peers, padded, large, parts, validation, growth, gpu
+    sections = {section.__name__: section for section in listed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "sections", nargs="*", metavar="SECTION", help=f"of {', '.join(sections)}; by default all but gpu"

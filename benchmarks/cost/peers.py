@@ -109,7 +109,6 @@ class GAPMonitor(L.Callback):
 
 
 PEERS = {
-    "hand-written hook": Hook,
     "torch-module-monitor": TorchModuleMonitor,
     "trainscope": TrainScope,
     "OLMo-core GAPMonitor": GAPMonitor,

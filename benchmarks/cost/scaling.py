@@ -41,7 +41,7 @@ def snapshot():
     )
 
 
-def _fit(size, steps, *callbacks):
+def fit(size, steps, *callbacks):
     with tempfile.TemporaryDirectory() as directory:
         make_trainer(directory, list(callbacks), limit_val_batches=0).fit(Training(size), size.batches(steps))
         return sum(path.stat().st_size for path in Path(directory).rglob("*") if path.is_file())
@@ -50,7 +50,7 @@ def _fit(size, steps, *callbacks):
 def peak_memory(watched):
     """Run it in a process of its own. The whole sequence is the probe."""
     size = Size(blocks=4, width=64, rows=1, length=4096, words=150_000)
-    _fit(size, 2, *[HStats(probe=next(size.batches(1)))] * watched)
+    fit(size, 2, *[HStats(probe=next(size.batches(1)))] * watched)
     print(f"peak memory, 150,000 words and 4,096 tokens, {'HStats()' if watched else 'bare'}: {_peak():,.0f} MB")
 
 
@@ -72,7 +72,7 @@ def more_steps(steps=3000):
             resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
             marks[trainer.global_step] = _own_seconds(callback), resident, buffer.tell()
 
-    _fit(Size(blocks=2, width=32, rows=2, length=32), steps, callback, LambdaCallback(on_train_batch_end=note))
+    fit(Size(blocks=2, width=32, rows=2, length=32), steps, callback, LambdaCallback(on_train_batch_end=note))
     for step in (steps // 10, steps):
         (before, *_), (now, resident, state) = marks[step - steps // 20], marks[step]
         cost = (now - before) / (steps // 20) * 1000
@@ -89,12 +89,12 @@ def more_work():
     }.items():
         callback, marks = HStats(), []
         note = LambdaCallback(on_train_batch_end=lambda *_, c=callback, m=marks: m.append(_own_seconds(c)))
-        _fit(size, 51, callback, note)
+        fit(size, 51, callback, note)
         print(f"{name}: {statistics.mean(np.diff(marks)) * 1000:.2f} ms a step")
 
 
 def log_size(steps=200):
     """Histograms fill out with the tokens of a window, so the model is narrow and its batches are not."""
     stills.draw = lambda subject: None
-    written = _fit(Size(blocks=32, width=32, rows=4, length=128), steps, HStats())
+    written = fit(Size(blocks=32, width=32, rows=4, length=128), steps, HStats())
     print(f"logs of 32 blocks, from {steps} steps and without images: {written / steps / 10:,.0f} MB in 100,000 steps")

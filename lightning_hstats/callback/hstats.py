@@ -189,6 +189,7 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
             log_dir = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hstats-rehearsal-"))
         host = Host(
             log_dir=log_directory(trainer, log_dir),
+            is_kept=log_dir == self._log_dir,
             name=self._name,
             loggers=trainer.loggers,
             saved=self._state,

@@ -78,6 +78,7 @@ def inspect_model(
     with ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory()) if log_dir is None else log_dir
         host = Host(log_dir=directory, stage="validate", inspects=True, strict=listed is not None, alone=True)
+        host = replace(host, is_kept=log_dir is not None)
         engine = Engine(root, listed or [JumpNorms(), PositionLoss(), LayerJSD(), Trajectories()], settings, host)
         try:
             _evaluate(engine, batches, settings)

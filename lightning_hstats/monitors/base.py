@@ -42,6 +42,7 @@ class Context:
     ranks: Ranks
     vocabulary: Vocabulary
     directory: str  # a path or an fsspec URL, the same on all ranks
+    is_kept: bool  # False if the directory is temporary
     say: Callable[[str], None]  # prints a line from this rank, without breaking a progress bar
     signals: tuple[Signal, ...]  # what the run's monitors declare
     inspecting: bool  # there is no training: `observe` is shown the evaluation passes, and `report` follows them

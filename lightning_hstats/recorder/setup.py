@@ -31,6 +31,7 @@ class Host:
     """What a trainer, or a plain loop, knows about the run."""
 
     log_dir: str | os.PathLike[str]
+    is_kept: bool = True  # False if `log_dir` is temporary
     name: str = ""
     loggers: Sequence[Any] = ()
     saved: dict[str, Any] = field(default_factory=dict)  # our state, on a resume
@@ -67,6 +68,7 @@ def make_context(module: nn.Module, monitors: Sequence[Monitor], options: Option
         ranks=ranks,
         vocabulary=Vocabulary(tokenizer_of(options.tokenizer, unwrapped(root)), parts.vocab_size),
         directory=directory,
+        is_kept=host.is_kept,
         say=say,
         signals=tuple(signal for monitor in monitors for signal in monitor.signals),
         inspecting=host.inspects,

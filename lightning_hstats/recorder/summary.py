@@ -23,7 +23,8 @@ def summary(context: Context, capture: Capture, split: str, monitors: list[str],
     elif capture.reader.options.probe is False:
         read.append("probe: off")
     read.append(f"kernels: {capture.kernels.name}")
-    lines = [f"found {', '.join(found)}", "; ".join(read), f"logging {', '.join(monitors)} to {context.directory}"]
+    where = context.directory if context.is_kept else "a temporary folder"
+    lines = [f"found {', '.join(found)}", "; ".join(read), f"logging {', '.join(monitors)} to {where}"]
     if parts.unwatched:
         lines.append(f"not watched: {', '.join(parts.unwatched)}")
     if missing := [path for block, path in enumerate(parts.blocks) if block not in first.order]:

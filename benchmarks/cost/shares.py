@@ -1,0 +1,83 @@
+"""Parts that cost less than the noise between two runs. Each is timed inside a run, as a share of that run."""
+
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import wraps
+from time import perf_counter
+from unittest.mock import patch
+
+from lightning.pytorch.callbacks import LambdaCallback
+
+from benchmarks.cost.scaling import fit
+from benchmarks.cost.workloads import LARGE, SMALL
+from lightning_hstats import HStats, JumpNorms, LayerJSD, PositionLoss, Rewind, SpikeAlerts
+from lightning_hstats.probe import isolation
+from lightning_hstats.recovery.rewinder import Rewinder
+
+PERIOD = 50  # steps; the first holds the start-up, and is left out
+
+
+def share(size, steps, callback, seconds):
+    """Return what ``seconds()`` gains after the first period, over the rest of that time."""
+    marks = []
+    fit(
+        size, steps, callback, LambdaCallback(on_train_batch_start=lambda *_: marks.append((seconds(), perf_counter())))
+    )
+    spent, passed = (late - early for early, late in zip(marks[PERIOD], marks[-1], strict=True))
+    return spent / (passed - spent)
+
+
+def steps_for(periods, scale):
+    return (1 + max(1, periods // scale)) * PERIOD + 1
+
+
+def of_stability(scale):
+    def own(monitors):
+        callback = HStats(monitors)
+
+        def seconds():
+            return callback._run.engine._meter.spent + callback._run.engine._capture.seconds
+
+        return share(SMALL, steps_for(8, scale), callback, seconds)
+
+    whole, without = own(None), own([JumpNorms(), PositionLoss(), LayerJSD(), SpikeAlerts()])
+    print(f"0.9M parameters, on the training thread: HStats() {whole:.2%}, without Stability {without:.2%}")
+
+
+def of_transaction(scale):
+    """The passes inside a transaction are slower too, so they are timed with one and without."""
+
+    def passes(transaction):
+        spent = []
+
+        @contextmanager
+        def timed(*arguments):
+            start = perf_counter()
+            with transaction(*arguments):
+                yield
+            spent.append(perf_counter() - start)
+
+        with patch.object(isolation, "transaction", timed):
+            return share(SMALL, steps_for(4, scale), HStats(), lambda: sum(spent))
+
+    undone, bare = passes(isolation.transaction), passes(lambda *_: nullcontext())
+    print(f"0.9M parameters, extra passes: {undone:.2%} as transactions, {bare:.2%} bare")
+
+
+def of_rewind(scale):
+    spent = []
+
+    def timed(method):
+        @wraps(method)
+        def call(*arguments, **keywords):
+            start = perf_counter()
+            result = method(*arguments, **keywords)
+            spent.append(perf_counter() - start)
+            return result
+
+        return call
+
+    with ExitStack() as stack:
+        for name in ("start_step", "before_update", "end_step", "act"):
+            stack.enter_context(patch.object(Rewinder, name, timed(getattr(Rewinder, name))))
+        found = share(LARGE, steps_for(3, scale), HStats(recovery=Rewind()), lambda: sum(spent))
+    print(f"10.9M parameters: Rewind() {found:.2%}")
