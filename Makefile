@@ -28,6 +28,7 @@ bench: $(VENV)/.peers
 
 bench-alerts: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.alerts --peers --pretrained
+	$(BIN)/python -m benchmarks.alerts.recovery
 
 bench-tab: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.tab

@@ -4,26 +4,34 @@ import json
 from dataclasses import fields
 from pathlib import Path
 
+import pytest
 import torch
 
 from lightning_hstats import (
     Alert,
+    Chart,
     DecodingTrace,
     HStats,
     JumpNorms,
     LayerJSD,
+    Monitor,
     PositionLoss,
+    Rewind,
     SpikeAlerts,
+    Stability,
     Trajectories,
     read_run,
 )
+from lightning_hstats.figures import Figure, Line, Panel
 from lightning_hstats.records.codec import KINDS
 from tests.alerts.faults import BATCHES, Faulty
+from tests.recovery.support import Plant, adam, told
 from tests.support import reference
-from tests.support.models import GPT, Letters
+from tests.support.models import GPT, Letters, usual_loss
 from tests.support.runs import fit
 
 FIRST = Path(__file__).parent / "samples/v1"
+SECOND = Path(__file__).parent / "samples/v2/rewound"
 
 
 def callback():
@@ -66,3 +74,36 @@ def test_a_checkpoint_with_state_of_version_1_goes_on(tmp_path):
     assert [alert.step for alert in run.alerts] == [140]  # too soon for a new baseline
     assert run.losses[0].counts.sum() == (2 + 56) * 8 * 12
     assert run.paths[-1].points.tolist() == [54, 109, 164, 167]
+
+
+class Squares(Monitor):
+    def report(self, step):
+        return [Chart(step=step, tag="mine/squares", figure=Figure([Panel([Line([1, 2], [1, 4])])], "Squares"))]
+
+
+def rewinding():
+    """The sample is of 120 steps of SGD on the first 60 batches, with a NaN planted before steps 19 and 22."""
+    monitors = [monitor(every_n_steps=110) for monitor in (JumpNorms, PositionLoss, LayerJSD, Stability, Squares)]
+    return HStats([*monitors, SpikeAlerts(every_n_steps=5)], tokenizer=Letters(), recovery=Rewind(every_n_steps=10))
+
+
+def test_the_records_that_came_with_state_of_version_2():
+    run = read_run(SECOND)
+    assert {entry.kind for entry in run.entries} >= {"rewind", "chart", "end"}
+    assert all(type(entry.packed().get()) is KINDS[entry.kind] for entry in run.entries)
+    assert (run.status, told(run.rewinds), run.skipped) == ("finished", [(20, 10, 1.0), (25, 10, 0.5)], [])
+    assert run.charts[0].figure.title == "Squares"
+    usual_loss(model := GPT(), BATCHES[0]).backward()
+    torch.optim.SGD(model.parameters(), lr=0.01).step()
+    reference.check_jsd(run.jsd[0], reference.gpt_readouts(model, BATCHES[0][:, :-1]))
+    lines = [json.loads(line) for line in (SECOND / "alerts.jsonl").read_text().splitlines()]
+    assert [(line["step"], line["to_step"]) for line in lines if line["kind"] == "rewind"] == [(20, 10), (25, 10)]
+
+
+def test_a_checkpoint_with_state_of_version_2_goes_on(tmp_path):
+    checkpoint, module = SECOND / "step-120.ckpt", adam(optimizer=torch.optim.SGD, lr=0.01)
+    assert torch.load(checkpoint, weights_only=True)["callbacks"]["HStats"]["version"] == 2
+    made = fit(tmp_path, module, BATCHES[:60], Plant(149), rewinding(), ckpt_path=checkpoint, max_epochs=3)
+    run = read_run(tmp_path)
+    assert (run.run_id, told(run.rewinds)) == (read_run(SECOND).run_id, [(150, 140, 0.5)])
+    assert made.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.005)

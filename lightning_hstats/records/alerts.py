@@ -16,17 +16,21 @@ ARMED_AT = 100  # from this judged step on, all rules apply; before it, only gro
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
-    """One signal that supports an alert's cause, before the onset and after it."""
+    """One signal that supports an alert's cause, before the onset and after it.
+
+    >>> print(Evidence(signal="loss", before=2.5, after=4), Evidence(signal="norm", layer=1), sep="; ")
+    loss 2.5 → 4; norm of block 1 not finite
+    """
 
     signal: str
     layer: int | None = None  # the block, for a signal per block
     before: float | None = None
-    after: float | None = None
+    after: float | None = None  # None if it is NaN or infinite
 
     def __str__(self) -> str:
         where = "" if self.layer is None else f" of block {self.layer}"
-        values = " → ".join(f"{value:.4g}" for value in (self.before, self.after) if value is not None)
-        return f"{self.signal}{where} {values}".rstrip()
+        before = "" if self.before is None else f"{self.before:.4g} → "
+        return f"{self.signal}{where} {before}{'not finite' if self.after is None else f'{self.after:.4g}'}"
 
 
 @dataclass(frozen=True, kw_only=True)
