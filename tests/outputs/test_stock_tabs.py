@@ -16,6 +16,7 @@ from lightning_hstats.monitors.stability import _TAGS as STABILITY_TAGS
 from lightning_hstats.outputs import Outputs, event_files
 from lightning_hstats.records.base import Scalars
 from lightning_hstats.records.reading import read_run
+from lightning_hstats.records.rewinds import RewindEvent, Rewound
 from tests.outputs import made_up
 from tests.outputs.events import eventually, our_threads, values
 from tests.outputs.made_up import ORIGIN, START
@@ -66,7 +67,9 @@ def test_each_record_gives_its_scalars_and_figures_under_the_name(tmp_path, name
 
 def test_the_layout_has_no_chart_that_matches_nothing(tmp_path):
     stability = Scalars(step=99, values=dict.fromkeys(STABILITY_TAGS.values(), 1.0))
-    write(tmp_path, [*one_of_each(), stability, replace(made_up.loss(99), in_context=-0.2)], replace(ORIGIN, name="a"))
+    event = RewindEvent(step=175, to_step=100, alert=made_up.incident().alert, lr_factor=1.0, onset=150)
+    rare = [stability, replace(made_up.loss(99), in_context=-0.2), Rewound(step=174, event=event)]
+    write(tmp_path, [*one_of_each(), *rare], replace(ORIGIN, name="a"))
     [(_, tensor)] = values(tmp_path, "tensor")["custom_scalars__config__"]
     tags = values(tmp_path, "simple_value")
     charts = [chart for category in Layout.FromString(tensor.string_val[0]).category for chart in category.chart]
