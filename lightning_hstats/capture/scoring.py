@@ -16,7 +16,7 @@ from lightning_hstats.probe.casts import CastOnce
 from lightning_hstats.probe.isolation import isolated
 
 # An accelerator reads the head's whole weight for each chunk, which only many tokens outweigh.
-_LOGITS_AT_ONCE, _LOGITS_AT_ONCE_ON_HOST = 2**27, 2**24
+_LOGIT_BYTES, _LOGIT_BYTES_ON_HOST = 2**27, 2**26
 
 
 class Scores:
@@ -94,10 +94,12 @@ class Scores:
         """Make the logits from ``[batch, time, width]`` states, a few at a time, since a fused loss makes none."""
         parts, self._chunks = self._parts, []
         modules = [parts.modules[path] for path in (final_norm, parts.head) if path]
-        most = _LOGITS_AT_ONCE_ON_HOST if on_host(states) else _LOGITS_AT_ONCE
+        autocast = torch.is_autocast_enabled(device := states.device.type)
+        dtype = torch.get_autocast_dtype(device) if autocast else next(modules[-1].parameters()).dtype
+        most = (_LOGIT_BYTES_ON_HOST if on_host(states) else _LOGIT_BYTES) // dtype.itemsize
         with isolated(modules, parts.sharding, states.device, states), CastOnce(modules):
             for values in states.split(max(1, most // (len(states) * (parts.vocab_size or 1))), dim=1):
-                if not torch.is_autocast_enabled(values.device.type):
+                if not autocast:
                     values = values.to(next(modules[-1].parameters()).dtype)
                 for module in modules:
                     values = float_tensors(module(values))[0]

@@ -142,8 +142,9 @@ def _feeds_the_head(modules: dict[str, nn.Module], owners: list[str]) -> str | N
     for path in (shared, *ancestors(shared)):
         if callable(getter := getattr(unwrapped(modules[path]), "get_decoder", None)):
             inside = {id(module) for module in getter().modules()}
-            if len(named := [owner for owner in owners if id(modules[owner]) in inside]) == 1:
-                return named[0]
+            named = [owner for owner in owners if id(modules[owner]) in inside]
+            if outer := [owner for owner in named if all(within(other, owner) for other in named)]:
+                return outer[0]  # a decoder may hold the towers that embed its images and sounds
     if len(whole) > 1:
         return None
     return next(iter(whole or [owner for owner in reversed(owners) if heads[owner]]), None)

@@ -29,7 +29,7 @@ class Fused(GPT):
 
 @pytest.mark.parametrize("logits_at_once", [400, 2**24])
 def test_under_a_fused_loss_the_head_is_cast_once_a_step(tmp_path, monkeypatch, logits_at_once):
-    monkeypatch.setattr("lightning_hstats.capture.scoring._LOGITS_AT_ONCE_ON_HOST", logits_at_once)
+    monkeypatch.setattr("lightning_hstats.capture.scoring._LOGIT_BYTES_ON_HOST", 2 * logits_at_once)
     monkeypatch.setattr("lightning_hstats.torch_private.outside_dispatch_modes", torch.no_grad)
     module, batches = Lit(Fused(), lambda model, b: model(b[:, :-1], labels=b[:, 1:]), lr=0), token_batches(3)
     counts = []
