@@ -58,7 +58,7 @@ def padded(scale):
 
 
 def large(scale):
-    compare("10.9M parameters", LARGE, main_arms(500 // scale))
+    compare("10.9M parameters", LARGE, main_arms(max(50, 200 // scale)))
 
 
 def validation(scale):
