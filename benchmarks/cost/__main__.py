@@ -13,7 +13,7 @@ import torch
 from benchmarks.cost import scaling, shares
 from benchmarks.cost.floor import Arithmetic
 from benchmarks.cost.peers import PEERS, Hook
-from benchmarks.cost.training import compare, compare_validation
+from benchmarks.cost.training import TURN, WINDOW, compare, compare_validation
 from benchmarks.cost.workloads import GPT2, LARGE, SMALL
 from lightning_hstats import HStats, JumpNorms, PositionLoss
 
@@ -31,12 +31,17 @@ def apart(work):
         raise SystemExit(process.exitcode)
 
 
+def scaled(steps, scale):
+    """At least one logging period, or the steps that judge and log would be left out."""
+    return max(TURN * WINDOW, steps // scale)
+
+
 def main_arms(steps):
     return {"bare, again": (None, steps), "HStats()": (HStats, steps), "arithmetic alone": (Arithmetic, steps)}
 
 
 def small(scale):
-    steps = 1000 // scale
+    steps = scaled(1000, scale)
     like_the_hook = {
         "hand-written hook": (Hook, steps),
         "HStats with the hook's statistics": (lambda: HStats([JumpNorms(boundary_ids=[])], probe=False), steps),
@@ -45,7 +50,7 @@ def small(scale):
 
 
 def peers(scale):
-    compare("0.9M parameters", SMALL, {name: (peer, max(50, 200 // scale)) for name, peer in PEERS.items()})
+    compare("0.9M parameters", SMALL, {name: (peer, scaled(200, scale)) for name, peer in PEERS.items()})
 
 
 def parts(scale):
@@ -54,11 +59,11 @@ def parts(scale):
 
 
 def padded(scale):
-    compare("0.9M parameters, padded", replace(SMALL, padded=True), {"HStats()": (HStats, 1000 // scale)})
+    compare("0.9M parameters, padded", replace(SMALL, padded=True), {"HStats()": (HStats, scaled(1000, scale))})
 
 
 def large(scale):
-    compare("10.9M parameters", LARGE, main_arms(max(50, 200 // scale)))
+    compare("10.9M parameters", LARGE, main_arms(scaled(200, scale)))
 
 
 def validation(scale):
@@ -81,7 +86,7 @@ def counts(scale):
 
 def gpu(scale):
     apart(lambda: print(torch.cuda.get_device_name()))
-    arms = {"bare, again": (None, 500 // scale), "HStats()": (HStats, 1000 // scale)}
+    arms = {"bare, again": (None, scaled(500, scale)), "HStats()": (HStats, scaled(1000, scale))}
     compare("GPT-2 small in bf16, eager", GPT2, arms, cuda=True)
     compare("GPT-2 small in bf16, compiled", replace(GPT2, compiled=True), arms, cuda=True)
 

@@ -74,7 +74,7 @@ def launches(path, size):
 
     A narrow model stands in, with a backlog that holds as many passes as it would for ``size``.
     """
-    narrow = replace(size, width=32, rows=1, length=16 if size.padded else 4, words=256)  # labels need a few pairs
+    narrow = replace(size, width=32, rows=1, length=16, words=256)  # in shorter rows the label shift is unclear
     most = backlog.MOST_VALUES * narrow.rows * narrow.length // (size.rows * size.length)
     with patch.object(backlog, "MOST_VALUES", most):
         added = (per_step(path, narrow, HStats()) - per_step(path, narrow))[:, 0]
