@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_hstats.callback import HStats
-    from lightning_hstats.discovery.tokens import Tokens
     from lightning_hstats.errors import HStatsWarning, SetupError
+    from lightning_hstats.health.recovery.settings import Rewind
     from lightning_hstats.inspection import inspect_model
+    from lightning_hstats.model.discovery.tokens import Tokens
     from lightning_hstats.monitors.base import Monitor
     from lightning_hstats.monitors.decoding_trace import DecodingTrace
     from lightning_hstats.monitors.jump_norms import JumpNorms
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from lightning_hstats.records.reading import Run, Runs, read_run, read_runs
     from lightning_hstats.records.rewinds import RewindEvent
     from lightning_hstats.records.signals import Signal
-    from lightning_hstats.recovery.settings import Rewind
 
 __all__ = [
     "Alert",
@@ -65,7 +65,7 @@ _HOMES = {
     "Monitor": "monitors.base",
     "PositionLoss": "monitors.position_loss",
     "Recorder": "recorder",
-    "Rewind": "recovery.settings",
+    "Rewind": "health.recovery.settings",
     "RewindEvent": "records.rewinds",
     "Run": "records.reading",
     "Runs": "records.reading",
@@ -74,7 +74,7 @@ _HOMES = {
     "Signal": "records.signals",
     "SpikeAlerts": "monitors.spike_alerts",
     "Stability": "monitors.stability",
-    "Tokens": "discovery.tokens",
+    "Tokens": "model.discovery.tokens",
     "Trajectories": "monitors.trajectories",
     "inspect_model": "inspection",
     "read_run": "records.reading",

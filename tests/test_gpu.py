@@ -49,7 +49,7 @@ def test_deterministic_training_is_bit_identical(tmp_path, precision):
 
 
 def test_steps_that_do_not_log_never_sync(tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_hstats.capture.backlog.MOST_PASSES", 2)  # so that those steps count passes too
+    monkeypatch.setattr("lightning_hstats.model.capture.backlog.MOST_PASSES", 2)  # so that those steps count passes too
 
     def strict(trainer, *_):
         torch.cuda.set_sync_debug_mode("error" if 0 < trainer.global_step < 5 else "default")

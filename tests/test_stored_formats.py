@@ -24,8 +24,8 @@ from lightning_hstats import (
 )
 from lightning_hstats.figures import Figure, Line, Panel
 from lightning_hstats.records.codec import KINDS
-from tests.alerts.faults import BATCHES, Faulty
-from tests.recovery.support import Plant, adam, told
+from tests.health.alerts.faults import BATCHES, Faulty
+from tests.health.recovery.support import Plant, adam, told
 from tests.support import reference
 from tests.support.models import GPT, Letters, usual_loss
 from tests.support.runs import fit

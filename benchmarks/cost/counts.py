@@ -13,9 +13,9 @@ from benchmarks.cost.counting import counting
 from benchmarks.cost.training import make_trainer
 from benchmarks.cost.workloads import GPT2, Size, Training
 from lightning_hstats import HStats
-from lightning_hstats.capture import backlog
 from lightning_hstats.kernels.choice import Kernels, Meter
 from lightning_hstats.kernels.pairs import Boundaries, boundary_table
+from lightning_hstats.model.capture import backlog
 from lightning_hstats.outputs import stills
 
 BANDWIDTH, FLOPS, LAUNCH = 3.35e12, 400e12, 2e-6  # bytes a second; of training; the device's seconds for a small kernel

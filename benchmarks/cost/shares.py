@@ -10,8 +10,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from benchmarks.cost.scaling import fit
 from benchmarks.cost.workloads import LARGE, SMALL
 from lightning_hstats import HStats, JumpNorms, LayerJSD, PositionLoss, Rewind, SpikeAlerts
-from lightning_hstats.probe import isolation
-from lightning_hstats.recovery.rewinder import Rewinder
+from lightning_hstats.health.recovery.rewinder import Rewinder
+from lightning_hstats.model.probe import isolation
 
 PERIOD = 50  # steps; the first holds the start-up, and is left out
 

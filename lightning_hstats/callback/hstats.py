@@ -16,16 +16,16 @@ from lightning_hstats.callback import trainer_facts as facts
 from lightning_hstats.callback.checkpoints import CheckpointGuard
 from lightning_hstats.callback.destination import log_directory
 from lightning_hstats.callback.trainer_run import TrainerRun
-from lightning_hstats.discovery.options import Options
-from lightning_hstats.discovery.tokens import Tokens
-from lightning_hstats.discovery.vocabulary import tokenizer_of
 from lightning_hstats.errors import SetupError
+from lightning_hstats.health.recovery.settings import Rewind, checked_recovery
+from lightning_hstats.model.discovery.options import Options
+from lightning_hstats.model.discovery.tokens import Tokens
+from lightning_hstats.model.discovery.vocabulary import tokenizer_of
 from lightning_hstats.monitors.base import Monitor
 from lightning_hstats.recorder.engine import Engine
 from lightning_hstats.recorder.monitor_list import checked_monitors, checked_name
 from lightning_hstats.recorder.setup import Host
 from lightning_hstats.recorder.state import readable
-from lightning_hstats.recovery.settings import Rewind, checked_recovery
 
 
 class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]

@@ -15,12 +15,12 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from lightning_hstats.discovery.options import Options
-from lightning_hstats.discovery.parts import find_parts
-from lightning_hstats.discovery.vocabulary import Vocabulary
 from lightning_hstats.errors import SetupError
 from lightning_hstats.inspection import texts
 from lightning_hstats.inspection.model import inspect_model
+from lightning_hstats.model.discovery.options import Options
+from lightning_hstats.model.discovery.parts import find_parts
+from lightning_hstats.model.discovery.vocabulary import Vocabulary
 
 MOST_BYTES = 16 << 20
 

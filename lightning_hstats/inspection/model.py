@@ -10,21 +10,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_hstats.discovery.nested import describe, last_name, tensors_in, with_tensors
-from lightning_hstats.discovery.options import Options
-from lightning_hstats.discovery.parts import Parts, find_parts
-from lightning_hstats.discovery.tokens import Tokens, find_ids
-from lightning_hstats.discovery.tree import past_data_parallel, unwrapped
-from lightning_hstats.discovery.vocabulary import Vocabulary, tokenizer_of
 from lightning_hstats.errors import SetupError
 from lightning_hstats.inspection import texts
+from lightning_hstats.model.discovery.nested import describe, last_name, tensors_in, with_tensors
+from lightning_hstats.model.discovery.options import Options
+from lightning_hstats.model.discovery.parts import Parts, find_parts
+from lightning_hstats.model.discovery.tokens import Tokens, find_ids
+from lightning_hstats.model.discovery.tree import past_data_parallel, unwrapped
+from lightning_hstats.model.discovery.vocabulary import Vocabulary, tokenizer_of
+from lightning_hstats.model.probe.given import check_ids
+from lightning_hstats.model.probe.isolation import isolated
 from lightning_hstats.monitors.base import Monitor
 from lightning_hstats.monitors.jump_norms import JumpNorms
 from lightning_hstats.monitors.layer_jsd import LayerJSD
 from lightning_hstats.monitors.position_loss import PositionLoss
 from lightning_hstats.monitors.trajectories import Trajectories
-from lightning_hstats.probe.given import check_ids
-from lightning_hstats.probe.isolation import isolated
 from lightning_hstats.recorder.engine import Engine
 from lightning_hstats.recorder.monitor_list import checked_monitors
 from lightning_hstats.recorder.setup import Host

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_hstats.discovery.calls import Forward
-from lightning_hstats.discovery.parts import Parts
-from lightning_hstats.discovery.tokens import Tokens
-from lightning_hstats.discovery.tree import unwrapped
-from lightning_hstats.discovery.vocabulary import Vocabulary
 from lightning_hstats.errors import SetupError, whole_number
-from lightning_hstats.probe.batch import TOKENS
+from lightning_hstats.model.discovery.calls import Forward
+from lightning_hstats.model.discovery.parts import Parts
+from lightning_hstats.model.discovery.tokens import Tokens
+from lightning_hstats.model.discovery.tree import unwrapped
+from lightning_hstats.model.discovery.vocabulary import Vocabulary
+from lightning_hstats.model.probe.batch import TOKENS
 
 SHORTEST_POSITION_TABLE = 16  # an embedding with fewer rows is of token types
 _USUAL_LENGTH = 1024

@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
-from lightning_hstats.capture.passes import Pass, Step
-from lightning_hstats.discovery.description import Description
-from lightning_hstats.discovery.layers import Layers
-from lightning_hstats.discovery.parts import Parts
-from lightning_hstats.discovery.vocabulary import Vocabulary
 from lightning_hstats.distributed import Ranks
 from lightning_hstats.errors import SetupError, whole_number
-from lightning_hstats.probe.probe import Probe
+from lightning_hstats.model.capture.passes import Pass, Step
+from lightning_hstats.model.discovery.description import Description
+from lightning_hstats.model.discovery.layers import Layers
+from lightning_hstats.model.discovery.parts import Parts
+from lightning_hstats.model.discovery.vocabulary import Vocabulary
+from lightning_hstats.model.probe.probe import Probe
 from lightning_hstats.records.base import Origin, Record
 from lightning_hstats.records.signals import Signal
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from lightning_hstats.errors import SetupError, whole_number
 from lightning_hstats.functional import settling
 from lightning_hstats.functional.unmasking import NO_PREDICTION, random_priority, unmask
+from lightning_hstats.model.probe.probe import NoProbe
 from lightning_hstats.monitors.base import Context, Monitor
-from lightning_hstats.probe.probe import NoProbe
 from lightning_hstats.records.decoding import Decoding
 
 Text = str | Sequence[int] | Tensor

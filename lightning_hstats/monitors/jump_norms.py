@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_hstats.capture.backlog import Backlog, joined
-from lightning_hstats.capture.passes import Pass
 from lightning_hstats.errors import SetupError, warn, whole_number
 from lightning_hstats.functional import jumps
 from lightning_hstats.metrics import LogHistogram
 from lightning_hstats.metrics.mergeable import Mergeable
+from lightning_hstats.model.capture.backlog import Backlog, joined
+from lightning_hstats.model.capture.passes import Pass
+from lightning_hstats.model.probe.probe import NoProbe
+from lightning_hstats.model.probe.runner import States
 from lightning_hstats.monitors.base import Context, Monitor
-from lightning_hstats.probe.probe import NoProbe
-from lightning_hstats.probe.runner import States
 from lightning_hstats.records.base import Array, Record
 from lightning_hstats.records.jumps import Jumps
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_hstats.capture.backlog import Backlog, joined
-from lightning_hstats.capture.passes import Pass
 from lightning_hstats.errors import SetupError
 from lightning_hstats.metrics import LossByPosition
 from lightning_hstats.metrics.mergeable import Mergeable
+from lightning_hstats.model.capture.backlog import Backlog, joined
+from lightning_hstats.model.capture.passes import Pass
+from lightning_hstats.model.probe.probe import NoProbe
 from lightning_hstats.monitors.base import Context, Monitor
-from lightning_hstats.probe.probe import NoProbe
 from lightning_hstats.records.base import Record
 
 

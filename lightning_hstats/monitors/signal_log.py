@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from torch.optim import Optimizer
 
-from lightning_hstats.alerts.builtin import BUILT_IN, FACTS, LARGEST, RESERVED
-from lightning_hstats.alerts.collector import Collector, StepSummary
-from lightning_hstats.alerts.resume import optimizer_facts
-from lightning_hstats.alerts.window import SignalWindow
-from lightning_hstats.capture.passes import Pass, Step
 from lightning_hstats.errors import SetupError, whole_number
+from lightning_hstats.health.alerts.builtin import BUILT_IN, FACTS, LARGEST, RESERVED
+from lightning_hstats.health.alerts.resume import optimizer_facts
+from lightning_hstats.health.signals.collector import Collector, StepSummary
+from lightning_hstats.health.signals.window import SignalWindow
 from lightning_hstats.metrics.mergeable import Mergeable
+from lightning_hstats.model.capture.passes import Pass, Step
 from lightning_hstats.monitors.base import Context, Monitor
 from lightning_hstats.records.alerts import Signals
 from lightning_hstats.records.base import Record

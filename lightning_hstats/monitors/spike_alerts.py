@@ -11,21 +11,21 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from lightning_hstats.alerts import culprit
-from lightning_hstats.alerts.curves import from_table
-from lightning_hstats.alerts.delivery import PERSISTENT, Delivery, last_checkpoint
-from lightning_hstats.alerts.diagnosis import HISTORY
-from lightning_hstats.alerts.incidents import Finding, Incidents, Persists
-from lightning_hstats.alerts.journal import Journal
-from lightning_hstats.alerts.judge import KINDS, Judge
-from lightning_hstats.alerts.migration import from_version_1
-from lightning_hstats.alerts.notifier import Notifier
-from lightning_hstats.alerts.recent import Recent
-from lightning_hstats.alerts.resume import RESUME_SIGNALS
-from lightning_hstats.alerts.wording import alert_of
 from lightning_hstats.errors import SetupError, WarnOnce, warn
+from lightning_hstats.health.alerts.curves import from_table
+from lightning_hstats.health.alerts.diagnosis import HISTORY
+from lightning_hstats.health.alerts.incidents import Finding, Incidents, Persists
+from lightning_hstats.health.alerts.judge import KINDS, Judge
+from lightning_hstats.health.alerts.migration import from_version_1
+from lightning_hstats.health.alerts.recent import Recent
+from lightning_hstats.health.alerts.resume import RESUME_SIGNALS
+from lightning_hstats.health.alerts.wording import alert_of
+from lightning_hstats.health.signals import culprit
 from lightning_hstats.monitors.base import Context
 from lightning_hstats.monitors.signal_log import SignalLog
+from lightning_hstats.outputs.delivery import PERSISTENT, Delivery, last_checkpoint
+from lightning_hstats.outputs.journal import Journal
+from lightning_hstats.outputs.notifier import Notifier
 from lightning_hstats.records.alerts import ARMED_AT, Alert, Evidence, Incident, describe
 from lightning_hstats.records.base import Record
 from lightning_hstats.records.reading import History

@@ -9,17 +9,17 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_hstats.alerts.collector import StepSummary
-from lightning_hstats.alerts.window import SignalWindow
-from lightning_hstats.capture.passes import Step
 from lightning_hstats.errors import WarnOnce
+from lightning_hstats.health.signals.collector import StepSummary
+from lightning_hstats.health.signals.observer import Observer
+from lightning_hstats.health.signals.weights import Weights, nan_as_inf
+from lightning_hstats.health.signals.window import SignalWindow
 from lightning_hstats.metrics.mergeable import Mergeable
+from lightning_hstats.model.capture.passes import Step
+from lightning_hstats.model.probe.probe import NoProbe
 from lightning_hstats.monitors.base import Context, Monitor
-from lightning_hstats.probe.probe import NoProbe
 from lightning_hstats.records.base import Record, Scalars
 from lightning_hstats.records.signals import Signal
-from lightning_hstats.stability.observer import Observer
-from lightning_hstats.stability.weights import Weights, nan_as_inf
 
 _WEIGHTS_EVERY = 5  # steps between two norms of all weights
 _ATTENTION = re.compile("attention|attn", re.IGNORECASE)

@@ -10,14 +10,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_hstats.capture.batch import Needs
-from lightning_hstats.capture.capture import Capture
-from lightning_hstats.capture.gradients import GradientNorms
-from lightning_hstats.capture.passes import Pass
-from lightning_hstats.discovery.nested import with_tensors
-from lightning_hstats.discovery.options import Options
 from lightning_hstats.errors import WarnOnce
+from lightning_hstats.health.recovery.rewinder import Rewinder
 from lightning_hstats.kernels.pairs import boundary_table
+from lightning_hstats.model.capture.batch import Needs
+from lightning_hstats.model.capture.capture import Capture
+from lightning_hstats.model.capture.gradients import GradientNorms
+from lightning_hstats.model.capture.passes import Pass
+from lightning_hstats.model.discovery.nested import with_tensors
+from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.monitors.base import Monitor, name_of
 from lightning_hstats.outputs import Outputs
 from lightning_hstats.recorder import probe_setup, setup, state
@@ -30,7 +31,6 @@ from lightning_hstats.recorder.schedule import Schedule
 from lightning_hstats.recorder.startup import Startup
 from lightning_hstats.recorder.step_totals import StepTotals
 from lightning_hstats.records.base import End, Record, Scalars
-from lightning_hstats.recovery.rewinder import Rewinder
 
 _COST_EVERY = 50  # steps
 _CHECKPOINTS = 100  # whose paths are remembered

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lightning_hstats.distributed import Ranks
-from lightning_hstats.probe.probe import NoProbe
+from lightning_hstats.model.probe.probe import NoProbe
 
 
 class Lockstep:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from lightning_hstats.capture.passes import Pass
+from lightning_hstats.model.capture.passes import Pass
 from lightning_hstats.outputs.console import say
 
 

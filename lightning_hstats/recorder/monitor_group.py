@@ -10,8 +10,8 @@ from lightning_hstats.errors import SetupError, warn
 from lightning_hstats.functional.jumps import widened
 from lightning_hstats.metrics.mergeable import Mergeable, merge
 from lightning_hstats.metrics.stock import as_window
+from lightning_hstats.model.probe.probe import NoProbe
 from lightning_hstats.monitors.base import Context, Elected, Monitor, defines, name_of
-from lightning_hstats.probe.probe import NoProbe
 from lightning_hstats.recorder.lockstep import Lockstep
 from lightning_hstats.records.base import Record
 

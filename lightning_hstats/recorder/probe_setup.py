@@ -4,19 +4,19 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_hstats.discovery.batches import BatchReader
-from lightning_hstats.discovery.calls import Unseen
-from lightning_hstats.discovery.description import FirstPass
-from lightning_hstats.discovery.nested import leaves
 from lightning_hstats.errors import SetupError, warn
+from lightning_hstats.model.discovery.batches import BatchReader
+from lightning_hstats.model.discovery.calls import Unseen
+from lightning_hstats.model.discovery.description import FirstPass
+from lightning_hstats.model.discovery.nested import leaves
+from lightning_hstats.model.probe import given
+from lightning_hstats.model.probe.batch import ProbeBatch, cut_from, whole_call
+from lightning_hstats.model.probe.model_state import reachable
+from lightning_hstats.model.probe.probe import NoProbe
+from lightning_hstats.model.probe.rehearsal import LeavesTrace, Rehearsed, rehearse
+from lightning_hstats.model.probe.runner import PassOptions, Runner
+from lightning_hstats.model.probe.template import Template
 from lightning_hstats.monitors.base import Context
-from lightning_hstats.probe import given
-from lightning_hstats.probe.batch import ProbeBatch, cut_from, whole_call
-from lightning_hstats.probe.model_state import reachable
-from lightning_hstats.probe.probe import NoProbe
-from lightning_hstats.probe.rehearsal import LeavesTrace, Rehearsed, rehearse
-from lightning_hstats.probe.runner import PassOptions, Runner
-from lightning_hstats.probe.template import Template
 from lightning_hstats.recorder.monitor_group import MonitorGroup
 
 _FORWARD_FN = "Pass `forward_fn=lambda module, tokens: ...`, returning the logits for `tokens.ids`."

@@ -9,14 +9,14 @@ from typing import Any, Self
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_hstats.discovery.options import Options
+from lightning_hstats.health.recovery.settings import Rewind, checked_recovery
+from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.monitors.base import Monitor
 from lightning_hstats.recorder.engine import Engine
 from lightning_hstats.recorder.monitor_list import checked_monitors, checked_name
 from lightning_hstats.recorder.setup import Host
 from lightning_hstats.recorder.state import readable
 from lightning_hstats.records.rewinds import RewindEvent
-from lightning_hstats.recovery.settings import Rewind, checked_recovery
 
 
 class Recorder:

@@ -11,19 +11,19 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_hstats.discovery.batches import BatchReader
-from lightning_hstats.discovery.description import Description
-from lightning_hstats.discovery.layers import Layers
-from lightning_hstats.discovery.options import Options
-from lightning_hstats.discovery.parts import find_parts
-from lightning_hstats.discovery.tree import past_data_parallel, unwrapped
-from lightning_hstats.discovery.vocabulary import Vocabulary, tokenizer_of
 from lightning_hstats.distributed import Ranks, collective_device
+from lightning_hstats.health.recovery.settings import Rewind
+from lightning_hstats.model.discovery.batches import BatchReader
+from lightning_hstats.model.discovery.description import Description
+from lightning_hstats.model.discovery.layers import Layers
+from lightning_hstats.model.discovery.options import Options
+from lightning_hstats.model.discovery.parts import find_parts
+from lightning_hstats.model.discovery.tree import past_data_parallel, unwrapped
+from lightning_hstats.model.discovery.vocabulary import Vocabulary, tokenizer_of
+from lightning_hstats.model.probe.probe import Probe
 from lightning_hstats.monitors.base import Context, Monitor, name_of
 from lightning_hstats.outputs.console import say
-from lightning_hstats.probe.probe import Probe
 from lightning_hstats.records.base import Origin, Start
-from lightning_hstats.recovery.settings import Rewind
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from lightning_hstats.capture.capture import Capture
-from lightning_hstats.capture.passes import Pass
-from lightning_hstats.discovery.description import Description, FirstPass
-from lightning_hstats.discovery.layers import Layers
 from lightning_hstats.errors import SetupError, warn
+from lightning_hstats.model.capture.capture import Capture
+from lightning_hstats.model.capture.passes import Pass
+from lightning_hstats.model.discovery.description import Description, FirstPass
+from lightning_hstats.model.discovery.layers import Layers
+from lightning_hstats.model.probe.probe import Probe
 from lightning_hstats.monitors.base import Monitor, name_of
-from lightning_hstats.probe.probe import Probe
 from lightning_hstats.recorder import probe_setup
 from lightning_hstats.recorder.monitor_group import MonitorGroup
 from lightning_hstats.recorder.summary import summary

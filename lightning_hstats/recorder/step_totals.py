@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_hstats.capture.gradients import deepspeed_norm, of_deepspeed
-from lightning_hstats.capture.passes import Step
-from lightning_hstats.discovery.sharding import local_part
+from lightning_hstats.model.capture.gradients import deepspeed_norm, of_deepspeed
+from lightning_hstats.model.capture.passes import Step
+from lightning_hstats.model.discovery.sharding import local_part
 
 
 class StepTotals:

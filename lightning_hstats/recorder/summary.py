@@ -1,6 +1,6 @@
 """The few lines that say, after the first batch, what was found."""
 
-from lightning_hstats.capture.capture import Capture
+from lightning_hstats.model.capture.capture import Capture
 from lightning_hstats.monitors.base import Context
 
 _STREAMS = {

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_hstats import HStats, SpikeAlerts
-from tests.discovery.test_batches import LAYOUTS
+from tests.model.discovery.test_batches import LAYOUTS
 from tests.support.families import family
 from tests.support.models import GPT, Lit, token_batches
 from tests.support.runs import fit, monitors
@@ -61,7 +61,7 @@ def watched(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("layout", ["bare tensor", "left", "no mask", "packed"])
 def test_only_steps_that_log_wait_for_the_device(watched, monkeypatch, layout):
-    monkeypatch.setattr("lightning_hstats.capture.backlog.MOST_PASSES", 2)  # so that other steps count passes too
+    monkeypatch.setattr("lightning_hstats.model.capture.backlog.MOST_PASSES", 2)  # so that other steps count passes too
 
     def make():
         return Lit() if layout == "bare tensor" else Lit(family())

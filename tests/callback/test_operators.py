@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 import lightning_hstats
 from lightning_hstats import HStats, Stability, Trajectories
 from lightning_hstats.recorder import setup
-from tests.discovery.test_batches import LAYOUTS
+from tests.model.discovery.test_batches import LAYOUTS
 from tests.support.families import family
 from tests.support.models import Lit, token_batches
 from tests.support.runs import fit, monitors

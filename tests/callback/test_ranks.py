@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExcep
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_hstats import HStats, HStatsWarning, JumpNorms, SetupError, Tokens, read_run
-from lightning_hstats.probe.runner import Runner
+from lightning_hstats.model.probe.runner import Runner
 from tests.support import reference, sharding
 from tests.support.families import dict_batches, family
 from tests.support.models import GPT, Lit, token_batches

@@ -37,7 +37,7 @@ def test_segments_are_the_same_when_measured_as_on_an_accelerator(tmp_path, monk
 def test_passes_that_are_counted_together_give_what_they_give_alone(tmp_path, monkeypatch, held):
     batches = [*token_batches(3), *token_batches(2, rows=2, length=20), *token_batches(5, seed=1)]
     for name, most in (("alone", 1), ("together", held)):
-        monkeypatch.setattr("lightning_hstats.capture.backlog.MOST_PASSES", most)
+        monkeypatch.setattr("lightning_hstats.model.capture.backlog.MOST_PASSES", most)
         fit(tmp_path / name, Lit(), batches, HStats(monitors(5)), accumulate_grad_batches=2)
     assert_same_scalars(tmp_path / "together", tmp_path / "alone", rtol=1e-6)
     (alone,), (together,) = (read_run(tmp_path / name).signals for name in ("alone", "together"))

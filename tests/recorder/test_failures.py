@@ -229,7 +229,7 @@ def test_different_losses_each_get_their_warning(tmp_path, monkeypatch):
         assert batch is not BATCHES[2]
         return Tokens(batch[:, :-1])
 
-    monkeypatch.setattr("lightning_hstats.capture.gradients.GroupedSquares.__call__", lambda *_: 1 / 0)
+    monkeypatch.setattr("lightning_hstats.model.capture.gradients.GroupedSquares.__call__", lambda *_: 1 / 0)
     with pytest.warns(HStatsWarning) as warned:
         fit(tmp_path, Lit(), [*BATCHES[:3], BATCHES[2]], HStats(batch_fn=tokens))
     told = [str(each.message)[:32] for each in warned if each.category is HStatsWarning]

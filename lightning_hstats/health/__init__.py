@@ -1,0 +1,1 @@
+"""Judging how a run is doing, and acting on that."""

@@ -1,0 +1,49 @@
+"""Slow change: what a smoothed signal has gained since it was lowest, beyond what ordinary training explains."""
+
+import numpy as np
+
+from lightning_hstats.health.alerts.columns import Columns
+from lightning_hstats.records.base import Array
+
+POWER = 1.5  # norms may grow or shrink as this power of the step, and twice it during warm-up
+SIGMAS = 8.0
+
+_SMOOTHING = {"step": 32, "block": 8}  # values
+_LEAK = 1e-4  # of the change, per step: what takes much longer than a few thousand steps is not drift
+
+
+class Trend:
+    """Per column, the smoothed value and the excess of its rise (row 0) and of its fall (row 1)."""
+
+    ARRAYS = ("smooth", "excess", "since", "start")
+
+    def __init__(self, columns: Columns) -> None:
+        width = len(columns.signals)
+        self.smooth = np.full(width, np.nan)
+        self.excess = np.zeros((2, width))
+        self.since = np.zeros((2, width))  # the last step without excess
+        self.start = np.zeros((2, width))  # the smoothed value then
+        self._weight = 1 / columns.each(lambda signal: _SMOOTHING[signal.per])
+        self._least = columns.least("least_drift")
+        self._grows = columns.each(lambda signal: signal.scale == "log")
+
+    def add(self, step: int, row: Array, age: int, *, warming_up: bool) -> None:
+        """Take in a row. ``age`` counts the steps that have been judged."""
+        smooth = np.where(np.isnan(self.smooth), row, self.smooth)
+        change = np.nan_to_num(row - smooth) * self._weight
+        self.smooth = smooth + change
+        allowed = self._grows * (POWER * (1 + warming_up) / age) + _LEAK
+        self.excess = np.maximum(self.excess + np.array([change, -change]) - allowed, 0)
+        calm = self.excess == 0
+        self.since, self.start = np.where(calm, step, self.since), np.where(calm, self.smooth, self.start)
+
+    def limits(self, variance: Array) -> Array:
+        """Return the ``[2, columns]`` limits of the excess, given the variance of single steps."""
+        limits: Array = np.maximum(self._least, SIGMAS * np.sqrt(variance * self._weight / 2))
+        return limits
+
+    def forget(self, step: int, level: Array | None = None) -> None:
+        """Drop what has built up so far. After a lasting shift, go on from the new ``level``."""
+        if level is not None:
+            self.smooth = np.where(np.isnan(self.smooth), np.nan, level)
+        self.excess[:], self.since[:], self.start[:] = 0, step, self.smooth

@@ -1,0 +1,174 @@
+"""The few snapshots that are kept: taking one, choosing one, and restoring it on all ranks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_hstats.distributed import Ranks
+from lightning_hstats.errors import SetupError
+from lightning_hstats.health.recovery import host_memory, slots
+from lightning_hstats.health.recovery.copies import Copy
+from lightning_hstats.health.recovery.host_memory import HostMemory, in_words
+from lightning_hstats.health.recovery.slots import Slot
+from lightning_hstats.model.discovery.sharding import Sharding, local_part
+
+_MARGIN = 8  # healthy steps that make a snapshot good: a cause can come this long before its spike
+_HORIZON = 50  # steps by which a sudden or lasting change may be found after its onset
+_USABLE = 0.9  # of the free memory
+
+Source = Callable[[], Sequence[Slot]]
+
+
+class SnapshotError(SetupError):
+    """Taking or restoring a snapshot failed on some rank. It is raised on all."""
+
+
+@dataclass(eq=False)
+class Snapshot:
+    """Training as it was when ``step`` began."""
+
+    step: int
+    baselines: Any  # the detector's
+    copies: list[Copy] = field(default_factory=list)
+    is_good: bool = False  # the steps after it were judged healthy
+
+
+class Snapshots:
+    """Every rank must make the same calls, and they hold snapshots of the same steps.
+
+    Args:
+        modules: Lists those whose parameters and buffers are copied.
+        others: Further places to copy.
+        period: Steps between two snapshots.
+    """
+
+    def __init__(
+        self,
+        modules: Callable[[], list[nn.Module]],
+        others: Sequence[Slot],
+        sharding: Sharding,
+        ranks: Ranks,
+        period: int,
+    ) -> None:
+        self._modules, self._sharding, self._ranks = modules, sharding, ranks
+        self._sources: list[Source] = [lambda: [*slots.module_slots(modules()), *others]]
+        self._memory, self._checked = HostMemory(ranks.device), 0
+        self.optimizers: list[Optimizer] = []
+        self.held: list[Snapshot] = []  # oldest first
+        self.margin = min(_MARGIN, period)
+        self.most = 3 if 2 * period >= _HORIZON else 4
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        """Copy an optimizer from now on. It has not updated yet, so its present state is that of every snapshot."""
+        self.optimizers.append(optimizer)
+        self._add(lambda: slots.optimizer_slots(optimizer, self._modules()))
+
+    def add_scaler(self, scaler: Any) -> None:
+        self._add(lambda: [slots.scaler_slot(scaler)], first=True)  # it waits for the device, so before any copy
+
+    def take(self, step: int, baselines: Any, healthy_until: int) -> None:
+        """Take a snapshot, in place of the one that is least needed. Steps before ``healthy_until`` were healthy."""
+        if len(self.held) == self.most:
+            has_aged = healthy_until - self.held[1].step >= _HORIZON
+            dropped = self.held.pop(0 if has_aged else -2 if self.held[-1].is_good else -1)
+            self._memory.recycle([block for copy in dropped.copies for block in copy.blocks])
+        self._sharding.reshard()
+        self.held.append(Snapshot(step, baselines, self._copies(self._sources, 0)))
+        self._memory.recycle([])
+
+    def join(self) -> None:
+        """Call it before anything changes the weights: the latest snapshot may still be reading them."""
+        self._memory.join()
+
+    def note_healthy(self, until: int) -> None:
+        for snapshot in self.held:
+            snapshot.is_good |= snapshot.step + self.margin <= until
+
+    def best_for(self, onset: int) -> tuple[Snapshot, bool]:
+        """Return the snapshot to go back to from an incident, and whether it is good."""
+        if before := [snapshot for snapshot in self.held if snapshot.step + self.margin <= onset]:
+            return before[-1], True
+        # The run has only just started; or a slow drift began before the oldest, which passed as healthy then.
+        return self.held[0], self.held[0].step < onset or self.held[0].is_good
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Put training back, and drop the later snapshots."""
+        self.join()
+        self._sharding.reshard()  # after a validation, FSDP's root still holds whole weights
+        del self.held[self.held.index(snapshot) + 1 :]
+        with _outside_autograd():
+            for copy in snapshot.copies:
+                copy.restore()
+            for parameter in (p for optimizer in self.optimizers for p in slots.parameters_of(optimizer)):
+                if parameter.grad is not None:  # a loop may add the next gradients to these
+                    parameter.grad.zero_()
+        self._agree(snapshot.copies, "restored")
+
+    def describe_memory(self) -> str:
+        """Say how much memory the snapshots will take, or raise `SetupError` if that is not free."""
+        with _outside_autograd():
+            size = sum(Copy(source, self._ranks).size for source in self._sources)
+        # A loss scaler may have skipped every update so far.
+        waiting = [p for each in self.optimizers if slots.awaits_state(each) for p in slots.parameters_of(each)]
+        moments = 2 * sum(local_part(parameter).nbytes for parameter in waiting if parameter.requires_grad)
+        size += moments // (1 if self._sharding.passes_are_collective else self._ranks.size)
+        each = self._check_memory(size)
+        return f"{self.most} of {in_words(each)} each, {in_words(self.most * each)} of this host's memory"
+
+    def clear(self) -> None:
+        self.join()
+        self.held, self._sources, self._modules, self.optimizers = [], [], list, []
+        self._memory.recycle([])
+
+    def _add(self, source: Source, *, first: bool = False) -> None:
+        self._sources.insert(0 if first else len(self._sources), source)
+        for snapshot in self.held:
+            snapshot.copies += self._copies([source], sum(copy.size for copy in snapshot.copies))
+
+    def _copies(self, sources: Sequence[Source], beside: int) -> list[Copy]:
+        """Copy ``sources`` for a snapshot that holds ``beside`` bytes already."""
+        with _outside_autograd():
+            copies = [Copy(source, self._ranks) for source in sources]
+            size = beside + sum(copy.size for copy in copies)
+            if self._ranks.any(size > 1.1 * self._checked)[0]:
+                self._check_memory(size)
+            for copy in copies:
+                copy.allocate(self._memory)
+            # Agreeing reads from the device, which would wait for the copies. Their own errors are told next time.
+            self._agree([*copies, *(copy for snapshot in self.held for copy in snapshot.copies)], "taken")
+            for copy in copies:
+                copy.fill(self._memory)
+        return copies
+
+    def _check_memory(self, size: int) -> int:
+        """Return the bytes of one snapshot on this host, if a full set fits."""
+        self._checked, ranks = size, self._ranks
+        each = host_memory.on_this_host(size, ranks)
+        held = host_memory.on_this_host(sum(copy.size for snapshot in self.held for copy in snapshot.copies), ranks)
+        free, problem = host_memory.free_bytes(), None
+        if free is not None and self.most * each - held > _USABLE * free:
+            problem = (
+                f"`recovery` needs at least {in_words(self.most * each)} of host memory for {self.most} snapshots, and "
+                f"rank {ranks.rank}'s host has {in_words(free + held)} free. Give the job more memory, spread it over "
+                "more hosts, or leave `recovery` out."
+            )
+        if problem := ranks.elect(problem):
+            raise SnapshotError(problem)
+        return each
+
+    def _agree(self, copies: Sequence[Copy], done: str) -> None:
+        error = next((copy.error for copy in copies if copy.error), None)
+        problem = error and f"A snapshot could not be {done} on rank {self._ranks.rank}: {error!r:.300}."
+        if problem := self._ranks.elect(problem):
+            raise SnapshotError(problem) from error
+
+
+@contextmanager
+def _outside_autograd() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        yield

@@ -1,0 +1,203 @@
+"""This rank's recent steps, as a few numbers per pass that stay on the device until they are judged."""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_hstats.errors import WarnOnce
+from lightning_hstats.health.alerts.builtin import STATES
+from lightning_hstats.model.capture.backlog import Backlog
+from lightning_hstats.model.capture.passes import Pass, Step
+from lightning_hstats.model.discovery.sharding import local_part
+from lightning_hstats.records.base import Array
+from lightning_hstats.records.signals import Signal
+
+KEPT_TOKENS = 2**22  # of recent batches, to name and save the culprit: at most 52 MB
+LOG_UNIT = 1e-6  # geometric means add up log1p(x / unit), which is zero where a token is masked out
+_ID_BINS = 2048  # ids that are equal modulo this count as one token
+_PRIME = 65521
+
+
+class TokenSummary(NamedTuple):
+    """One signal over the tokens of one pass."""
+
+    totals: Array  # [layers, batch]: the sum over each row; empty for a maximum or minimum
+    counts: Array  # [batch]
+    peaks: Array  # [layers]: the worst token's value
+    places: Array  # [layers]: its index in the flattened batch
+    ids: Array  # [layers]: its id
+
+
+class PassSummary:
+    """One pass. `signals` is filled once `Collector.collect` has brought it to the host."""
+
+    def __init__(self, seen: Pass) -> None:
+        tokens = seen.tokens
+        self.epoch, self.batch_idx, self.rows = seen.epoch, seen.batch_idx, list(seen.rows)
+        self.size, self.time = tokens.ids.numel(), tokens.ids.shape[1]
+        self.ids: Tensor | None = tokens.ids
+        self.token_mask: Tensor | None = tokens.token_mask
+        self.losses = None if seen.losses is None or tokens.targets is None else (seen.losses, tokens.targets)
+        self.signals: dict[str, TokenSummary] = {}
+        self.totals: dict[str, Array] = {}  # of the signals of the tokens themselves: a total and its weight
+
+
+@dataclass
+class StepSummary:
+    """One step: its passes, and the signals that were measured once for all of them."""
+
+    index: int
+    passes: list[PassSummary]
+    values: dict[str, Any] = field(default_factory=dict)  # tensors or numbers; after `collect`, arrays or numbers
+
+
+class Collector:
+    """Holds the steps that wait to be judged. Only `collect` waits for the device.
+
+    Args:
+        declared: The signals of the run's monitors.
+        blocks: How many blocks the model has.
+    """
+
+    def __init__(self, declared: Sequence[Signal], blocks: int) -> None:
+        self._declared, self._blocks, self._warn = {signal.name: signal for signal in declared}, blocks, WarnOnce()
+        self._backlog = Backlog()
+        self._on_device: list[dict[str, list[Tensor]]] = []  # `TokenSummary` fields, with a first dimension of passes
+        self._unfilled: list[PassSummary] = []  # the passes behind those, then the passes in the backlog
+        self._open: list[PassSummary] = []
+        self._waiting: list[StepSummary] = []
+        self._with_tokens: deque[PassSummary] = deque()
+        self._tokens = 0
+
+    def add_pass(self, seen: Pass) -> None:
+        """Take in a pass of the step in progress."""
+        if not seen.order or not seen.tokens.ids.numel():
+            return
+        summary = PassSummary(seen)
+        self._open.append(summary)
+        self._unfilled.append(summary)
+        if self._backlog.add(seen):
+            self._summarise()
+        self._with_tokens.append(summary)
+        self._tokens += summary.size
+        while self._tokens > KEPT_TOKENS and len(self._with_tokens) > 1:
+            oldest = self._with_tokens.popleft()
+            oldest.ids = oldest.token_mask = oldest.losses = None
+            self._tokens -= oldest.size
+
+    def add_step(self, step: Step, facts: Mapping[str, float]) -> None:
+        """Close a step. ``facts`` are stored with its signals."""
+        # Schedulers change a rate in place, and a monitor may reuse its tensor.
+        measured = {name: value for name, value in step.signals.items() if self._fits(self._declared[name], value)}
+        given = {"learning_rate": step.learning_rate, **facts, **measured}
+        values = {name: local_part(v.detach()).clone() if isinstance(v, Tensor) else v for name, v in given.items()}
+        values |= {"loss": step.loss, "grad_norm": step.grad_square, "loss_scaled": float(step.loss_scaled)}
+        if self._open:
+            values |= {"epoch": self._open[0].epoch, "mid_epoch": float(bool(self._open[0].batch_idx))}
+        self._waiting.append(StepSummary(step.index, self._open, {k: v for k, v in values.items() if v is not None}))
+        self._open = []
+
+    def collect(self, device: torch.device, block_rows: Sequence[int]) -> list[StepSummary]:
+        """Bring the waiting steps to the host in one transfer, and return them. A block's value goes in its row."""
+        steps, self._waiting = self._waiting, []
+        if not steps:
+            return []
+        self._summarise()
+        groups, passes, self._on_device, self._unfilled = self._on_device, iter(self._unfilled), [], []
+        places = [(step, name) for step in steps for name, value in step.values.items() if isinstance(value, Tensor)]
+        tensors = [tensor for group in groups for fields in group.values() for tensor in fields]
+        arrays = _to_host(tensors + [step.values[name].to(device) for step, name in places], device)
+        for group in groups:
+            by_name = [zip(*[next(arrays) for _ in fields], strict=True) for fields in group.values()]
+            for each in zip(*by_name, strict=True):
+                summary = next(passes)
+                for name, fields in zip(group, each, strict=True):
+                    if len(fields) == 1:
+                        summary.totals[name] = fields[0]
+                    else:
+                        summary.signals[name] = TokenSummary(*fields)
+        for step, name in places:
+            step.values[name] = next(arrays)
+        if list(block_rows) != list(range(self._blocks)):
+            per_block = [name for name, signal in self._declared.items() if signal.per == "block"]
+            for step, name in ((step, name) for step in steps for name in per_block if name in step.values):
+                by_row = np.full((*np.shape(step.values[name])[:-1], max(block_rows) + 1), np.nan)
+                by_row[..., block_rows] = step.values[name]
+                step.values[name] = by_row
+        for step in steps:  # from a monitor, NaN means "not measured"; from training, it is a fault
+            broken = [name for name in ("loss", "grad_norm", "learning_rate") if math.isnan(step.values.get(name, 0))]
+            step.values |= dict.fromkeys(broken, math.inf)
+        self._with_tokens, self._tokens = deque(self._open), sum(summary.size for summary in self._open)
+        return steps
+
+    def _fits(self, signal: Signal, value: Any) -> bool:
+        """Return whether a value from `measure_step` has its signal's shape, and warn if not."""
+        shape = (*[2][: signal.merge == "norm_ratio"], *[self._blocks][: signal.per == "block"])
+        with self._warn.guard(f"The signal {signal.name!r} is not stored"):
+            found = tuple(value.shape) if isinstance(value, Tensor) else np.asarray(value, float).shape
+            if value is not None and found != shape and (shape, found) != ((), (1,)):
+                raise ValueError(f"`measure_step` gave the shape {found}, where {shape} is due")
+            return True
+        return False
+
+    def _summarise(self) -> None:
+        alike = groupby(self._backlog.take(), lambda seen: (len(seen.order), seen.tokens.ids.shape, [*seen.measured]))
+        for _, passes in alike:
+            self._on_device.append(self._summaries(list(passes)))
+
+    def _summaries(self, passes: list[Pass]) -> dict[str, list[Tensor]]:
+        """Reduce passes of one shape together."""
+        fields = attrgetter(
+            "norms", "distances", "tokens.ids", "tokens.token_mask", "tokens.follows", "tokens.position"
+        )
+        norms, jumps, ids, token_mask, follows, position = map(torch.stack, zip(*map(fields, passes), strict=True))
+        # A first token is often huge, and so is the jump away from it. A jump of zero has no logarithm.
+        later = (norms, follows), (torch.maximum(jumps, norms * 0.01), follows & (position > 1))
+        sources = dict(zip(STATES, [*later, *later, (norms, token_mask ^ follows)], strict=True))
+        for name in passes[0].measured:
+            if self._declared[name].per == "block" and self._declared[name].merge != "norm_ratio":
+                sources[self._declared[name]] = (
+                    torch.stack([seen.measured[name] for seen in passes]).float(),
+                    token_mask,
+                )
+            else:
+                self._warn(f'The signal {name!r} is not stored: `measure_block` needs per="block", and no "norm_ratio"')
+        reduced = {signal.name: _reduce(signal, values, mask, ids) for signal, (values, mask) in sources.items()}
+        return reduced | _of_ids(ids, token_mask, position)
+
+
+def _of_ids(ids: Tensor, token_mask: Tensor, position: Tensor) -> dict[str, list[Tensor]]:
+    """Return a total and its weight, as ``[passes, 2]``, for each signal of ``[passes, batch, time]`` ids."""
+    ids, tokens = ids.long(), token_mask.sum((1, 2))
+    met = token_mask.new_zeros(*ids.shape[:2], _ID_BINS + 1).scatter_(2, (ids % _ID_BINS + 1) * token_mask, True)
+    checksums = (ids * (position + 1) * token_mask).sum(2) % _PRIME
+    totals = {"tokens": tokens, "checksum": checksums.sum(1), "distinct_tokens": met[..., 1:].sum((1, 2))}
+    return {name: [torch.stack([total, tokens], 1)] for name, total in totals.items()}
+
+
+def _reduce(signal: Signal, values: Tensor, mask: Tensor, ids: Tensor) -> list[Tensor]:
+    """Return the fields of `TokenSummary`, from ``[passes, layers, batch, time]`` values and a mask without layers."""
+    if signal.merge == "min" or (signal.merge != "max" and signal.bad == "low"):
+        peaks, places = values.where(mask[:, None], math.inf).flatten(2).min(2)
+    else:
+        peaks, places = values.where(mask[:, None], -math.inf).flatten(2).max(2)
+    totals = values.new_zeros(len(values), 0)
+    if signal.merge not in ("max", "min"):
+        terms = values.where(mask[:, None], 0)
+        totals = (terms.mul_(1 / LOG_UNIT).log1p_() if signal.merge == "geometric_mean" else terms).sum(3)
+    return [totals, mask.sum(2), peaks, places, ids.flatten(1).gather(1, places)]
+
+
+def _to_host(tensors: list[Tensor], device: torch.device) -> Iterator[Array]:
+    empty = torch.zeros(0, dtype=torch.float64, device=device)  # makes the result float64, which holds indices exactly
+    flat, start = torch.cat([empty, *(tensor.reshape(-1) for tensor in tensors)]).cpu().numpy(), 0
+    for tensor in tensors:
+        yield flat[start : (start := start + tensor.numel())].reshape(tensor.shape)

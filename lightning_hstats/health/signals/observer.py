@@ -1,0 +1,127 @@
+"""Watches the torch calls of one probe pass for attention and routing, so that the model needs no edit."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from lightning_hstats.functional.attention import in_chunks, sdpa_logits, sharpness
+from lightning_hstats.health.signals.experts import Choices, balance, expert_counts
+from lightning_hstats.health.signals.weights import nan_as_inf
+from lightning_hstats.model.discovery.sharding import local_part
+
+_SOFTMAX = (F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax)
+_SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
+_REDISPATCH = getattr(torch.overrides, "redispatch_function", None)  # older releases of torch lack it
+
+
+class Observer(TorchFunctionMode):
+    """Collects, by block, "max_logit", "min_entropy", "max_load" and "idle_experts". It changes no result.
+
+    Args:
+        blocks: The watched blocks.
+        token_mask: ``[batch, time]``, true at the probe's tokens.
+    """
+
+    def __init__(self, blocks: Sequence[nn.Module], token_mask: Tensor) -> None:
+        super().__init__()
+        self._blocks, self._token_mask = blocks, token_mask
+        self._experts = [expert_counts(block) for block in blocks]
+        self._running: tuple[int, Choices] | None = None
+        self._found: dict[str, dict[int, list[Tensor]]] = {}
+        self.error: Exception | None = None  # the first failure of ours, which must not end the pass
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Enter this around the model's call."""
+        with ExitStack() as stack:
+            for index, block in enumerate(self._blocks):
+                stack.enter_context(block.register_forward_pre_hook(partial(self._before, index)))
+                stack.enter_context(block.register_forward_hook(self._after))
+            with self:
+                yield
+
+    def results(self) -> dict[str, Tensor]:
+        """Return ``[blocks]`` values of what was seen: the worst of each block's calls, and NaN where it made none."""
+        unseen = torch.full((), math.nan, device=self._token_mask.device)
+        results = {}
+        for name, by_block in self._found.items():
+            worst = torch.min if name == "min_entropy" else torch.max
+            values = {i: nan_as_inf(worst(torch.stack(each))) for i, each in by_block.items()}
+            results[name] = torch.stack([values.get(i, unseen).to(unseen) for i in range(len(self._blocks))])
+        return results
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.multi_head_attention_forward and _REDISPATCH:
+            with self:  # a mode is off inside the function that it handles
+                return _REDISPATCH(func, types, args, kwargs)
+        result = func(*args, **kwargs)
+        if self._running is not None:
+            try:
+                self._see(*self._running, func, args, kwargs, result)
+            except Exception as error:
+                self.error = self.error or error
+        return result
+
+    def _before(self, index: int, *_: Any) -> None:
+        self._running = index, Choices(self._experts[index], self._token_mask)
+
+    def _after(self, *_: Any) -> None:
+        running, self._running = self._running, None
+        if running is not None and running[1].loads is not None:
+            self._add(running[0], **dict(zip(("max_load", "idle_experts"), balance(running[1].loads), strict=True)))
+
+    def _add(self, block: int, **values: Tensor) -> None:
+        for name, value in values.items():
+            self._found.setdefault(name, {}).setdefault(block, []).append(value)
+
+    def _see(
+        self, block: int, choices: Choices, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any
+    ) -> None:
+        if func is F.scaled_dot_product_attention:
+            self._see_sdpa(block, dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | kwargs)
+        elif func in _SOFTMAX:
+            given = dict(zip(("input", "dim"), args, strict=False)) | kwargs
+            self._see_softmax(block, local_part(given["input"]), given.get("dim"))
+        elif self._experts[block]:
+            choices.see(func, args, kwargs, result)
+
+    def _see_sdpa(self, block: int, given: dict[str, Any]) -> None:
+        query, key, mask = local_part(given["query"]), local_part(given["key"]), given.get("attn_mask")
+        if (queries := self._queries(query)) is not None:
+            if mask is not None and query.ndim != 4:
+                mask = self._by_head(mask.expand(*query.shape[:-1], key.shape[-2]))
+            key = key.expand(*query.shape[:-3], *key.shape[-3:])
+            causal, scale = given.get("is_causal", False), given.get("scale")
+            top, entropy = sharpness(
+                sdpa_logits(self._by_head(query), self._by_head(key), mask, causal, scale), queries
+            )
+            self._add(block, max_logit=top, min_entropy=entropy)
+
+    def _see_softmax(self, block: int, logits: Tensor, dim: int | None) -> None:
+        """A softmax over as many keys as there are queries is attention. One more key is a sink."""
+        if (queries := self._queries(logits)) is None or dim not in (-1, logits.ndim - 1):
+            return
+        routes = logits.ndim == 3 and logits.shape[-1] in self._experts[block]
+        if logits.shape[-1] - logits.shape[-2] in (0, 1) and not routes:
+            top, entropy = sharpness(in_chunks(self._by_head(logits)), queries)
+            self._add(block, min_entropy=entropy)
+            if top != 0:  # otherwise the model has subtracted each row's maximum, and the logits are gone
+                self._add(block, max_logit=top)
+
+    def _queries(self, tensor: Tensor) -> Tensor | None:
+        """Return which queries of a ``[batch..., queries, any]`` tensor are the probe's tokens, if that is clear."""
+        rows, time = self._token_mask.shape
+        if tensor.ndim < 3 or len(tensor) % rows or tensor.shape[-2] < time or not tensor.numel():
+            return None
+        return F.pad(self._token_mask, (tensor.shape[-2] - time, 0)).to(tensor.device)  # virtual tokens come first
+
+    def _by_head(self, tensor: Tensor) -> Tensor:
+        return tensor.reshape(len(self._token_mask), -1, *tensor.shape[-2:])

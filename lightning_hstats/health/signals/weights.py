@@ -1,0 +1,170 @@
+"""Sums of squares of each block's weights and updates. Summed over all ranks, they are those of the whole model."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_hstats.functional.grouped_squares import GroupedSquares
+from lightning_hstats.model.discovery.sharding import Sharding, is_distributed, local_part
+
+_PER_BLOCK, _PER_PARAMETER = 4096, 256  # sampled values, at least
+_PER_SHAPE = 8  # sampled parameters of one shape in a block; a mixture of experts has hundreds
+
+
+class Weights:
+    """The weights of the blocks and of the rest of the model. Nothing here waits for the device."""
+
+    def __init__(self, root: nn.Module, blocks: Sequence[nn.Module], sharding: Sharding, ranks: int) -> None:
+        self._blocks = [list(block.parameters()) for block in blocks]
+        inside = {id(parameter) for block in self._blocks for parameter in block}
+        self._outer = [parameter for parameter in root.parameters() if id(parameter) not in inside]
+        if sharding.zero3:  # only small parameters stay whole, and their norm is not the block's
+            self._blocks, self._outer = [[] for _ in blocks], []
+        self._ranks, self._flat_shards = ranks, 1
+        if sharding.wrappers and sharding.wrappers[0].sharding_strategy.name != "NO_SHARD":
+            self._flat_shards = sharding.wrappers[0].world_size
+        self._grouped = GroupedSquares(len(blocks) + 1)
+        self._trainable: list[bool] = []
+        self._sampled: list[nn.Parameter] = []
+        self._addresses: list[int] = []
+        self._parts: list[Tensor] = []  # views of the sampled values, in block order, each block padded to one length
+        self._gathered: list[
+            tuple[int, Tensor, tuple[Tensor, ...]]
+        ] = []  # parts that are no views: index, source, places
+        self._scales: Tensor | None = None  # [blocks, length]: how many values each one stands for
+        self._before: Tensor | None = None
+
+    @torch.no_grad()
+    def remember(self) -> None:
+        """Copy the sample before the step's first update."""
+        if self._before is None:
+            self._before = self._sample()
+
+    @torch.no_grad()
+    def update_squares(self) -> Tensor | None:
+        """Return ``[2, blocks]`` estimates: the squared update since `remember`, and the squared weights then."""
+        before, self._before = self._before, None
+        after = None if before is None else self._sample()
+        if before is None or after is None or self._scales is None or after.shape != before.shape:
+            return None
+        squares = torch.stack([after.sub_(before), before]).square_().view(2, *self._scales.shape)
+        return nan_as_inf(squares.mul_(self._scales).sum(2))
+
+    @torch.no_grad()
+    def squares(self) -> Tensor | None:
+        """Return ``[blocks + 1]``: the squared norm of each block's weights and of the rest; NaN where none is held."""
+        groups = enumerate((*self._blocks, self._outer))
+        # Frozen weights count too, or thawing them would be a change.
+        held = [(group, p, values) for group, each in groups for p in each if _is_plain(values := _values(p))]
+        if not held:
+            return None
+        squares = nan_as_inf(self._grouped([values for *_, values in held], [(g, self._share(p)) for g, p, _ in held]))
+        for group in set(range(len(squares))) - {group for group, *_ in held}:
+            squares[group].fill_(math.nan)
+        return squares
+
+    def _sample(self) -> Tensor | None:
+        trainable = [parameter.requires_grad for block in self._blocks for parameter in block]
+        # An optimizer or a wrapper may give a parameter new memory, of which the views know nothing.
+        if trainable != self._trainable or self._addresses != [local_part(p).data_ptr() for p in self._sampled]:
+            self._trainable = trainable
+            self._choose()
+        if self._scales is None:
+            return None
+        for index, source, places in self._gathered:
+            self._parts[index] = source[places].to(self._scales.device)
+        return torch.cat(self._parts).to(self._scales.dtype)
+
+    def _choose(self) -> None:
+        """Take values at even distances from each parameter: the same ones, however it is sharded."""
+        chosen = [self._choose_in(block) for block in self._blocks]
+        self._sampled = [parameter for block in chosen for parameter, _, _ in block]
+        self._addresses = [local_part(parameter).data_ptr() for parameter in self._sampled]
+        self._parts, self._gathered, self._scales, scales = [], [], None, []
+        if not self._sampled:
+            return
+        like, length = _values(self._sampled[0]), max(sum(len(places) for _, places, _ in block) for block in chosen)
+        for block in chosen:
+            for parameter, places, scale in block:
+                values, strides = _values(parameter), set(np.diff(places).tolist()) or {1}
+                if values.is_contiguous() and len(strides) == 1 and values.device == like.device:
+                    self._parts.append(values.view(-1)[int(places[0]) : int(places[-1]) + 1 : strides.pop()])
+                else:
+                    indices = torch.as_tensor(np.array(np.unravel_index(places, values.shape)), device=values.device)
+                    self._gathered.append((len(self._parts), values, indices.unbind()))
+                    self._parts.append(values)
+                scales.append(like.new_full(places.shape, scale, dtype=_wide(like.dtype)))
+            self._parts.append(like.new_zeros(length - sum(len(places) for _, places, _ in block)))
+            scales.append(self._parts[-1].to(_wide(like.dtype)))
+        self._scales = torch.cat(scales).view(len(chosen), length)
+
+    def _choose_in(self, block: list[nn.Parameter]) -> list[tuple[nn.Parameter, Any, float]]:
+        """Return some parameters, the places of the sample in this rank's part of each, and what a value stands for."""
+        by_shape = defaultdict(list)
+        for parameter in block:
+            if parameter.requires_grad and parameter.numel():
+                by_shape[_shape(parameter)].append(parameter)
+        kept = {shape: alike[:: -(-len(alike) // _PER_SHAPE)] for shape, alike in by_shape.items()}
+        count = max(_PER_PARAMETER, _PER_BLOCK // max(1, sum(map(len, kept.values()))))
+        chosen = []
+        for shape, parameters in kept.items():
+            size = math.prod(shape)
+            # A distance that shares a factor with the rows' length would stay in a few columns.
+            stride = next(n for n in range(max(1, size // count), 2 * size + 2) if math.gcd(n, shape[-1]) == 1)
+            places = np.arange(0, size, stride)
+            scale = size / len(places) * len(by_shape[shape]) / len(parameters)
+            chosen += [(p, _local_places(p, places), scale * self._share(p)) for p in parameters]
+        return [each for each in chosen if len(each[1])]
+
+    def _share(self, parameter: Any) -> float:
+        """Return one over the number of ranks that hold the same values of a parameter."""
+        if not is_distributed(parameter):
+            return self._flat_shards / self._ranks
+        sizes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
+        return math.prod(int(size) for size, placement in sizes if not placement.is_replicate()) / self._ranks
+
+
+def nan_as_inf(values: Tensor) -> Tensor:
+    """Replace NaN, which in a signal means "not measured", by the infinity that means "not finite"."""
+    return values.nan_to_num(math.inf, math.inf, math.inf)
+
+
+def _is_plain(values: Tensor) -> bool:
+    """Quantised weights have no norm that is cheap to take."""
+    dense = type(values) is Tensor and values.layout == torch.strided and not values.is_meta
+    return dense and values.is_floating_point() and values.dtype.itemsize > 1 and values.numel() > 0
+
+
+def _values(parameter: Tensor) -> Tensor:
+    values = local_part(parameter).detach()
+    return torch.view_as_real(values) if values.is_complex() else values
+
+
+def _shape(parameter: Tensor) -> tuple[int, ...]:
+    return (*parameter.shape, *[2][: parameter.is_complex()]) or (1,)
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _local_places(parameter: Any, places: Any) -> Any:
+    """Turn places in the whole flattened parameter into places in this rank's part, and drop those outside it."""
+    if not is_distributed(parameter):
+        return places
+    sizes = list(_shape(parameter))
+    indices, mesh = np.array(np.unravel_index(places, sizes)), parameter.device_mesh
+    # Where FSDP shards what tensor parallelism has split already, its placement has a `split_factor`.
+    for axis, placement in sorted(enumerate(parameter.placements), key=lambda each: hasattr(each[1], "split_factor")):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            chunk = -(-sizes[dim] // mesh.size(axis))
+            start = chunk * mesh.get_local_rank(axis)
+            sizes[dim] = max(0, min(chunk, sizes[dim] - start))
+            indices[dim] -= start
+            indices = indices[:, (indices[dim] >= 0) & (indices[dim] < sizes[dim])]
+    return np.ravel_multi_index(tuple(indices), sizes) if indices.size else places[:0]

@@ -1,0 +1,120 @@
+"""One forward pass while it runs: each block's states are measured when they appear, and only the measures are kept."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from lightning_hstats.kernels.choice import Kernels, Meter
+from lightning_hstats.kernels.pairs import Boundaries
+from lightning_hstats.model.capture.passes import Pass
+from lightning_hstats.model.capture.scoring import Scores
+from lightning_hstats.model.discovery.calls import Call
+from lightning_hstats.model.discovery.parts import Parts
+from lightning_hstats.model.discovery.state_shape import StateShape
+from lightning_hstats.model.discovery.stream import Stream, StreamReader, StreamSurvey, candidate_streams
+from lightning_hstats.model.discovery.tokens import TokenLayout
+
+Measure = Callable[[Tensor], Mapping[str, Tensor]]  # [batch, time, width] states to [batch, time] values by name
+
+
+@dataclass
+class _Measures:
+    """What one choice of the residual stream has given so far."""
+
+    reader: StreamReader
+    meter: Meter
+    order: list[int] = field(default_factory=list)
+    custom: list[Mapping[str, Tensor]] = field(default_factory=list)
+    last_states: Tensor | None = None  # only while the logits may have to be made from them
+
+
+@dataclass
+class OpenPass:
+    """Takes the events of one pass. In a split's first pass the stream is not known, so each candidate is measured."""
+
+    parts: Parts
+    tokens: TokenLayout
+    call: Call | None  # None where the step runs the model's parts itself
+    site: int | None  # of that call, in `Parts.callers`
+    shape: StateShape
+    ids_time_first: bool
+    autocast: torch.dtype | None
+    stream: tuple[Stream, str | None] | StreamSurvey  # with the final norm, or the survey that will find both
+    measure: Measure | None  # the monitors' own measures; None if not even norms are wanted
+    kernels: Kernels
+    boundaries: Boundaries | None  # None if no segments are measured
+    scores: Scores | None  # None if no losses are wanted, or the targets are not known
+    needs_grad: bool = False
+    running: bool = True  # more blocks may follow
+    _by_stream: dict[Stream, _Measures] = field(default_factory=dict)
+
+    def add_block(self, block: int, taken: Tensor | None, outputs: list[Tensor], *, borrowed: bool) -> None:
+        if not self._by_stream:
+            candidates = candidate_streams(len(outputs)) if isinstance(self.stream, StreamSurvey) else self.stream[:1]
+            self._by_stream = {
+                stream: _Measures(StreamReader(stream), Meter(self.kernels, self.boundaries)) for stream in candidates
+            }
+        if isinstance(self.stream, StreamSurvey):
+            self.stream.add_block(taken, outputs)
+        for measures in self._by_stream.values():
+            self._measure(measures, measures.reader.at_block(block, taken, outputs), borrowed)
+
+    def add_input(self, norm: str | None, inputs: list[Tensor], *, borrowed: bool) -> None:
+        """Take in what a norm outside the blocks is given, or without ``norm`` the head."""
+        if isinstance(self.stream, StreamSurvey):
+            self.stream.add_input(norm, inputs)
+        for measures in self._by_stream.values():
+            self._measure(measures, measures.reader.at_input(inputs[0]), borrowed)
+
+    def _measure(self, into: _Measures, found: list[tuple[int, Tensor]], borrowed: bool) -> None:
+        keeps = self.scores is not None and self.scores.may_need_states
+        rows, time = self.tokens.ids.shape
+        for block, states in found:
+            # Pooled states belong to no one token, and indexing them by token would go out of bounds.
+            if self.shape.fitted(states.shape, rows, time, self.parts.sharding) != self.shape:
+                continue
+            into.order.append(block)
+            if self.measure is None and not keeps:
+                continue
+            states = self.shape.by_token(states.detach(), rows, time, self.parts.sharding)
+            if keeps:
+                into.last_states = states.clone() if borrowed else states
+            if self.measure is not None:
+                into.meter.add(states)
+                into.custom.append(self.measure(states))
+
+    def found_stream(self) -> tuple[Stream, str | None]:
+        """Return the residual stream and the final norm, as far as the pass has shown them."""
+        if not isinstance(self.stream, StreamSurvey):
+            return self.stream
+        stream, final_norm = self.stream.conclude()
+        likely = self.parts.likely_final_norm
+        return stream, final_norm or (likely if likely not in self.stream.norms_called else None)
+
+    def take_last_states(self) -> Tensor | None:
+        """Return the last block's ``[batch, time, width]`` states if they were kept, and let go of them."""
+        states = self._by_stream[self.found_stream()[0]].last_states
+        self.drop_last_states()
+        return states
+
+    def drop_last_states(self) -> None:
+        for measures in self._by_stream.values():
+            measures.last_states = None
+
+    def discount(self, when: Tensor) -> None:
+        """Ignore all targets if the scalar ``when`` is true."""
+        if self.tokens.targets is not None:
+            self.tokens = replace(self.tokens, targets=torch.where(when, -1, self.tokens.targets))
+
+    def finished(self, split: str, epoch: int | None, batch_idx: int | None) -> Pass:
+        found = self._by_stream[self.found_stream()[0]]
+        norms, distances, segments = found.meter.result() or (None, None, None)
+        names = set.intersection(*map(set, found.custom or [{}]))  # a monitor may have failed halfway
+        measured = {name: torch.stack([values[name] for values in found.custom]) for name in names}
+        losses, log_z = (self.scores and self.scores.result()) or (None, None)
+        order = tuple(found.order)
+        return Pass(
+            self.tokens, split, epoch, batch_idx, order, (), norms, distances, segments, measured, losses, log_z
+        )

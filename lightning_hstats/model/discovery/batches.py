@@ -1,0 +1,205 @@
+"""Reading the padding, documents and targets of a forward pass from its arguments and its batch."""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lightning_hstats.errors import SetupError
+from lightning_hstats.model.discovery import targets as labels
+from lightning_hstats.model.discovery import tokens
+from lightning_hstats.model.discovery.nested import describe, tensors_in
+from lightning_hstats.model.discovery.options import Options
+from lightning_hstats.model.discovery.tokens import IGNORED, TokenLayout, Tokens, on_device
+
+
+@dataclass
+class BatchNotes:
+    """How the first batch of a split was read. Later batches try only the labels that fitted it."""
+
+    open: bool = True  # still in that batch, where waiting for the device is allowed
+    padding: str = "none marked"
+    unused_mask: str | None = None  # in the batch, where a pass had none that fits
+    targets: str | None = None
+    from_own_ids: bool = False
+    telling: bool = False  # some pass had ids that tell shifted labels from unshifted
+    label_like: set[str] = field(default_factory=set)
+    fitted: set[labels.LabelChoice] = field(default_factory=set)
+    ruled_out: set[labels.LabelChoice] = field(default_factory=set)
+
+    def close(self) -> None:
+        self.open = False
+        # Where nothing fitted, later batches get the full choice again.
+        self.ruled_out = self.ruled_out - self.fitted if self.fitted else set()
+
+    def doubt(self) -> str | None:
+        """Why the targets are not known."""
+        if self.targets is None:
+            return "no labels line up with the ids that the model was given"
+        unexplained = self.label_like - {name.removesuffix(".T") for name, _ in self.fitted}
+        if self.from_own_ids and unexplained:
+            return f"`{min(unexplained)}` looks like labels, but lines up with neither the ids nor the next ids"
+        if self.label_like and not self.telling:
+            return "every row repeats one id, so the label shift cannot be told"
+        return None
+
+
+class _Labels(NamedTuple):
+    targets: Tensor | None  # [batch, time]
+    marks_ignored: Tensor  # scalar bool: the labels hold -100
+    trusted: Tensor  # scalar bool: whatever they do not mark is trained on
+    first_labelled: Tensor | None = None  # [batch] bool
+
+
+class BatchReader:
+    """Turns ids, and the tensors that came with them, into a `TokenLayout`."""
+
+    def __init__(self, options: Options, pad_id: int | None, eos_id: int | None = None) -> None:
+        self.options = options
+        self.pad_id = pad_id
+        self._pad_ends_text = pad_id is not None and pad_id in (eos_id, options.document_end_id)
+        self.masked = False  # the model fills in hidden tokens, instead of predicting the next
+        self._whole_rows = lru_cache(maxsize=2)(tokens.whole_rows)
+
+    def given(self, batch: Any, device: torch.device) -> Tokens | None:
+        """What the user's `batch_fn` makes of a batch."""
+        if self.options.batch_fn is None:
+            return None
+        try:
+            result = self.options.batch_fn(batch)
+        except Exception as error:
+            raise SetupError(f"`batch_fn` raised {error!r} on a batch of {describe(batch)}.") from error
+        parts = tensors_in(result) if isinstance(result, Tokens) else {}
+        ids = parts.get("ids")
+        if ids is None or not tokens.could_be_ids(ids) or any(part.shape != ids.shape for part in parts.values()):
+            raise SetupError(
+                "`batch_fn` must return `Tokens` of integer ids, with all tensors shaped [batch, time], "
+                f"but returned {describe(result)}."
+            )
+        return Tokens(**{name: on_device(part, device) for name, part in parts.items()})
+
+    def read(
+        self,
+        ids: Tensor,
+        device: torch.device,
+        arguments: dict[str, Tensor],
+        batch: dict[str, Tensor],
+        notes: BatchNotes,
+        *,
+        given: Tokens | None = None,
+        time_first: bool = False,
+        decoder: bool = False,
+    ) -> TokenLayout:
+        """Read one pass; a ``decoder`` has an encoder before it. Waits for the device only while ``notes`` is open."""
+        theirs = ids
+        # A copy, since a loader may reuse its buffer.
+        ids = on_device(ids, device).to(torch.long, memory_format=torch.contiguous_format, copy=True)
+        if given is None:
+            mask = tokens.find_mask(arguments, ids, any_name=True) or tokens.find_mask(batch, ids, any_name=False)
+            positions = tokens.find_positions(arguments, ids) or tokens.find_positions(batch, ids)
+            if notes.open and mask is None:
+                notes.unused_mask = next((n for n in batch if n.endswith("attention_mask")), notes.unused_mask)
+        else:
+            mask = None if given.mask is None else ("batch_fn", given.mask != 0)
+            positions = None if given.positions is None else ("batch_fn", given.positions)
+
+        if given is not None and given.targets is not None:
+            marks_ignored = (given.targets[:, :-1] < 0).any()
+            found = _Labels(given.targets.long(), marks_ignored, marks_ignored)
+            if notes.open:
+                notes.targets = "from `batch_fn`"
+                self.masked |= labels.masked_labels(ids, {"": given.targets}) is not None
+        else:
+            others = {name: t for name, t in batch.items() if all(t is not known for known in arguments.values())}
+            sources = arguments | {f"batch.{name}".rstrip("."): tensor for name, tensor in others.items()}
+            candidates = labels.label_candidates(sources, ids, time_first)
+            marked = mask or positions or self.pad_id is not None or self.options.document_end_id is not None
+            whole = not (marked or notes.open or self.masked) and theirs.device == device
+            if whole and (shared := labels.shared_targets(theirs, candidates, notes.ruled_out)) is not None:
+                return TokenLayout(ids, *self._whole_rows(ids.shape, ids.device), shared)
+            found = self._targets(ids, candidates, notes)
+            if notes.open:
+                notes.label_like |= labels.unplaced_labels(sources, candidates)
+
+        if mask is not None:
+            token_mask, padding = mask[1], f"from `{mask[0]}`"
+        else:
+            token_mask, padding = self._without_mask(ids, found, decoder=decoder)
+        if notes.open:
+            notes.padding = padding
+        restarts = on_device(positions[1], ids.device) if positions else None
+        follows, position = tokens.documents(ids, token_mask, restarts, self.options.document_end_id)
+        targets = found.targets
+        if targets is not None:
+            counted = token_mask if self.masked else self._counted(ids, token_mask, follows, found, mask is not None)
+            targets = torch.where(counted, targets, IGNORED)
+        return TokenLayout(ids, token_mask, follows, position, targets)
+
+    def _counted(self, ids: Tensor, token_mask: Tensor, follows: Tensor, found: _Labels, has_mask: bool) -> Tensor:
+        """Return where a next-token target counts: not if it is another document's, or padding the labels miss."""
+        assert found.targets is not None
+        foreign = ~follows[:, 1:] & (token_mask[:, 1:] | ~found.marks_ignored) & (found.targets[:, :-1] == ids[:, 1:])
+        counted = token_mask & ~pad(foreign, (0, 1))
+        # The last target lies outside the ids, where it may be padding or the next document's too.
+        if self.options.document_end_id is not None:
+            counted = counted & (ids != self.options.document_end_id)
+        if not has_mask and self.pad_id is not None:
+            ends_text = self._separates(ids) & (ids[:, -1] != self.pad_id)
+            counted[:, -1] &= (found.targets[:, -1] != self.pad_id) | found.trusted | ends_text
+        return counted
+
+    def _separates(self, ids: Tensor) -> Tensor:
+        """Whether the pad id also ends texts: it is known to and pads no row here, or it stands inside a row."""
+        assert self.pad_id is not None
+        is_pad = ids == self.pad_id
+        inside = (is_pad & tokens.between_pads(ids, self.pad_id)).any()
+        return inside | ~(is_pad[:, 1:] & is_pad[:, :-1]).any() if self._pad_ends_text else inside
+
+    def _without_mask(self, ids: Tensor, found: _Labels, *, decoder: bool) -> tuple[Tensor, str]:
+        """Return where the real tokens are, and how that was told. A supervised token is never padding."""
+        token_mask, how = torch.ones_like(ids, dtype=torch.bool), "no attention mask or pad id found, so none"
+        supervised = None
+        if found.targets is not None and self.masked:
+            supervised = found.targets >= 0
+        elif found.targets is not None:
+            supervised = tokens.predicted(ids, found.targets)
+            token_mask = tokens.up_to_last((found.targets >= 0) | supervised) | (found.targets == labels.UNKNOWN)
+            how = "no attention mask or pad id found, so trailing tokens labelled -100 count as padding"
+        if self.pad_id is None:
+            return token_mask, how
+        kept = tokens.between_pads(ids, self.pad_id)
+        if supervised is not None and found.targets is not None:
+            # Labels that mark nothing may go to a loss that ignores the pad id. Then only a separator is kept.
+            beside_text = pad(kept[:, :-1], (1, 0)) & supervised
+            beside_text[:, :1] = kept[:, 1:2] & (found.targets[:, :1] >= 0) if ids.shape[1] > 1 else False
+            if found.first_labelled is not None:
+                supervised[:, 0] = found.first_labelled
+            kept = kept | torch.where(found.trusted, supervised, beside_text & self._separates(ids))
+        if decoder:  # its start token is often the pad id
+            kept = tokens.up_to_last(kept)
+            kept[:, 0] = True
+        return token_mask & kept, f"a row's leading and trailing runs of id {self.pad_id}"
+
+    def _targets(self, ids: Tensor, candidates: dict[str, Tensor], notes: BatchNotes) -> _Labels:
+        nothing = ids.new_zeros((), dtype=torch.bool)
+        if notes.open and labels.masked_labels(ids, candidates) is not None:
+            self.masked = True
+        if self.masked:
+            notes.targets = "the tokens behind the mask token"
+            return _Labels(labels.hidden_targets(ids, candidates), nothing, ~nothing)
+        best = labels.next_token_targets(ids, candidates, set() if notes.open else notes.ruled_out)
+        if best is None:
+            return _Labels(None, nothing, nothing)
+        if notes.open:
+            for choice, score in zip(best.choices, best.scores.tolist(), strict=True):
+                (notes.fitted if score else notes.ruled_out).add(choice)
+            notes.telling |= bool((ids != ids[:, :1]).any() or (best.targets < 0).all())
+            notes.label_like |= {name.removesuffix(".T") for name, t in candidates.items() if t.max() > 1}
+            if winner := best.winner():
+                name, shift, own = winner
+                notes.from_own_ids |= own
+                notes.targets = "the next ids" if own else f"`{name}`, {shift}"
+        return _Labels(best.targets, best.marks_ignored, best.marks_ignored | best.named_labels, best.first_labelled)

@@ -1,0 +1,66 @@
+"""One call of a user's model, with its arguments by name."""
+
+import re
+from dataclasses import dataclass
+from enum import Enum
+from inspect import Parameter, signature
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_hstats.model.discovery.nested import leaves, with_tensors
+from lightning_hstats.model.discovery.tree import unwrapped
+
+_CACHE = re.compile(r"past|^(kv_)?cache(_params)?$")
+CONSTANTS = (type(None), bool, int, float, str, Enum, torch.dtype, torch.device)
+
+
+class Unseen:
+    """Stands for an argument that could not be read inside a compiled graph."""
+
+
+class Forward:
+    """The parameters of a module's ``forward``."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        parameters = signature(type(unwrapped(module)).forward).parameters
+        listed = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+        self.names = set(parameters)
+        self.positional = [name for name, parameter in parameters.items() if parameter.kind in listed][1:]
+        self.required = {name for name, parameter in parameters.items() if parameter.default is Parameter.empty}
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
+        names = [*self.positional, *(f"arg{index}" for index in range(len(self.positional), len(args)))]
+        return Call(self, dict(zip(names, args, strict=False)) | kwargs, len(args))
+
+
+@dataclass(frozen=True)
+class Call:
+    forward: Forward
+    arguments: dict[str, Any]  # by parameter name, the positional ones first
+    positional: int
+
+    def run(self) -> Any:
+        items = list(self.arguments.items())
+        return self.forward.module(*(value for _, value in items[: self.positional]), **dict(items[self.positional :]))
+
+    def copied(self) -> "Call":
+        """Return the call with its own copy of each tensor."""
+        with torch.inference_mode(False):
+            arguments = with_tensors(self.arguments, lambda _, tensor: tensor.detach().clone())
+        return Call(self.forward, arguments, self.positional)
+
+    @property
+    def has_cache(self) -> bool:
+        """Whether it continues earlier calls, as generation does."""
+        return any(_CACHE.search(name) and value is not None for name, value in self.arguments.items())
+
+    @property
+    def is_plain_data(self) -> bool:
+        """Whether it holds nothing that an outer call computed from weights, or that the pass may have changed."""
+        values = leaves(self.arguments).values()
+        return all(
+            not each.requires_grad if isinstance(each, Tensor) else isinstance(each, CONSTANTS) for each in values
+        )

@@ -1,0 +1,143 @@
+"""Working out from the data what each output should predict."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lightning_hstats.model.discovery.nested import last_name
+from lightning_hstats.model.discovery.tokens import IGNORED, LABEL_NAMES, could_be_ids, on_device
+
+UNKNOWN = IGNORED - 1  # counts as little as an ignored target, but says nothing about padding
+_NOT_LABELS = re.compile(r"mask|position|pos_ids|input_pos|type_ids|segment_ids|doc(ument)?_ids|seq_idx")
+# Scores. Labels that fit score their share of agreement, which is above both.
+_OWN_IDS, _NOTHING_TO_COMPARE, _LEAST_AGREEMENT = 0.25, 0.5, 0.5
+
+LabelChoice = tuple[str, str]  # a candidate's name, and "shifted" or "unshifted"
+
+
+@dataclass(frozen=True)
+class BestTargets:
+    """The targets from whichever labels, shifted or not, fit the ids best."""
+
+    targets: Tensor  # [batch, time]; all UNKNOWN if no choice fits
+    choices: list[LabelChoice]
+    scores: Tensor  # [choices]; 0 where one does not fit
+    marks_ignored: Tensor  # scalar bool: the labels say themselves what not to count
+    named_labels: Tensor  # scalar bool: they are passed as `labels`, which ignore only what is marked
+    first_labelled: Tensor  # [batch] bool: a row's first token has a label of its own
+
+    def winner(self) -> tuple[str, str, bool] | None:
+        """The best choice, and whether it is just the ids themselves. Waits for the device."""
+        best = int(self.scores.argmax())
+        return (*self.choices[best], bool(self.scores[best] == _OWN_IDS)) if self.scores[best] > 0 else None
+
+
+def label_candidates(tensors: dict[str, Tensor], ids: Tensor, time_first: bool) -> dict[str, Tensor]:
+    """The tensors that could hold labels for ``ids``, batch first."""
+    rows, time = ids.shape
+    found: dict[str, Tensor] = {}
+    seen = set()
+    for name, tensor in tensors.items():
+        if could_be_ids(tensor) and id(tensor) not in seen and not _NOT_LABELS.search(last_name(name)):
+            seen.add(id(tensor))
+            for key, view in ((name, tensor), (f"{name}.T", tensor.T))[: 1 + time_first]:
+                if len(view) == rows and abs(view.shape[1] - time) <= 1:
+                    found[key] = view
+    return found
+
+
+def unplaced_labels(tensors: dict[str, Tensor], candidates: dict[str, Tensor]) -> set[str]:
+    """Tensors that mark ignored targets, if no labels of the ids' shape are there. Waits for the device."""
+    if any(last_name(name) in LABEL_NAMES for name in candidates):
+        return set()
+    return {
+        name
+        for name, tensor in tensors.items()
+        if could_be_ids(tensor) and not {name, f"{name}.T"} & candidates.keys() and (tensor == IGNORED).any()
+    }
+
+
+def _choices(time: int, candidates: dict[str, Tensor], ruled_out: set[LabelChoice]) -> list[LabelChoice]:
+    """Those that the shapes allow, the longest labels first, since they win a tie."""
+    return [
+        (name, shift)
+        for name, labels in sorted(candidates.items(), key=lambda item: -item[1].shape[1])
+        for shift, fits in (("unshifted", labels.shape[1] >= time), ("shifted", labels.shape[1] <= time))
+        if fits and (name, shift) not in ruled_out
+    ]
+
+
+def _lined_up(labels: Tensor, shift: str, time: int) -> Tensor:
+    """``[batch, time + 1]``, so that place ``t`` should equal ``ids[t]``."""
+    before = int(shift == "shifted")
+    return pad(labels, (before, time + 1 - before - labels.shape[1]), value=IGNORED)
+
+
+def shared_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: set[LabelChoice]) -> Tensor | None:
+    """What `next_token_targets` would choose, if every choice is the ids' own memory and so needs no comparing."""
+    time = ids.shape[1]
+    choices = _choices(time, candidates, ruled_out)
+    for name, shift in choices:
+        labels, start = candidates[name], ids.data_ptr() + (shift == "shifted") * ids.stride(1) * ids.element_size()
+        if (labels.data_ptr(), labels.stride(), labels.dtype) != (start, ids.stride(), ids.dtype):
+            return None
+    if not choices or time < 2:
+        return None
+    name, shift = min(choices, key=lambda choice: choice[1] != "shifted")
+    return _lined_up(candidates[name].long(), shift, time)[:, 1:]
+
+
+def next_token_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: set[LabelChoice]) -> BestTargets | None:
+    """Try each candidate, shifted and not, against the next ids. The choice is made on the device, for each pass."""
+    time = ids.shape[1]
+    if not (choices := _choices(time, candidates, ruled_out)):
+        return None
+    options = torch.stack(
+        [_lined_up(on_device(candidates[name], ids.device).long(), shift, time) for name, shift in choices]
+    )
+    equal = options[:, :, :time] == ids
+    # Where a token repeats, shifted and unshifted labels look the same.
+    telling = (options[:, :, 1:time] >= 0) & (ids[:, 1:] != ids[:, :-1])
+    share = (telling & equal[:, :, 1:]).sum((1, 2)) / telling.sum((1, 2))
+    scores = torch.where(share <= _LEAST_AGREEMENT, 0.0, share).nan_to_num_(_NOTHING_TO_COMPARE)
+    scores = torch.where(equal.flatten(1).all(1), _OWN_IDS, scores)
+    score, best = scores.max(0, keepdim=True)
+    chosen = options.index_select(0, best)[0]
+    named = score.new_zeros((), dtype=torch.bool)
+    for index in (index for index, (name, _) in enumerate(choices) if last_name(name) == "labels"):
+        named = named | (scores[index] >= score[0])
+    targets = torch.where(score > 0, chosen[:, 1:], UNKNOWN)
+    return BestTargets(targets, choices, scores, (chosen[:, 1 : time - 1] < 0).any(), named, chosen[:, 0] >= 0)
+
+
+def masked_labels(ids: Tensor, candidates: dict[str, Tensor]) -> str | None:
+    """The candidate that restores tokens hidden behind one mask id, if there is one. Waits for the device."""
+    for name, labels in candidates.items():
+        if labels.shape == ids.shape:
+            labels = labels.to(ids)
+            hidden = (labels >= 0) & (labels != ids)
+            if hidden.sum() > 1:
+                mask_id = Counter(ids[hidden].tolist()).most_common(1)[0][0]
+                shifted = (labels[:, :-1] == ids[:, 1:])[hidden[:, :-1]].float().mean() > _LEAST_AGREEMENT
+                # BERT hides 80% of its targets behind the mask, and 10% behind random tokens.
+                if (ids[hidden] == mask_id).float().mean() > 0.6 and not (labels == mask_id).any() and not shifted:
+                    return name
+    return None
+
+
+def hidden_targets(ids: Tensor, candidates: dict[str, Tensor]) -> Tensor | None:
+    """For a masked model: labels that mark what they ignore, as they are; else the hidden tokens of a clean text."""
+    same_shape = [on_device(labels, ids.device).long() for labels in candidates.values() if labels.shape == ids.shape]
+    if not same_shape:
+        return None
+    options = torch.stack(same_shape)
+    marks, differs = (options < 0).flatten(1).any(1), options != ids
+    # All that a true original differs by stands behind one id.
+    one_id = (~differs | (ids == torch.where(differs, ids, -1).amax((1, 2), keepdim=True))).flatten(1).all(1)
+    best = (2 * marks + (one_id & differs.flatten(1).any(1))).max(0, keepdim=True)
+    chosen = options.index_select(0, best.indices)[0]
+    return torch.where((best.values > 1) | ((best.values > 0) & (chosen != ids)), chosen, IGNORED)

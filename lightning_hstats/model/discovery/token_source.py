@@ -1,0 +1,99 @@
+"""Which of the open calls is the model's, and which token ids a block's states belong to."""
+
+import re
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from lightning_hstats.model.discovery.calls import Call
+from lightning_hstats.model.discovery.nested import last_name, tensors_in
+from lightning_hstats.model.discovery.parts import Parts
+from lightning_hstats.model.discovery.state_shape import StateShape, find_offset
+from lightning_hstats.model.discovery.tokens import LABEL_NAMES, could_be_ids, find_ids, holds_embeddings
+from lightning_hstats.model.discovery.tree import within
+
+_DECODER = re.compile(r"^(decoder|dec|tgt|trg|target)_")
+_ENCODER = re.compile(r"^(encoder|enc|cross|memory|src|source)(_|$)")
+
+
+def models_call(calls: Mapping[int, Call], parts: Parts) -> int | None:
+    """Return the site of the model's call: the innermost that includes the head, but not inside FSDP's gathering."""
+    tensors = {site: tensors_in(call.arguments) for site, call in sorted(calls.items())}
+    sites = [site for site in tensors if find_ids(tensors[site])]
+    sites = sites or [site for site in tensors if holds_embeddings(tensors[site])]
+    gathering = [site for site in sites if parts.sharding.gathers_in(calls[site].forward.module)]
+    whole = [site for site in sites if parts.head and within(parts.head, parts.callers[site])]
+    if len(whole) > 1:  # a wrapper may hand down what it has computed, as PEFT does with a trained prefix
+        whole = [site for site in whole if calls[site].is_plain_data] or whole
+    return min(gathering + (whole[-1:] or sites[:1]), default=None)
+
+
+def all_arguments(calls: Mapping[int, Call], site: int | None) -> dict[str, Tensor]:
+    """Return the tensors of all open calls: a mask may be made on the way down, and labels kept further up."""
+    arguments = tensors_in(calls[site].arguments) if site is not None else {}
+    for call in (call for other, call in calls.items() if other != site):
+        arguments |= {name: tensor for name, tensor in tensors_in(call.arguments).items() if name not in arguments}
+    return arguments
+
+
+def decoder_side(
+    calls: Mapping[int, Call], arguments: dict[str, Tensor], embedded: Tensor | None
+) -> dict[str, Tensor] | None:
+    """If the watched blocks are a decoder that attends to an encoder, return the arguments without the encoder's.
+
+    The plain names, such as ``input_ids`` and ``attention_mask``, are the encoder's until the decoder's own call.
+    """
+    for _, call in sorted(calls.items()):
+        own = tensors_in(call.arguments)
+        if any(_ENCODER.match(name) and t.ndim == 3 and t.is_floating_point() for name, t in list(own.items())[1:]):
+            return decoder_tensors(arguments) | {name: t for name, t in own.items() if not _ENCODER.match(name)}
+    others = [tensor for name, tensor in arguments.items() if name != find_ids(arguments)]
+    if (
+        embedded is not None
+        and any(t is embedded for t in others)
+        and embedded is not arguments[find_ids(arguments) or ""]
+    ):
+        return decoder_tensors(arguments)
+    return None
+
+
+def decoder_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return those of an encoder-decoder's tensors that say by their names that they belong to the decoder."""
+    names = (name for name in tensors if _DECODER.match(last_name(name)) or last_name(name) in LABEL_NAMES)
+    unnamed = (name for name in tensors if last_name(name).isdigit() or last_name(name) in ("tgt", "trg"))
+    return {name: tensors[name] for name in (*names, *unnamed)}
+
+
+def match_ids(
+    options: list[Tensor | None], states: Tensor, shape: StateShape, parts: Parts, *, batch_first: bool
+) -> tuple[Tensor, bool, StateShape] | None:
+    """Return the first ids that fit the states, whether the model got them time first, and the states' layout."""
+    for ids in (ids for ids in options if ids is not None and could_be_ids(ids)):
+        rows, time = ids.shape
+        if parts.time_first and states.shape[:-1] == ids.shape and not batch_first:
+            # Square ids do not show their order; a loader's batch was transposed if it is not contiguous.
+            transposed = rows != time or not ids.is_contiguous()
+            return ids.T if transposed else ids, transposed, shape
+        if (fitted := shape.fitted(states.shape, rows, time, parts.sharding)) is not None:
+            return ids, False, fitted
+    return None
+
+
+def with_virtual_tokens(
+    ids: Tensor | None, embedded: Tensor | None, embeddings: Tensor | None, taken: Tensor | None
+) -> StateShape | None:
+    """Return the layout of a first block's input that is longer than the ids, if they lie in it in one piece.
+
+    Waits for the device.
+    """
+    if ids is None or taken is None or taken.ndim != 3 or len(taken) != len(ids) or taken.shape[1] <= ids.shape[1]:
+        return None
+    extra = taken.shape[1] - ids.shape[1]
+    if embedded is not None and embedded.shape == taken.shape[:2]:  # ids were added; a single start token is a real one
+        offsets = (offset for offset in (0, extra) if offset != 1)
+        found = (offset for offset in offsets if embedded.narrow(1, offset, ids.shape[1]).equal(ids.to(embedded)))
+        return next((StateShape(offset=offset) for offset in found), None)
+    if embeddings is None or embeddings.shape != (*ids.shape, taken.shape[2]):
+        return StateShape(offset=extra)  # as in all kinds of prompt tuning
+    offset = find_offset(embeddings, taken)
+    return None if offset is None else StateShape(offset=offset)

@@ -1,0 +1,183 @@
+"""Which places of a batch are real tokens, and where their documents start. Nothing here waits for the device."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lightning_hstats.model.discovery.nested import last_name
+
+IGNORED = -100
+MASK_NAME = re.compile(r"(attention|attn|pad|padding|input|src)_mask$|^mask$")
+POSITION_NAME = re.compile(r"(position|pos)_ids$|^positions$|^input_pos$")
+LABEL_NAMES = ("labels", "shift_labels", "targets", "target", "y")
+_LOSS_NAME = re.compile(r"loss|label|target|completion|assistant")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A batch as `batch_fn` returns it and `forward_fn` gets it. All tensors are ``[batch, time]``.
+
+    Args:
+        ids: The token ids that the model is given.
+        mask: True at real tokens, and false at padding.
+        positions: Position ids. A new document starts where they restart.
+        targets: What the output at each position should predict, or -100 where nothing counts.
+
+    Example:
+        >>> text = torch.tensor([[5, 6, 7]])
+        >>> Tokens(ids=text[:, :-1], targets=text[:, 1:]).targets
+        tensor([[6, 7]])
+    """
+
+    ids: Tensor
+    mask: Tensor | None = None
+    positions: Tensor | None = None
+    targets: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class TokenLayout:
+    """What each position of a batch is. All tensors are ``[batch, time]``, and may be kept but not changed."""
+
+    ids: Tensor
+    token_mask: Tensor  # bool: a real token, not padding
+    follows: Tensor  # bool: a real token that comes right after another of the same document
+    position: Tensor  # how many tokens of its document come before a real token
+    targets: Tensor | None  # what the output here should predict; negative where nothing counts
+
+    @property
+    def real(self) -> Tensor:
+        """Another name for `token_mask`."""
+        return self.token_mask
+
+
+def could_be_ids(tensor: Tensor) -> bool:
+    return tensor.ndim == 2 and not tensor.is_floating_point() and tensor.dtype != torch.bool
+
+
+def on_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a batch's tensor to the model's device. A copy from the host does not wait for the device."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and not tensor.is_pinned())  # a loader reuses pinned memory
+
+
+def find_ids(tensors: dict[str, Tensor]) -> str | None:
+    """The name of the token ids among a call's or a batch's tensors."""
+    names = [
+        name
+        for name, tensor in tensors.items()
+        if could_be_ids(tensor) and not MASK_NAME.search(last_name(name)) and not POSITION_NAME.search(last_name(name))
+    ]
+    if holds_embeddings(tensors):
+        names = [name for name in names if last_name(name) not in LABEL_NAMES]
+    return min(names, key=lambda n: (last_name(n) != "input_ids", bool(_LOSS_NAME.search(n))), default=None)
+
+
+def holds_embeddings(tensors: dict[str, Tensor]) -> bool:
+    return any("emb" in last_name(name) and tensor.ndim == 3 for name, tensor in tensors.items())
+
+
+def cut_like(batch: dict[str, Tensor], ids: Tensor) -> dict[str, Tensor]:
+    """Where ``ids`` are a slice of one of the batch's tensors: the same slice of the others."""
+    rows, time = ids.shape
+    for whole in batch.values():
+        if whole.ndim != 2 or (whole.dtype, whole.device) != (ids.dtype, ids.device) or whole.stride(0) < 1:
+            continue
+        row, column = divmod((ids.data_ptr() - whole.data_ptr()) // ids.element_size(), whole.stride(0))
+        if 0 <= row <= len(whole) - rows and column + time <= whole.shape[1] and ids.stride(1) == whole.stride(1) == 1:
+            # One spare column is the label shift, which is worked out from the values.
+            columns = slice(column, column + time) if whole.shape[1] - time > 1 else slice(None)
+            if rows == len(whole) and columns == slice(None):
+                break
+            return {
+                name: tensor[row : row + rows, columns] if tensor.shape == whole.shape else tensor
+                for name, tensor in batch.items()
+            }
+    return batch
+
+
+def find_mask(tensors: dict[str, Tensor], ids: Tensor, *, any_name: bool) -> tuple[str, Tensor] | None:
+    """The one padding mask among ``tensors``: its name, and where the real tokens are."""
+    found = {}
+    for name, tensor in tensors.items():
+        unnamed = any_name and tensor.dtype == torch.bool and not _LOSS_NAME.search(name)
+        if (MASK_NAME.search(last_name(name)) or unnamed) and (mask := _per_token(tensor, ids)) is not None:
+            found[name] = mask
+    sure = [name for name in found if name.endswith(("attention_mask", "key_padding_mask"))]
+    names = sure or list(found)
+    if not names or (len(names) > 1 and not any_name):
+        return None
+    name, mask = names[0], on_device(found[names[0]], ids.device)
+    if mask.is_floating_point():  # either 0 and 1, or added to the attention scores
+        token_mask = torch.where((mask > 0).any(), mask > 0, mask == 0)
+    elif sure:
+        token_mask = mask == 0 if name.endswith("key_padding_mask") else mask != 0
+    else:  # under other names, true may mean either. Padding is the side that holds a single id
+        token_mask = (mask != 0) ^ (_one_id(ids, mask != 0) & ~_one_id(ids, mask == 0))
+    if not sure and token_mask.shape[0] == token_mask.shape[1]:  # a causal mask has this shape too
+        causal = torch.ones_like(token_mask).tril()
+        token_mask = token_mask | (token_mask == causal).all() | (token_mask != causal).all()
+    return name, token_mask
+
+
+def _per_token(mask: Tensor, ids: Tensor) -> Tensor | None:
+    rows, time = ids.shape
+    if mask.ndim in (3, 4) and mask.shape[0] == rows and mask.shape[-1] == time:
+        mask = mask[:, 0] if mask.ndim == 4 else mask
+        mask = mask.diagonal(dim1=1, dim2=2) if mask.shape[1] == time else mask[:, -1]
+    if mask.shape in ((rows, time), (rows, time + 1)):
+        return mask[:, :time]
+    return mask.T if mask.shape == (time, rows) else None
+
+
+def _one_id(ids: Tensor, where: Tensor) -> Tensor:
+    return ((ids == torch.where(where, ids, -1).max()) | ~where).all()
+
+
+def find_positions(tensors: dict[str, Tensor], ids: Tensor) -> tuple[str, Tensor] | None:
+    rows, time = ids.shape
+    for name, tensor in tensors.items():
+        if POSITION_NAME.search(last_name(name)) and tensor.shape in ((rows, time), (rows, time + 1), (1, time)):
+            return name, tensor[:, :time].expand(rows, time)
+    return None
+
+
+def predicted(ids: Tensor, targets: Tensor) -> Tensor:
+    """True at each token that is the target of the position before it."""
+    return pad(targets[:, :-1] == ids[:, 1:], (1, 0))
+
+
+def between_pads(ids: Tensor, pad_id: int) -> Tensor:
+    """True but at a row's leading and trailing runs of ``pad_id``."""
+    other = ids != pad_id
+    return (other.cumsum(1) > 0) & up_to_last(other)
+
+
+def up_to_last(marks: Tensor) -> Tensor:
+    """True in each row up to its last mark."""
+    seen = marks.cumsum(1)
+    return (seen < seen[:, -1:]) | marks
+
+
+def documents(ids: Tensor, token_mask: Tensor, positions: Tensor | None, end_id: int | None) -> tuple[Tensor, Tensor]:
+    """`TokenLayout.follows` and `TokenLayout.position`."""
+    count = token_mask.cumsum(1)
+    follows = token_mask & pad(token_mask[:, :-1], (1, 0))
+    if positions is None and end_id is None:
+        return follows, count - 1
+    restarts = torch.zeros_like(token_mask)
+    if positions is not None:
+        restarts[:, 1:] = positions[:, 1:] <= positions[:, :-1]
+    if end_id is not None:
+        restarts[:, 1:] |= (ids[:, :-1] == end_id) & token_mask[:, :-1]
+    starts = token_mask & (restarts | (count == 1))
+    return follows & ~starts, count - torch.where(starts, count, 0).cummax(1).values
+
+
+def whole_rows(shape: torch.Size, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """`TokenLayout.token_mask`, `follows` and `position` where each row is one document without padding."""
+    with torch.inference_mode(False):
+        token_mask = torch.ones(shape, dtype=torch.bool, device=device)
+        return token_mask, *documents(token_mask, token_mask, None, None)

@@ -1,0 +1,98 @@
+"""The conditions under which a user's modules are run, and which leave no trace on training."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from lightning_hstats.model.discovery.module_kinds import is_scripted
+from lightning_hstats.model.discovery.sharding import Sharding
+from lightning_hstats.model.probe.transaction import transaction
+
+
+@contextmanager
+def isolated(modules: Sequence[nn.Module], sharding: Sharding, device: torch.device, *inputs: Any) -> Iterator[None]:
+    """Run modules in eval mode, without gradients and on fixed random numbers. Restore them, and ``inputs``, after."""
+    with ExitStack() as stack:
+        stack.enter_context(_fixed_randomness(device))
+        stack.enter_context(transaction([*modules, *inputs], sharding))
+        stack.enter_context(torch.no_grad())
+        # Weights cast without gradients would stay in autocast's cache, and be used for training.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        for module in (inner for outer in modules for inner in outer.modules()):
+            if module.training:  # set directly: a module's own `train()` may merge or move weights
+                stack.callback(_set_training, module, True)
+                _set_training(module, False)
+            if hasattr(type(module), "log_dict"):  # a LightningModule would add the pass to the user's metrics
+                vars(module).update(log=_ignore, log_dict=_ignore)
+        yield
+
+
+@contextmanager
+def exact_and_eager(device: torch.device, autocast: torch.dtype | None) -> Iterator[None]:
+    """Run uncompiled and in the weights' own precision, or under ``autocast`` for kernels that take no float32."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(_full_precision())
+        stack.enter_context(torch.autocast(device.type, autocast, enabled=autocast is not None, cache_enabled=False))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code would skip the probe's hooks
+        # On its fast path torch's own encoder passes nested tensors between its layers.
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        yield
+
+
+def _set_training(module: nn.Module, training: bool) -> None:
+    if is_scripted(module):
+        module.training = training
+    else:
+        vars(module)["training"] = training  # several times quicker than a module's `__setattr__`
+
+
+def _ignore(*_args: Any, **_kwargs: Any) -> None:
+    pass
+
+
+@contextmanager
+def _fixed_randomness(device: torch.device) -> Iterator[None]:
+    """The same random numbers each time, and training's own put back afterwards."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    accelerator = None if device.type == "cpu" else torch.get_device_module(device)
+    cpu_state = torch.get_rng_state()
+    device_state = accelerator.get_rng_state(device) if accelerator else None
+    try:
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)
+        if accelerator:
+            accelerator.set_rng_state(torch.Generator(device).manual_seed(0).get_state(), device)
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(cpu_state)
+        if accelerator:
+            accelerator.set_rng_state(device_state, device)
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """Float32 matrix products in float32. Torch has two switches for this, and refuses to read a mix of them."""
+    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+    each = [backend.fp32_precision for backend in backends]
+    try:
+        overall = torch.get_float32_matmul_precision()
+    except RuntimeError:
+        overall = "highest"
+    try:
+        torch.set_float32_matmul_precision("highest")
+        yield
+    finally:
+        torch.set_float32_matmul_precision(overall)
+        for backend, precision in zip(backends, each, strict=True):
+            backend.fp32_precision = precision

@@ -1,0 +1,165 @@
+"""What a model does after its last block, applied to any states."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from lightning_hstats.errors import SetupError
+from lightning_hstats.model.discovery.nested import tensors_in, with_tensors
+from lightning_hstats.model.discovery.sharding import TensorParallelLayout, local_part
+from lightning_hstats.model.discovery.stream import first_states, float_tensors, state_like
+from lightning_hstats.model.probe.batch import ProbeBatch
+from lightning_hstats.model.probe.runner import Runner
+
+T = TypeVar("T")
+ToLogits = Callable[[Tensor], Tensor]  # [rows, width] to [rows, vocabulary]
+Method = Literal["modules", "one token", "same shape"]
+
+
+@dataclass(frozen=True)
+class Readout:
+    """Turns states into the logits that the model would make of them, by one of three methods.
+
+    "modules" calls the final norm and the head. The other two put the states in place of the last block's, and let the
+    model finish, which includes any scaling or soft-cap: in a pass on "one token", or in one of the "same shape".
+    """
+
+    runner: Runner
+    batch: ProbeBatch  # the probe's, which the model has accepted
+    order: tuple[int, ...]  # the blocks that ran on it
+    layout: TensorParallelLayout
+    vocab_size: int
+    method: Method | None = None
+    problem: str | None = None  # why there is no method
+
+    def read(self, work: Callable[[ToLogits], T]) -> T:
+        """Run ``work`` with a function from states to logits."""
+        if self.method is None:
+            raise SetupError(f"{self.problem}.")
+        if self.method == "modules":
+            return self._with_weights(lambda: work(lambda states: self._through_modules(states, head=True)))
+        return work(self._through_model)
+
+    def normalised(self, states: Tensor) -> Tensor:
+        """Return ``[..., width]`` states after the final norm, if there is one."""
+        if self.runner.first.final_norm is None:
+            return states
+        return self._with_weights(lambda: self._through_modules(states.flatten(0, -2), head=False)).view(states.shape)
+
+    def _through_modules(self, states: Tensor, *, head: bool) -> Tensor:
+        parts, values = self.runner.parts, self.layout.distribute(states.clone())  # a norm may work in place
+        if (final_norm := self.runner.first.final_norm) is not None:
+            values = float_tensors(parts.modules[final_norm](values))[0]
+        if not head:
+            return parts.sharding.whole(values, 1, self.layout.chunks).flatten(0, 1)[: len(states)]
+        if parts.head is None:
+            raise SetupError("no head module")
+        return parts.sharding.whole(parts.modules[parts.head](values), -1, self.vocab_size).flatten(0, 1)[: len(states)]
+
+    def _with_weights(self, work: Callable[[], T]) -> T:
+        """A sharded model has the weights of its final norm and head only during a forward pass."""
+        if not self.runner.parts.sharding.gathers_parameters:
+            with self.runner.using_model():
+                return work()
+        results: list[T] = []
+
+        def hook(*_: Any) -> None:
+            if not results:
+                results.append(work())
+
+        self.runner.run(self._smallest(), [(self.runner.parts.blocks[self.order[-1]], hook)], logits=False)
+        return results[0]
+
+    def _smallest(self) -> ProbeBatch:
+        if not self.runner.pass_options.reshape:
+            return self.batch
+        return ProbeBatch.of_ids(self.batch.tokens.ids[-1:, -1:].expand(1, self.layout.chunks).contiguous())
+
+    def _through_model(self, states: Tensor) -> Tensor:
+        runner, first = self.runner, self.runner.first
+        if self.method == "same shape" and len(states) > (room := self.batch.tokens.ids.numel()):
+            return torch.cat([self._through_model(part) for part in states.split(room)])
+        batch = self._smallest() if self.method == "one token" else self.batch
+        calls_left = self.order.count(self.order[-1])
+
+        def in_place_of(own: Tensor) -> Tensor:
+            if self.method == "one token":
+                return first.shape.as_model_has(self.layout.distribute(states.clone()), own)
+            result, (rows, time) = own.clone(), batch.tokens.ids.shape
+            by_token = first.shape.by_token(result, rows, time, runner.parts.sharding)
+            places = torch.arange(len(states), device=own.device)
+            by_token[places // time, places % time] = states
+            return first.shape.as_model_has(by_token, own) if first.shape.offset is None else result
+
+        def after_block(_module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+            nonlocal calls_left
+            calls_left -= 1
+            if calls_left or first.stream.kind == "next input":
+                return None
+            outputs = state_like(float_tensors(output), first_states(args, kwargs))
+            new = in_place_of(outputs[first.stream.index])
+            exchanged = {id(each): torch.zeros_like(new) for each in outputs if first.stream.kind == "sum"}
+            exchanged[id(outputs[first.stream.index])] = new
+            return with_tensors(output, lambda _, tensor: exchanged.get(id(tensor), tensor))
+
+        def before_norm(_module: nn.Module, args: Any) -> Any:
+            return None if calls_left else (in_place_of(args[0]), *args[1:])
+
+        taker = (first.final_norm or runner.parts.head) if first.stream.kind == "next input" else None
+        hooks = [(runner.parts.blocks[self.order[-1]], after_block)]
+        logits = runner.run(batch, hooks, logits=True, pre_hooks=[(taker, before_norm)] if taker else [])
+        logits = logits if self.method == "one token" else runner.logits_by_token(logits, batch)
+        if logits is None:
+            raise ValueError("the model makes logits for only some tokens")
+        return logits.flatten(0, -2)[: len(states)]
+
+
+def find_readout(runner: Runner, batch: ProbeBatch, sample: ProbeBatch) -> Readout:
+    """Return the cheapest readout that gives the model's own logits on ``sample``, a part of the probe's ``batch``."""
+    parts, heard = runner.parts, []
+    hooks = [(parts.head, lambda _m, _a, output: heard.append(output))] if parts.head and sample.as_it_was else []
+    states, logits, layout = runner.states(sample, hooks, logits=True)
+    readout = Readout(
+        runner, batch, states.order, layout, (parts.vocab_size or 0) if logits is None else logits.shape[-1]
+    )
+    if logits is None and parts.head is None:
+        return replace(readout, problem="the model has no language head. If it has one, pass `head=` or `forward_fn=`")
+    by_token = runner.logits_by_token(logits, sample)
+    if logits is None or (by_token is None and sample.as_it_was and _is_among(logits, heard)):
+        return replace(readout, method="modules")  # there is nothing to compare with, as under a fused loss
+    # Without labels, some models give only their last position's logits.
+    theirs = logits.flatten(0, -2)[-1:] if by_token is None else by_token[sample.tokens.token_mask][-8:]
+    tolerance = 200 * torch.finfo(logits.dtype).eps ** (1 if logits.dtype.itemsize > 2 else 1.75) + 1e-5
+    methods: list[Method] = ["modules", "one token", "same shape"]
+    failures = []
+    for method in methods if runner.pass_options.reshape else methods[::2]:
+        tried = replace(readout, method=method)
+        try:
+            # In reverse, since states in their own places would also survive later blocks that mix tokens.
+            ours = tried.read(lambda to_logits: to_logits(states.values[-1, -8:].flip(0)).flip(0))
+            gap = _gap(ours[-len(theirs) :], theirs)
+        except Exception as error:
+            failures.append(repr(error)[:200])
+            continue
+        if not gap > tolerance:
+            return tried
+        failures.append(f"off by {gap:.1%}")
+    problem = (
+        f"the readout of `{parts.blocks[states.order[-1]]}` does not give the model's logits ({failures[0]}). "
+        "Pass `blocks=` so that it ends with the model's last block, and `final_norm=` and `head=`"
+    )
+    return replace(readout, problem=problem)
+
+
+def _is_among(logits: Tensor, outputs: list[Any]) -> bool:
+    parts = (local_part(each) for each in tensors_in(outputs).values())
+    return any(each.shape == logits.shape and torch.equal(each.to(logits), logits) for each in parts)
+
+
+def _gap(ours: Tensor, theirs: Tensor) -> float:
+    """The largest difference, as a share of the largest logit."""
+    ours, theirs = (each.cpu().double().nan_to_num(0.0, 0.0, 0.0) for each in (ours, theirs))
+    return float((ours - theirs).abs().max() / theirs.abs().max().clamp_min(1e-30))

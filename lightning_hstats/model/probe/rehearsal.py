@@ -1,0 +1,114 @@
+"""The first probe passes: find a call that the model takes, and check that it leaves no trace."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+
+from lightning_hstats.errors import SetupError
+from lightning_hstats.model.discovery.parts import Parts
+from lightning_hstats.model.probe.batch import ProbeBatch
+from lightning_hstats.model.probe.fingerprint import changed, fingerprint
+from lightning_hstats.model.probe.readout import Readout, find_readout
+from lightning_hstats.model.probe.runner import PassOptions, Runner, States
+from lightning_hstats.model.probe.transaction import transaction
+
+_HOST_BYTES = 512 << 20  # of the model's tensors, from which even a write that is found only afterwards is undone
+
+
+class LeavesTrace(Exception):
+    """A pass changes state that the transaction cannot restore."""
+
+
+@dataclass(frozen=True)
+class Rehearsed:
+    """A probe that has been seen to work."""
+
+    runner: Runner
+    batch: ProbeBatch
+    readout: Readout
+    causal: bool
+
+
+def rehearse(runner: Runner, batches: Sequence[ProbeBatch]) -> Rehearsed:
+    """Return the first of ``batches`` that the model takes, with the most shortcuts that it allows.
+
+    Every call that is tried is consistent in itself, so a model that refuses one does so by a Python exception.
+    Raises `LeavesTrace`, or `SetupError` if the model takes none.
+    """
+    failures = []
+    for autocast in dict.fromkeys([None, runner.first.autocast]):
+        for batch in batches:
+            for drop_labels in (False,) if batch.as_it_was else (True, False):
+                tried = replace(runner, pass_options=PassOptions(drop_labels, not batch.as_it_was, autocast))
+                try:
+                    return _rehearsed(tried, batch)
+                except (SetupError, LeavesTrace):
+                    raise
+                except Exception as error:
+                    failures.append(error)
+    raise SetupError(
+        f"A probe pass raised {failures[-1]!r:.300}. Pass a smaller `probe`, shaped like a training batch; or "
+        "`forward_fn=lambda module, tokens: ...`, returning the logits for `tokens.ids`; or `probe=False`."
+    ) from failures[-1]
+
+
+def _rehearsed(runner: Runner, batch: ProbeBatch) -> Rehearsed:
+    with _leaving_no_trace(runner.parts):
+        states = runner.states(batch).states
+    if _moved(states, runner.states(batch).states):
+        raise LeavesTrace("state outside its modules, such as a closure or a global: two equal passes differed")
+    sample = _first_tokens(batch, runner, rows=1)
+    with _leaving_no_trace(runner.parts):  # this pass also runs the head, and what follows it
+        readout = find_readout(runner, batch, sample)
+    return Rehearsed(
+        runner, batch, readout, batch.as_it_was or _is_causal(runner, _first_tokens(batch, runner, rows=2))
+    )
+
+
+@contextmanager
+def _leaving_no_trace(parts: Parts) -> Iterator[None]:
+    parts.sharding.reshard()
+    with transaction([parts.root], parts.sharding, host_bytes=_HOST_BYTES):
+        before = fingerprint(parts.root, parts.sharding)
+        try:
+            yield
+        finally:
+            if names := changed(before, fingerprint(parts.root, parts.sharding)):
+                raise LeavesTrace(", ".join(f"`{name}`" for name in names[:5]) + " and more" * (len(names) > 5))
+
+
+def _moved(first: States, second: States) -> bool:
+    """Whether the last states differ by more than kernels that add in another order make them."""
+    before, after = first.values[-1].float(), second.values[-1].float()
+    rounding = max(1e-3, 16 * torch.finfo(first.values.dtype).eps)
+    return bool(((after - before).norm(dim=-1) > rounding * before.norm(dim=-1)).float().mean() > 0.5)
+
+
+def _first_tokens(batch: ProbeBatch, runner: Runner, rows: int) -> ProbeBatch:
+    """The start of the probe's fullest row, ``rows`` times."""
+    if batch.as_it_was:
+        return batch
+    token_mask, unit = batch.tokens.token_mask, runner.parts.sharding.tensor_ranks
+    row = int(token_mask.sum(1).argmax())
+    length = int(token_mask[row].nonzero()[:8][-1]) + 1
+    return batch.sliced([row] * rows, -(-length // unit) * unit)
+
+
+def _is_causal(runner: Runner, sample: ProbeBatch) -> bool:
+    """Change the last token of one of two equal rows, and see which states move."""
+    token_mask = sample.tokens.token_mask[0]
+    if (count := int(token_mask.sum())) < 2:
+        return True
+    ids, place = sample.tokens.ids.clone(), int(token_mask.nonzero()[-1])
+    ids[0, place] = int(ids[0, place] == 0)
+    arguments = {name: t for name, t in sample.arguments.items() if not runner.template or name != runner.template.ids}
+    before, after = (
+        runner.states(ProbeBatch(replace(sample.tokens, ids=each), arguments)).states.values[-1]
+        for each in (sample.tokens.ids, ids)
+    )
+    moved = (after.float() - before.float()).norm(dim=-1)
+    # Experts that batch their tokens round differently when one token changes.
+    rounding = 8 * torch.finfo(before.dtype).eps * before.float().norm(dim=-1)[: count - 1]
+    return not bool((moved[: count - 1] > rounding + 1e-4 * moved[count - 1]).any())

@@ -1,0 +1,219 @@
+"""One extra forward pass through a user's model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from inspect import signature
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_hstats.errors import SetupError
+from lightning_hstats.model.discovery.description import FirstPass
+from lightning_hstats.model.discovery.logits import batch_first, logits_in
+from lightning_hstats.model.discovery.module_kinds import is_scripted
+from lightning_hstats.model.discovery.nested import tensors_in
+from lightning_hstats.model.discovery.options import Options
+from lightning_hstats.model.discovery.parts import Parts
+from lightning_hstats.model.discovery.sharding import TensorParallelLayout, is_distributed
+from lightning_hstats.model.discovery.stream import StreamReader, first_states, float_tensors, state_like
+from lightning_hstats.model.discovery.tokens import Tokens
+from lightning_hstats.model.discovery.tree import unwrapped
+from lightning_hstats.model.probe.batch import ProbeBatch
+from lightning_hstats.model.probe.isolation import exact_and_eager, isolated
+from lightning_hstats.model.probe.template import Template
+
+Hooks = Sequence[tuple[str, Callable[..., Any]]]  # hooks, each with its module's path
+
+
+@dataclass(frozen=True)
+class States:
+    """The residual stream after each block call of one probe pass, at the probe's tokens in row order."""
+
+    values: Tensor  # [layers, tokens, width], in the model's own dtype
+    order: tuple[int, ...]  # the block behind each layer
+
+
+class PassResult(NamedTuple):
+    states: States
+    logits: Tensor | None
+    layout: TensorParallelLayout
+
+
+@dataclass(frozen=True)
+class PassOptions:
+    """Shortcuts that a probe pass may take on this model."""
+
+    drop_labels: bool = True
+    reshape: bool = True  # the model takes calls with other numbers of rows and tokens
+    autocast: torch.dtype | None = None  # only for kernels that take no float32
+
+
+class _EndOfPass(BaseException):
+    """Leaves a pass before its head. It is no `Exception`, so that the model does not catch it."""
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Runs probe passes, each as a transaction. ``join`` is called before each, and raises if a rank will not come."""
+
+    parts: Parts
+    options: Options
+    first: FirstPass
+    template: Template | None
+    pass_options: PassOptions
+    join: Callable[[], None]
+
+    @property
+    def device(self) -> torch.device:
+        return self.first.tokens.ids.device
+
+    @contextmanager
+    def using_model(self, *inputs: Any) -> Iterator[None]:
+        """Give the conditions of a probe pass, and afterwards restore the model and ``inputs``."""
+        sharding, failed = self.parts.sharding, True
+        self.join()
+        sharding.reshard()
+        autocast, root = self.pass_options.autocast, self.parts.root
+        with exact_and_eager(self.device, autocast), isolated([root], sharding, self.device, *inputs):
+            for attributes in map(vars, root.modules()):
+                if "_original_forward" in attributes:  # Accelerate has put autocast around the forward itself
+                    attributes["forward"] = attributes["_original_forward"]
+            try:
+                yield
+                failed = False
+            finally:
+                sharding.reshard(failed=failed)
+
+    def run(
+        self,
+        batch: ProbeBatch,
+        hooks: Hooks = (),
+        *,
+        logits: bool,
+        around: AbstractContextManager[Any] | None = None,
+        pre_hooks: Hooks = (),
+    ) -> Tensor | None:
+        """Run one pass with hooks, and with ``around`` entered for the call. Returns the logits if asked.
+
+        A forward hook with a parameter named ``kwargs`` is given the keyword arguments too.
+        """
+        parts, heard, blocks_ran = self.parts, [], list[bool]()
+
+        def before_head(*_: Any) -> None:
+            if blocks_ran:
+                raise _EndOfPass  # the head's output is the largest tensor of a pass
+
+        head = parts.modules[parts.head] if parts.head and not is_scripted(parts.modules[parts.head]) else None
+        with self.using_model(tensors_in(batch.tokens), batch.arguments), ExitStack() as stack:
+            for path, hook in hooks:
+                with_kwargs = "kwargs" in signature(hook).parameters
+                stack.enter_context(parts.modules[path].register_forward_hook(hook, with_kwargs=with_kwargs))
+            for path, pre_hook in pre_hooks:
+                stack.enter_context(parts.modules[path].register_forward_pre_hook(pre_hook))
+            if head is not None and logits:
+                keep = torch.clone if self.first.logits_overwritten else torch.detach
+                stack.enter_context(head.register_forward_hook(lambda _m, _a, output: heard.append(keep(output))))
+            elif head is not None and not parts.sharding.passes_are_collective and self._ends_at_head:
+                last = parts.modules[parts.blocks[self.first.order[-1]]]
+                stack.enter_context(last.register_forward_hook(lambda *_: blocks_ran.append(True)))
+                stack.enter_context(head.register_forward_pre_hook(before_head))
+            output = None
+            with suppress(_EndOfPass), around or nullcontext():
+                output = self._call(batch)
+            if not logits:
+                return None
+            spoilt = self.first.logits_overwritten and (batch.as_it_was or not self.pass_options.drop_labels)
+            chunks = heard if spoilt else logits_in(output, parts.logit_widths) or heard
+            chunks = [parts.sharding.whole(chunk, -1, parts.vocab_size or 0) for chunk in chunks]
+            return torch.cat(chunks, dim=1) if len(chunks) > 1 else next(iter(chunks), None)
+
+    @property
+    def _ends_at_head(self) -> bool:
+        """A looped model may call its head between the loops."""
+        return len(set(self.first.order)) == len(self.first.order)
+
+    def logits_by_token(self, logits: Tensor | None, batch: ProbeBatch) -> Tensor | None:
+        """Return a pass's logits as ``[batch, time, vocabulary]``, or None if it made them for only some tokens."""
+        time_first = self.template is not None and self.template.time_first and self.options.forward_fn is None
+        chunks, shape = [] if logits is None else [logits], batch.tokens.ids.shape
+        chunks = batch_first(chunks, *shape, time_first=time_first, offset=self.first.shape.offset)
+        return chunks[0] if chunks and chunks[0].shape[:2] == shape else None
+
+    def _call(self, batch: ProbeBatch) -> Any:
+        layout, forward_fn = batch.tokens, self.options.forward_fn
+        if forward_fn is not None:
+            mask = self.first.tokens.token_mask if batch.as_it_was else layout.token_mask
+            tokens = Tokens(layout.ids, mask, layout.position.clamp_min(0), layout.targets)
+            return self._gathered(lambda: forward_fn(unwrapped(self.parts.root), tokens))
+        assert self.template is not None
+        if batch.as_it_was:
+            call = replace(self.template.call, arguments=batch.arguments)
+        else:
+            call = self.template.filled(layout, batch.arguments, labels=not self.pass_options.drop_labels).copied()
+        return call.run() if call.forward.module is self.parts.root else self._gathered(call.run)
+
+    def _gathered(self, work: Callable[[], Any]) -> Any:
+        """The first FSDP gathers the outer parameters in the root's forward, so let ``work`` stand in for that."""
+        root, wrappers = self.parts.root, self.parts.sharding.wrappers
+        if not wrappers or root is not wrappers[0]:
+            return work()
+        inner = unwrapped(root)
+        own = vars(inner).get("forward")
+
+        def forward(_: Tensor) -> Any:
+            vars(inner).pop("forward")
+            vars(inner).update({"forward": own} if own else {})
+            return work()
+
+        vars(inner)["forward"] = forward  # the transaction takes it back after an exception
+        return root(torch.zeros(1, device=self.device))
+
+    def states(
+        self,
+        batch: ProbeBatch,
+        hooks: Hooks = (),
+        *,
+        logits: bool = False,
+        around: AbstractContextManager[Any] | None = None,
+    ) -> PassResult:
+        """Run one pass, and keep the residual stream at the batch's tokens."""
+        parts, (rows, time) = self.parts, batch.tokens.ids.shape
+        reader, values, order, layouts = StreamReader(self.first.stream), [], [], []
+
+        def keep(found: list[tuple[int, Tensor]]) -> None:
+            for block, states in found:
+                if (shape := self.first.shape.fitted(states.shape, rows, time, parts.sharding)) is None:
+                    continue  # pooled states belong to no one token
+                layouts.append(self._layout(states, time))
+                values.append(shape.by_token(states, rows, time, parts.sharding)[batch.tokens.token_mask])
+                order.append(block)
+
+        def after(block: int) -> Callable[..., None]:
+            def hook(_module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+                taken = first_states(args, kwargs)
+                keep(reader.at_block(block, taken, state_like(float_tensors(output), taken)))
+
+            return hook
+
+        def before_norm(_module: nn.Module, args: Any) -> None:
+            keep([found for taken in float_tensors(args)[:1] for found in reader.at_input(taken)])
+
+        takers = [*parts.norms, *filter(None, [parts.head])] if self.first.stream.kind == "next input" else []
+        keeping = [(path, after(block)) for block, path in enumerate(parts.blocks)]
+        pre_hooks = [(path, before_norm) for path in takers]
+        returned = self.run(batch, [*hooks, *keeping], logits=logits, around=around, pre_hooks=pre_hooks)
+        if not values:
+            raise SetupError("The probe pass ran none of the blocks. Pass a `forward_fn` that calls the watched model.")
+        return PassResult(States(torch.stack(values), tuple(order)), returned, layouts[-1])
+
+    def _layout(self, states: Tensor, time: int) -> TensorParallelLayout:
+        sharding = self.parts.sharding
+        if is_distributed(states):
+            chunks = sharding.tensor_ranks if states.placements[0].is_shard() else 1
+            return TensorParallelLayout(states.device_mesh, states.placements, chunks)
+        split = states.ndim == 3 and sharding.is_chunk(states.shape[1], time)
+        return (
+            TensorParallelLayout(sharding.tensor_mesh, None, sharding.tensor_ranks) if split else TensorParallelLayout()
+        )

@@ -1,0 +1,169 @@
+"""Running a user's modules, and then undoing whatever they did to themselves."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from copy import copy
+from functools import partial
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_hstats import torch_private
+from lightning_hstats.functional.devices import on_host
+from lightning_hstats.model.discovery.sharding import Sharding
+from lightning_hstats.model.probe import model_state
+from lightning_hstats.model.probe.model_state import as_bytes
+
+_COPIED_BYTES = 64 << 20  # of buffers and arrays, which a custom kernel or NumPy can write to unseen
+
+
+@contextmanager
+def transaction(roots: Iterable[Any], sharding: Sharding, *, host_bytes: int = 0) -> Iterator[None]:
+    """Put back, on leaving and also after an exception, all state that can be reached from ``roots``.
+
+    Containers and attributes are copied shallowly. A tensor is copied only just before an operator writes to it, so a
+    model that leaves its weights alone costs no copy of them.
+
+    Args:
+        roots: Modules, and any other objects to protect.
+        sharding: Of the model. A strategy that gathers parameters is left to rebind them.
+        host_bytes: Up to this many bytes of any tensors, weights too, are copied to the host beforehand.
+    """
+    with ExitStack() as undo:
+        guard = _WriteGuard()
+        with torch.inference_mode(False), torch_private.outside_dispatch_modes():
+            _Snapshot(undo.callback, guard, sharding.gathers_parameters, host_bytes).take(roots)
+        undo.callback(guard.restore)
+        with guard:
+            yield
+
+
+class _WriteGuard(torch_private.TorchDispatchMode):
+    """Copies a watched storage just before the first operator writes to it."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.watched: dict[int, torch.UntypedStorage] = {}
+        self._copies: list[tuple[torch.UntypedStorage, Tensor]] = []
+
+    def __torch_dispatch__(self, operator: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        for tensor in torch_private.written_tensors(operator, args, kwargs or {}):
+            for part in torch_private.dense_parts(tensor):
+                self.copy(part.untyped_storage())
+        return operator(*args, **kwargs or {})
+
+    def copy(self, storage: torch.UntypedStorage, device: str | None = None) -> None:
+        if self.watched.pop(id(storage), None) is not None:
+            self._copies.append((storage, as_bytes(storage).to(device, copy=True)))
+
+    def restore(self) -> None:
+        with torch_private.outside_dispatch_modes():
+            for storage, saved in self._copies:
+                now = as_bytes(storage)[: len(saved)]
+                # A storage that FSDP has freed is empty. One on the host may be a read-only mapping of a file.
+                if len(now) == len(saved) and not (on_host(now) and torch.equal(now, saved)):
+                    now.copy_(saved)
+
+
+class _Snapshot:
+    """Registers, for each object, how to put it back."""
+
+    def __init__(self, on_exit: Callable[..., Any], guard: _WriteGuard, sharded: bool, host_bytes: int) -> None:
+        self._on_exit, self._guard, self._sharded = on_exit, guard, sharded
+        self._host_room, self._room = host_bytes, _COPIED_BYTES
+
+    def take(self, roots: Iterable[Any]) -> None:
+        found = list(model_state.reachable(roots))
+        modules = [value for _, value in found if isinstance(value, nn.Module)]
+        left_alone = {id(torch_private.parameter_table(module)) for module in modules} if self._sharded else set()
+        containers = []
+        for name, value in found:
+            if isinstance(value, model_state.CONTAINERS):
+                if id(value) not in left_alone:
+                    containers.append((value, _items(value)))
+                    _lend_iterators(value)
+            elif isinstance(value, Tensor):
+                self._take_tensor(value, is_weight=isinstance(value, nn.Parameter) or name.endswith(".grad"))
+            elif isinstance(value, model_state.GENERATORS):
+                self._on_exit(model_state.set_generator_state, value, model_state.generator_state(value))
+            elif isinstance(value, np.ndarray):
+                if value.flags.writeable and value.nbytes <= self._room:
+                    self._room -= value.nbytes
+                    self._on_exit(np.copyto, value, value.copy())
+            elif not isinstance(value, nn.Module):
+                for slot, item in model_state.slots(value).items():
+                    self._on_exit(object.__setattr__, value, slot, item)
+        self._on_exit(_restore_containers, containers)
+
+    def _take_tensor(self, tensor: Tensor, *, is_weight: bool) -> None:
+        parts = torch_private.dense_parts(tensor)
+        for storage in (part.untyped_storage() for part in parts):
+            if size := storage.nbytes():
+                self._guard.watched[id(storage)] = storage
+                if size <= self._host_room:
+                    self._host_room -= size
+                    self._guard.copy(storage, "cpu")
+                elif size <= self._room and not is_weight:
+                    self._room -= size
+                    self._guard.copy(storage)
+        if len(parts) == 1 and parts[0] is tensor and not (self._sharded and is_weight):
+            grad = tensor.grad if tensor.is_leaf else None
+            restore = partial(_restore_tensor, tensor, tensor.data, tensor.requires_grad, grad)
+            self._on_exit(restore, torch_private.version(tensor))
+
+
+def _restore_tensor(
+    tensor: Tensor, data: Tensor, requires_grad: bool, grad: Tensor | None, version: int | None
+) -> None:
+    """Undo what rebinds a tensor without writing to it, such as ``.data =`` and ``resize_``."""
+    if _binding(tensor) != _binding(data):
+        tensor.data = data
+    if tensor.requires_grad != requires_grad:
+        tensor.requires_grad_(requires_grad)
+    if tensor.is_leaf and tensor.grad is not grad:
+        tensor.grad = grad
+    if version is not None and torch_private.version(tensor) != version:  # or a pending backward pass would refuse it
+        torch_private.set_version(tensor, version)
+
+
+def _binding(tensor: Tensor) -> tuple[Any, ...]:
+    return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _items(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        base = OrderedDict if isinstance(container, OrderedDict) else dict
+        return [*base.keys(container), *base.values(container)] if container else []
+    return list(container)
+
+
+def _restore_containers(containers: list[tuple[Any, list[Any]]]) -> None:
+    for container, items in containers:
+        now = _items(container)
+        if len(now) == len(items) and all(map(is_, now, items)):
+            continue
+        # The base class's methods, since a subclass may forbid or redefine them.
+        base: Any = next(
+            kind for kind in (OrderedDict, dict, list, set, deque, bytearray) if isinstance(container, kind)
+        )
+        base.clear(container)
+        if isinstance(container, dict):
+            for key, item in zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True):
+                base.__setitem__(container, key, item)
+        else:
+            (base.update if base is set else base.extend)(container, items)
+
+
+def _lend_iterators(container: Any) -> None:
+    """An iterator cannot be wound back, so the pass gets a copy of it, where Python can make one."""
+    if type(container) is dict:
+        for key, item in container.items():
+            if type(item).__module__ in ("itertools", "builtins") and hasattr(item, "__next__"):
+                with suppress(TypeError, DeprecationWarning):
+                    container[key] = copy(item)

@@ -1,0 +1,71 @@
+"""Mistakes that `Checks` has proved, and which of its checks were made."""
+
+from dataclasses import dataclass, field
+
+from lightning_hstats.records.alerts import plain
+from lightning_hstats.records.base import Record
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """A mistake in how a run is set up. It holds no training text.
+
+    Attributes:
+        check: The check that proved it, such as "future_leak".
+        severity: "error", or "warning" where it may be meant.
+        step: The step at which it was proved.
+        layer: The first block at fault, or None.
+        parameters: The names of the parameters concerned.
+        ranks: The ranks concerned. Empty with one process.
+        summary: What is wrong, in one plain sentence.
+        evidence: What was measured.
+        advice: How to mend it.
+
+    Example:
+        >>> print(Finding(check="zero_learning_rate", severity="error", step=9, summary="The rate stays at 0."))
+        error at step 9 (zero_learning_rate): The rate stays at 0.
+    """
+
+    check: str
+    severity: str
+    step: int
+    layer: int | None = None
+    parameters: tuple[str, ...] = ()
+    ranks: tuple[int, ...] = ()
+    summary: str = ""
+    evidence: str = ""
+    advice: str = ""
+
+    @property
+    def title(self) -> str:
+        """What was found and when, in a few words."""
+        return f"{self.severity} at step {self.step} ({self.check})"
+
+    def __str__(self) -> str:
+        lines = [f"{self.title}: {self.summary}"]
+        if self.evidence:
+            lines.append(f"evidence: {self.evidence}")
+        if self.advice:
+            lines.append(f"advice: {self.advice}")
+        return "\n".join(plain(line) for line in lines)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Found(Record):
+    """Stores a `Finding`."""
+
+    KIND = "finding"
+    finding: Finding
+
+    @property
+    def series(self) -> str:
+        return self.finding.check
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Checked(Record):
+    """How all checks without a finding stand. It is stored whenever that changes, so the latest one holds."""
+
+    KIND = "checks"
+    passed: tuple[str, ...] = ()
+    not_made: dict[str, str] = field(default_factory=dict)  # by check, why

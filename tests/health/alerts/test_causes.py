@@ -1,0 +1,161 @@
+"""The likely cause of an alert, with faults that are planted in a real Trainer."""
+
+import json
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+
+from lightning_hstats import HStats, Recorder, SpikeAlerts, Stability, read_run
+from tests.health.alerts.faults import BATCHES, Faulty
+from tests.support.families import dict_batches, family
+from tests.support.models import GPT, Lit, usual_loss
+from tests.support.runs import fit
+
+
+def alerts_of(directory, module, fault=None, batches=BATCHES, every=50):
+    """`fault(model, optimizer)` is called before step 110."""
+
+    def plant(trainer, *_):
+        if fault and trainer.global_step == 110:
+            with torch.no_grad():
+                fault(module.model, trainer.optimizers[0])
+
+    callback = HStats([Stability(every_n_steps=every), SpikeAlerts()])
+    fit(directory, module, batches, callback, LambdaCallback(on_train_batch_start=plant))
+    return read_run(directory).alerts
+
+
+def adam(model=None, lr=1e-3):
+    return Lit(model, lr=lr, optimizer=torch.optim.AdamW)
+
+
+def lose_variance(_model, optimizer):
+    for state in optimizer.state.values():
+        state["exp_avg_sq"].zero_()
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "evidence"),
+    [
+        (lambda model, _: model.blocks[1].down.weight.mul_(50), "weights", "weight_norm"),
+        (lambda model, _: model.embed.weight[7].mul_(1000), "weights", "outer_weight_norm"),
+        (lambda _, optimizer: optimizer.param_groups[0].update(lr=0.1), "learning_rate", "learning_rate"),
+        (lose_variance, "optimizer", "update_ratio"),
+    ],
+)
+def test_a_fault_gets_its_cause_with_evidence_and_advice_everywhere(tmp_path, caplog, fault, cause, evidence):
+    alert = alerts_of(tmp_path, adam(), fault)[0]
+    assert (alert.step, alert.cause, alert.evidence[0].signal) == (110, cause, evidence)
+    assert alert.evidence[0].after > 3 * alert.evidence[0].before
+    for line in (f"likely cause: {cause}", f"evidence: {alert.evidence[0]}", f"advice: {alert.advice}"):
+        assert line in caplog.text
+    line = json.loads((tmp_path / "alerts.jsonl").read_text().splitlines()[0])
+    assert (line["cause"], line["advice"], line["evidence"][0]) == (cause, alert.advice, vars(alert.evidence[0]))
+    assert SpikeAlerts().replay(read_run(tmp_path))[0].cause == cause
+
+
+def test_a_batch_of_one_repeated_token_is_data(tmp_path):
+    module, batches = adam(), list(BATCHES)
+    module.model.embed.weight.data[0] *= 5
+    batches[110] = torch.zeros_like(batches[110])
+    (alert,) = alerts_of(tmp_path, module, batches=batches)
+    assert (alert.step, alert.cause, alert.evidence[0].signal) == (110, "data", "distinct_tokens")
+
+
+def test_a_glitch_in_one_block_has_no_cause(tmp_path):
+    (alert,) = alerts_of(tmp_path, Faulty())
+    assert (alert.layer, alert.cause) == (1, None)
+    assert alert.advice
+
+
+@pytest.mark.parametrize(("name", "by_attention"), [("llama", True), ("qwen3", False)], ids=["plain", "QK-norm"])
+def test_a_divergence_is_blamed_on_attention_only_where_its_logits_grow(tmp_path, name, by_attention):
+    alerts = alerts_of(tmp_path, adam(family(name, initializer_range=0.02), lr=0.3), batches=dict_batches(50))
+    assert alerts[0].raised_at < 25
+    assert {alert.cause for alert in alerts} == {"learning_rate", *["attention"] * by_attention}
+
+
+def test_a_router_that_collapses_is_named(tmp_path):
+    model = family("mixtral", num_local_experts=8)
+
+    def collapse(*_):
+        model.model.layers[1].mlp.gate.weight.zero_()
+
+    alerts = alerts_of(tmp_path, adam(model, lr=0), collapse, dict_batches(125, rows=8), every=25)
+    assert {alert.cause for alert in alerts} == {"router"}
+    assert alerts[0].layer == 1
+
+
+def _loop(directory, steps, saved=None, lose=None):
+    """A plain loop with a warm-up, from a checkpoint of which `lose` names the part that is not restored."""
+    model = GPT()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.02, total_iters=30)
+    parts = {"weights": model, "optimizer": optimizer, "schedule": schedule}
+    for name, part in parts.items() if saved else ():
+        if name == "optimizer" == lose:
+            saved[name]["state"] = {}
+        if name == "schedule" == lose:
+            optimizer.param_groups[0]["lr"] = 2e-4
+        elif not name == "weights" == lose:
+            part.load_state_dict(saved[name])
+    with Recorder(model, [SpikeAlerts()], log_dir=directory, state=saved and saved["recorder"]) as recorder:
+        for step in steps:
+            batch = BATCHES[step - steps[0] if lose == "data" else step].sort().values
+            recorder.start_batch(batch)
+            (loss := usual_loss(model, batch)).backward()
+            recorder.before_update(optimizer)
+            optimizer.step(), optimizer.zero_grad(), schedule.step()
+            recorder.end_batch(loss)
+        return {name: part.state_dict() for name, part in (parts | {"recorder": recorder}).items()}
+
+
+@pytest.mark.parametrize("at", [60, 105])
+@pytest.mark.parametrize(
+    ("lose", "signal"),
+    [
+        (None, None),
+        ("optimizer", "optimizer_state"),
+        ("schedule", "learning_rate"),
+        ("data", "data_position"),
+        ("weights", ""),
+    ],
+)
+def test_a_resume_that_loses_something_says_what(tmp_path, at, lose, signal):
+    _loop(tmp_path, range(at, at + 20), _loop(tmp_path, range(at)), lose)
+    run = read_run(tmp_path)
+    assert [(alert.step, alert.cause) for alert in run.alerts] == [(at, "resume")] * bool(lose)
+    assert not signal or (run.alerts[0].kind, run.alerts[0].signal) == ("resume", signal)
+    assert [alert.step for alert in SpikeAlerts().replay(run)] == [at] * bool(lose)
+
+
+class Stepped(Lit):
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=1e-3)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.1)]
+
+
+@pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended")
+@pytest.mark.parametrize(("saving", "step", "signals"), [(None, 10, []), (5, 10, []), (5, 15, ["data_position"])])
+def test_a_trainer_resumes_quietly_between_epochs_but_repeats_its_data_within_one(tmp_path, saving, step, signals):
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=saving)
+    fit(tmp_path / "a", Stepped(), BATCHES[:10], HStats(), saver, max_epochs=2, enable_checkpointing=True)
+    fit(tmp_path / "b", Stepped(), BATCHES[:10], HStats(), max_epochs=3, ckpt_path=tmp_path / f"step={step}.ckpt")
+    assert [alert.signal for alert in read_run(tmp_path / "b").alerts] == signals
+
+
+def test_thawing_weights_or_a_loss_scalers_overflow_raises_nothing(tmp_path):
+    model, scaler = GPT(), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    with Recorder(model, [SpikeAlerts(), Stability()], log_dir=tmp_path) as recorder:
+        for step, batch in enumerate(BATCHES):
+            model.embed.requires_grad_(step >= 105), model.blocks[0].requires_grad_(step >= 105)
+            recorder.start_batch(batch)
+            scaler.scale((loss := usual_loss(model, batch)) * (1e38 if step == 115 else 1)).backward()
+            recorder.before_update(optimizer, scaler)
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+            recorder.end_batch(loss)
+    run = read_run(tmp_path)
+    assert run.signals[4].per_layer["block_grad_norm"][15, 1] == float("inf")
+    assert not run.alerts
