@@ -15,7 +15,7 @@ def pytest_configure(config):
     torch.set_num_threads(1)  # the models are tiny, and tests run side by side
     for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.seed"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    config.addinivalue_line("markers", "figures: the test needs the stills to be drawn")
+    config.addinivalue_line("markers", "figures: the test needs the images to be drawn")
     config.addinivalue_line("filterwarnings", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
     config.addinivalue_line("filterwarnings", r"ignore:.*LeafSpec:FutureWarning")
     config.addinivalue_line("filterwarnings", "ignore:Checkpoint directory|Be aware that when using")
@@ -31,7 +31,7 @@ def pytest_runtest_setup(item):
 def _skip_drawing(request, monkeypatch):
     """Drawing takes longer than most tests, so only those that look at figures do it."""
     if request.path.parent.name != "outputs" and not request.node.get_closest_marker("figures"):
-        monkeypatch.setattr("lightning_hstats.outputs.stills.draw", lambda subject: None)
+        monkeypatch.setattr("lightning_hstats.outputs.images.draw", lambda subject: None)
 
 
 @pytest.fixture(autouse=True)

@@ -23,7 +23,7 @@ from lightning_hstats import (
     read_run,
 )
 from lightning_hstats.figures import Figure, Line, Panel
-from lightning_hstats.records.codec import KINDS
+from lightning_hstats.records.storage.codec import KINDS
 from tests.health.alerts.faults import BATCHES, Faulty
 from tests.health.recovery.support import Plant, adam, told
 from tests.support import reference

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.alerts.runs import HEALTHY, SLOW, SUDDEN, Run, Training, batches
 from lightning_hstats import Recorder, SpikeAlerts, Stability
-from lightning_hstats.outputs import stills
+from lightning_hstats.outputs import images
 
 TRACES = Path(__file__).parent.parent / "traces"
 # Of the healthy runs, and of the faulted runs.
@@ -51,7 +51,7 @@ def record(run: Run) -> None:
 
 def _train(rank: int, run: Run, scratch: str) -> None:
     torch.set_num_threads(1)
-    stills.draw = lambda subject: None
+    images.draw = lambda subject: None
     logging.getLogger("lightning.pytorch.hstats").setLevel(logging.ERROR)
     training = Training(run, rank)
     model = training.model

@@ -16,7 +16,7 @@ from benchmarks.alerts.models import token_ids
 from benchmarks.alerts.record import TRACES
 from benchmarks.alerts.runs import Run, Training, batches
 from lightning_hstats import Recorder, Rewind, SpikeAlerts, Stability
-from lightning_hstats.outputs import stills
+from lightning_hstats.outputs import images
 
 STEPS = 500
 SEEDS = {"tune": (0,), "report": (40, 41)}
@@ -143,7 +143,7 @@ def main():
     parser.add_argument("--models", nargs="+", default=["gpt", "llama"])
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    stills.draw = lambda subject: None
+    images.draw = lambda subject: None
     logging.getLogger("lightning.pytorch.hstats").setLevel(logging.ERROR)
     rows = []
     for group, scenarios in GROUPS.items():

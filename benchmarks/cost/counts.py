@@ -16,7 +16,7 @@ from lightning_hstats import HStats
 from lightning_hstats.kernels.choice import Kernels, Meter
 from lightning_hstats.kernels.pairs import Boundaries, boundary_table
 from lightning_hstats.model.capture import backlog
-from lightning_hstats.outputs import stills
+from lightning_hstats.outputs import images
 
 BANDWIDTH, FLOPS, LAUNCH = 3.35e12, 400e12, 2e-6  # bytes a second; of training; the device's seconds for a small kernel
 HOST_LAUNCH = 10e-6  # seconds that the host takes for an operator, for which a device that has caught up waits
@@ -103,7 +103,7 @@ def estimate(model, path, per_measure):
 
 
 def main():
-    stills.draw = lambda subject: None
+    images.draw = lambda subject: None
     print("| path | per bf16 state value | per float32 one | per bf16 logit | launches per block |")
     for path in ("triton", "torch"):
         (half, per_block), (single, _) = (bytes_per_state(path, kind) for kind in (torch.bfloat16, torch.float32))

@@ -17,7 +17,7 @@ from benchmarks.cost.training import make_trainer, ratio
 from benchmarks.cost.workloads import SMALL, Size, Training
 from lightning_hstats import HStats
 from lightning_hstats.functional.jsd import layer_jsd
-from lightning_hstats.outputs import stills
+from lightning_hstats.outputs import images
 
 
 def timed(work):
@@ -63,7 +63,7 @@ def _own_seconds(callback):
 
 
 def more_steps(steps=3000):
-    stills.draw = lambda subject: None  # it follows the clock, not the steps
+    images.draw = lambda subject: None  # it follows the clock, not the steps
     callback, marks = HStats(), {}
 
     def note(trainer, *_):
@@ -80,7 +80,7 @@ def more_steps(steps=3000):
 
 
 def more_work():
-    stills.draw = lambda subject: None
+    images.draw = lambda subject: None
     base = replace(SMALL, blocks=2, rows=2)
     for name, size in {
         "2 blocks, 256 tokens": base,
@@ -95,6 +95,6 @@ def more_work():
 
 def log_size(steps=200):
     """Histograms fill out with the tokens of a window, so the model is narrow and its batches are not."""
-    stills.draw = lambda subject: None
+    images.draw = lambda subject: None
     written = fit(Size(blocks=32, width=32, rows=4, length=128), steps, HStats())
     print(f"logs of 32 blocks, from {steps} steps and without images: {written / steps / 10:,.0f} MB in 100,000 steps")

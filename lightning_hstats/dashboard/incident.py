@@ -9,16 +9,9 @@ from lightning_hstats.dashboard.runs import Shown
 from lightning_hstats.figures import Figure
 from lightning_hstats.figures.style import number, visible
 from lightning_hstats.records.alerts import Alert, headline, place
-from lightning_hstats.records.events import Entry
-from lightning_hstats.records.views import Card, Choices, View
-
-VIEW = View(
-    "incident",
-    "Alert",
-    99,
-    "The dashed line is the onset. Look for the lowest block that moves there, and for whether the loss follows.",
-    "This alert is no longer in the logs.",
-)
+from lightning_hstats.records.storage.events import Entry
+from lightning_hstats.records.views.cards import Card, Controls, View
+from lightning_hstats.records.views.incident import incident_figure
 
 
 def alert_key(entry: Entry, alert: Alert) -> str:
@@ -26,7 +19,7 @@ def alert_key(entry: Entry, alert: Alert) -> str:
     return f"{alert.step}-{zlib.crc32(ascii((entry.origin, entry.step, headline(alert))).encode()):x}"
 
 
-def cards(runs: Sequence[Shown], choices: Choices) -> Iterator[Card]:
+def cards(runs: Sequence[Shown], choices: Controls) -> Iterator[Card]:
     for run in runs:
         for entry, alert, abandoned in run.alerts:
             if alert_key(entry, alert) == choices.query.get("alert"):
@@ -36,7 +29,7 @@ def cards(runs: Sequence[Shown], choices: Choices) -> Iterator[Card]:
 def card(run: Shown, entry: Entry, alert: Alert, abandoned: bool, *, brief: bool = False) -> Card:
     """Describe an alert's card. ``brief`` leaves out the figure."""
     title = headline(alert) + (" (abandoned by a rollback)" if abandoned else "")
-    draw = (lambda: Figure([])) if brief else lambda: entry.load().figure()
+    draw = (lambda: Figure([])) if brief else lambda: incident_figure(entry.load())
     return Card(title, draw, run.key, wide=True, extras=partial(_details, alert))
 
 
@@ -58,3 +51,13 @@ def _details(alert: Alert) -> dict[str, Any]:
         "text": alert.text and [visible(part) for part in alert.text],
         "facts": [(name, visible(str(value))) for name, value in facts.items() if value is not None],
     }
+
+
+VIEW = View(
+    "incident",
+    "Alert",
+    99,
+    "The dashed line is the onset. Look for the lowest block that moves there, and for whether the loss follows.",
+    "This alert is no longer in the logs.",
+    cards=cards,
+)

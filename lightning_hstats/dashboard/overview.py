@@ -11,25 +11,17 @@ from lightning_hstats.dashboard.incident import alert_key
 from lightning_hstats.dashboard.runs import Shown
 from lightning_hstats.figures import Figure, Guide, Heatmap, Line, Panel
 from lightning_hstats.figures.style import GREEN, GREY, RED, number, visible
-from lightning_hstats.records import signal_figures as signals
 from lightning_hstats.records.alerts import Signals, headline
 from lightning_hstats.records.jumps import Jumps
+from lightning_hstats.records.layers import aligned
 from lightning_hstats.records.signals import Signal
-from lightning_hstats.records.views import STEP, Card, Choices, View, aligned, block_axis
+from lightning_hstats.records.views import signals
+from lightning_hstats.records.views.cards import STEP, Card, Controls, View, block_axis
 
-VIEW = View(
-    "overview",
-    "Overview",
-    0,
-    "In a run's picture, each row is a block and each column a moment of training. A healthy run changes colour "
-    "smoothly; an upright stripe is a sudden change, and it begins in its lowest block. Open an alert to see more. "
-    "A green band holds the steps that a rewind has undone.",
-    "Tick a run to see it.",
-)
 _LOSS = Signal("loss", label="loss")
 
 
-def cards(runs: Sequence[Shown], choices: Choices) -> Iterator[Card]:
+def cards(runs: Sequence[Shown], choices: Controls) -> Iterator[Card]:
     declared = signals.declarations([run.snapshots(Signals) for run in runs])
     per_block = {name: signal for name, signal in declared.items() if signal.per == "block"}
     name = choices.pick("signal", "Signal", {name: signal.label for name, signal in per_block.items()}, "norm")
@@ -110,3 +102,15 @@ def _markers(run: Shown, names: list[str]) -> Iterator[Line]:
             y = [names.index(str(alert.layer)) if str(alert.layer) in names else above for _, alert in found]
             text, links = [f"{headline(alert)}. Click to open" for _, alert in found], [alert_key(*f) for f in found]
             yield Line(x, y, name, colour, dash="none", marker="diamond", text=text, links=links)
+
+
+VIEW = View(
+    "overview",
+    "Overview",
+    0,
+    "In a run's picture, each row is a block and each column a moment of training. A healthy run changes colour "
+    "smoothly; an upright stripe is a sudden change, and it begins in its lowest block. Open an alert to see more. "
+    "A green band holds the steps that a rewind has undone.",
+    "Tick a run to see it.",
+    cards=cards,
+)

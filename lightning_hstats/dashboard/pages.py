@@ -11,26 +11,27 @@ from lightning_hstats.figures import Line, static
 from lightning_hstats.figures.interactive import legend_group, plotly_json
 from lightning_hstats.figures.style import visible
 from lightning_hstats.records.alerts import Incident
-from lightning_hstats.records.base import KINDS, Record, cards_of
-from lightning_hstats.records.views import Card, Choices, View
+from lightning_hstats.records.base import Record
+from lightning_hstats.records.views.cards import Card, Controls, View
+from lightning_hstats.records.views.catalogue import VIEWS, cards_of
 
-Cards = Callable[[Sequence[Shown], Choices], Iterable[Card]]
+Cards = Callable[[Sequence[Shown], Controls], Iterable[Card]]
 
 
-def _record_cards(kind: type[Record], runs: Sequence[Shown], choices: Choices) -> Iterable[Card]:
+def _record_cards(kind: type[Record], runs: Sequence[Shown], choices: Controls) -> Iterable[Card]:
     return cards_of(kind, [run.snapshots(kind, named=len(runs) > 1) for run in runs], choices)
 
 
 def views() -> dict[str, tuple[View, Cards]]:
-    """Find the pages: the overview, one for each kind of record that has a `VIEW`, and that of an alert."""
+    """Find the pages: the overview, one for each kind of record that has a view, and that of an alert."""
     found: list[tuple[View, Cards]] = [(overview.VIEW, overview.cards), (incident.VIEW, incident.cards)]
-    found += [(kind.VIEW, partial(_record_cards, kind)) for kind in KINDS.values() if kind.VIEW]
+    found += [(view, partial(_record_cards, kind)) for kind, view in VIEWS.items()]
     return {view.name: (view, cards) for view, cards in sorted(found, key=lambda pair: pair[0].order)}
 
 
 def index(logs: Logs) -> dict[str, Any]:
     """Say what there is to see."""
-    had = {kind.VIEW for kind in KINDS.values() if any(run.history.of(kind) for run in logs.runs)}
+    had = {view for kind, view in VIEWS.items() if any(run.history.of(kind) for run in logs.runs)}
     tabs = [view for view, _ in views().values() if (view.missing or view in had) and view is not incident.VIEW]
     return {
         "revision": logs.revision,
@@ -43,7 +44,7 @@ def index(logs: Logs) -> dict[str, Any]:
 
 def page(name: str, runs: Sequence[Shown], query: Mapping[str, str]) -> dict[str, Any]:
     """Give a view's controls and cards. With ``moved`` in the query, only cards that follow the slider have content."""
-    (view, make), choices = views()[name], Choices(query)
+    (view, make), choices = views()[name], Controls(query)
     try:
         cards = list(make(runs, choices))
         note = None if cards else (view.missing or "The ticked runs have none.") if runs else "Tick a run to see it."
@@ -76,7 +77,7 @@ def drawn(card: Card, runs: Sequence[Shown], draw: bool = True) -> dict[str, Any
 
 def export(name: str, runs: Sequence[Shown], query: Mapping[str, str]) -> bytes:
     """Draw the ``card``-th card of a page as a file in ``format``, without the curves that are ``hidden``."""
-    choices, hidden = Choices(query), query.get("hidden", "").split(",")
+    choices, hidden = Controls(query), query.get("hidden", "").split(",")
     card = list(views()[name][1](runs, choices))[int(query["card"])]
     figure = card.figure()
     panels = [

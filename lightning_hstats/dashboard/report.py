@@ -14,7 +14,7 @@ from lightning_hstats.dashboard.plugin import asset
 from lightning_hstats.dashboard.runs import Logs, Shown
 from lightning_hstats.figures.interactive import to_json
 from lightning_hstats.records.alerts import headline, plain
-from lightning_hstats.records.verdict import severity
+from lightning_hstats.records.reading.verdict import severity
 
 DEFAULT_OUTPUT = "hstats_report.html"
 SUMMARY_VERSION = 1

@@ -11,12 +11,12 @@ from functools import cached_property
 from lightning_hstats.figures.style import distinct_colour
 from lightning_hstats.records.alerts import Alert, Incident, Signals, plain
 from lightning_hstats.records.base import Record
-from lightning_hstats.records.events import Entry, LogDirectory
-from lightning_hstats.records.fields import fields
-from lightning_hstats.records.names import short_names
-from lightning_hstats.records.reading import History, Run, join_runs, no_runs
-from lightning_hstats.records.verdict import Verdict, judge
-from lightning_hstats.records.views import Snapshots
+from lightning_hstats.records.reading.names import short_names
+from lightning_hstats.records.reading.runs import History, Run, join_runs, no_runs
+from lightning_hstats.records.reading.verdict import Verdict, judge
+from lightning_hstats.records.storage.events import Entry, LogDirectory
+from lightning_hstats.records.storage.fields import fields
+from lightning_hstats.records.views.cards import RunRecords
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Shown:
     def renamed(self, name: str | None) -> "Shown":
         return replace(self, name=plain(name[:40])) if name else self
 
-    def snapshots(self, kind: type[Record], named: bool = False) -> Snapshots:
+    def snapshots(self, kind: type[Record], named: bool = False) -> RunRecords:
         return self.history.snapshots(kind, key=self.key, name=self.name * named, colour=self.colour)
 
     @cached_property

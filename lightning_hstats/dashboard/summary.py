@@ -7,9 +7,9 @@ from typing import Any
 from lightning_hstats.dashboard.runs import Shown
 from lightning_hstats.figures.style import number, visible
 from lightning_hstats.records.base import Start
-from lightning_hstats.records.fields import fields
 from lightning_hstats.records.jsd import JSDSnapshot
 from lightning_hstats.records.loss import LossCurve, PowerLaw
+from lightning_hstats.records.storage.fields import fields
 
 _LISTED_REWINDS = 8
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from lightning_hstats.records.alerts import ARMED_AT, Alert, Incident, Signals, headline, plain
 from lightning_hstats.records.base import End, Record, Start
+from lightning_hstats.records.reading.verdict import severity
 from lightning_hstats.records.rewinds import RewindEvent, Rewound, outcome
-from lightning_hstats.records.verdict import severity
 
 
 class Closing:

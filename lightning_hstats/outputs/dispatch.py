@@ -13,14 +13,14 @@ from PIL import Image
 from lightning_hstats.errors import WarnOnce
 from lightning_hstats.outputs.closing import Closing
 from lightning_hstats.outputs.event_files import EventFile, open_event_file
+from lightning_hstats.outputs.images import ImageWriter
 from lightning_hstats.outputs.loggers import LoggerFile, is_a, log_metrics, store_appends
-from lightning_hstats.outputs.stills import Stills
 from lightning_hstats.outputs.summaries import image_summary, stock_summary
 from lightning_hstats.outputs.writer import Item, Writer
 from lightning_hstats.records.alerts import Incident
 from lightning_hstats.records.base import End, Origin, Record, Start
-from lightning_hstats.records.codec import record_summary
 from lightning_hstats.records.rewinds import Rewound
+from lightning_hstats.records.storage.codec import record_summary
 
 _CLOSING_PATIENCE = 120.0  # seconds, for each thread
 
@@ -47,12 +47,12 @@ class Outputs:
         self._writes_scalars, self._closed = True, False
         self._closing = Closing()
         self._writer = Writer(self._directory, self._choose_file(), self._warn_once)
-        self._stills = Stills(self._take_image, self._warn_once)
+        self._image_writer = ImageWriter(self._take_image, self._warn_once)
 
     @property
     def busy_seconds(self) -> float:
         """The CPU time that writing and drawing have used so far, on their own threads."""
-        return self._writer.busy_seconds + self._stills.busy_seconds
+        return self._writer.busy_seconds + self._image_writer.busy_seconds
 
     def emit(self, records: Sequence[Record]) -> None:
         """Give the records' scalars to the loggers, and queue the rest. Their arrays must not change afterwards."""
@@ -80,7 +80,7 @@ class Outputs:
             return
         self._closed = True
         try:
-            if not self._stills.close(_CLOSING_PATIENCE):
+            if not self._image_writer.close(_CLOSING_PATIENCE):
                 self._warn_once("Drawing does not end: the last figures are lost")
         finally:  # also after a second Ctrl+C
             if self._writer.close(_CLOSING_PATIENCE):
@@ -122,7 +122,7 @@ class Outputs:
             (f"The charts of a {name} record", partial(stock_summary, record, self._prefix, self._writes_scalars)),
         ):
             self._writer.put(Item(what, make, record.step, time.time(), vital))
-        self._stills.add(record)
+        self._image_writer.add(record)
 
     def _take_image(self, tag: str, step: int, png: bytes) -> None:
         self._writer.put(Item("A figure", partial(image_summary, self._prefix + tag, png), step, time.time()))

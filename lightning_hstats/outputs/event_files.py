@@ -12,7 +12,7 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 from tensorboard.compat.proto.event_pb2 import Event
 
-from lightning_hstats.records.frames import framed
+from lightning_hstats.records.storage.frames import framed
 
 _PART_BYTES = 2 << 20
 _numbers = itertools.count()

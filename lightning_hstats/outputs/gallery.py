@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_hstats.records.base import Record
-from lightning_hstats.records.views import Card, Choices, Snapshots
+from lightning_hstats.records.views.cards import Card, Controls, RunRecords
+from lightning_hstats.records.views.catalogue import VIEWS
 
 SNAPSHOTS = 96  # kept of each kind and series
 
@@ -22,7 +23,10 @@ class Subject(NamedTuple):
 
 def extended(history: Sequence[Record], record: Record) -> list[Record]:
     """Add a record to those of its kind and series. Of the older ones, only what figures over training need is kept."""
-    older = [*history[:-1], *filter(None, (latest.slimmed() for latest in history[-1:]))]
+    slimmed = VIEWS[type(record)].slimmed
+    older = list(history[:-1])
+    if history and slimmed is not None:
+        older.append(slimmed(history[-1]))
     kept = [*(old for old in older if old.step < record.step), record]
     if len(kept) > SNAPSHOTS:
         # Drop the one that leaves the smallest gap. The square root serves both linear and logarithmic step axes.
@@ -34,6 +38,6 @@ def extended(history: Sequence[Record], record: Record) -> list[Record]:
 def subjects(history: Sequence[Record]) -> list[Subject]:
     """List the images of one kind and series."""
     by_tag = defaultdict(list)
-    for card in history[-1].cards([Snapshots(history)], Choices({}, still=True)):
+    for card in VIEWS[type(history[-1])].cards([RunRecords(history)], Controls({}, still=True)):
         by_tag[card.tag].append(card)
     return [Subject(tag, history[-1].step, cards) for tag, cards in by_tag.items() if tag]

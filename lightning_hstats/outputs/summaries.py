@@ -13,8 +13,9 @@ from tensorboard.plugins.custom_scalar import metadata as custom_scalars
 from lightning_hstats.outputs.layout import layout
 from lightning_hstats.outputs.text import alert_markdown, rewind_markdown
 from lightning_hstats.records.alerts import Alert, Incident
-from lightning_hstats.records.base import Record, Start, shown_layers
+from lightning_hstats.records.base import Record, Start
 from lightning_hstats.records.jumps import Distribution, Jumps
+from lightning_hstats.records.layers import shown_layers
 from lightning_hstats.records.rewinds import Rewound
 
 _BLOCKS = 4  # that get a stock histogram; the record holds all

@@ -11,7 +11,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from lightning_hstats.errors import WarnOnce
 from lightning_hstats.outputs.event_files import EventFile
 from lightning_hstats.outputs.worker import Worker
-from lightning_hstats.records.frames import framed
+from lightning_hstats.records.storage.frames import framed
 
 _ROOM = 256  # items that may wait, and as many that are kept while writing fails
 _KEPT_BYTES = 64 << 20

@@ -1,4 +1,4 @@
-"""Frozen results with their figures, their stored form, and reading them back. Nothing here imports torch."""
+"""Frozen results. `views` draws them, `storage` stores them, and `reading` joins them into runs. None loads torch."""
 
 # A kind of record is known once its file is imported.
-from lightning_hstats.records import alerts, decoding, jsd, jumps, loss, trajectories  # noqa: F401
+from lightning_hstats.records import alerts, decoding, findings, jsd, jumps, loss, rewinds, trajectories  # noqa: F401

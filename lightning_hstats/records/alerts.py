@@ -1,15 +1,11 @@
 """Per-step signals, and the alerts raised on them."""
 
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_hstats.figures import Figure
-from lightning_hstats.records import signal_figures
 from lightning_hstats.records.base import Array, Record
 from lightning_hstats.records.signals import Signal
-from lightning_hstats.records.views import Card, Choices, Snapshots
 
 ARMED_AT = 100  # from this judged step on, all rules apply; before it, only gross changes raise an alert
 
@@ -71,7 +67,6 @@ class Signals(Record):
     """The signals of consecutive steps, merged over ranks. NaN is "not measured"; +inf is "not finite"."""
 
     KIND = "signals"
-    VIEW = signal_figures.VIEW
     steps: Array  # [steps]
     per_layer: dict[str, Array]  # "norm", "norm_max", "jump", "jump_max", "first_norm": [steps, layers]
     per_step: dict[str, Array]  # "loss", "grad_norm", "learning_rate", ...: [steps]
@@ -95,13 +90,6 @@ class Signals(Record):
                 values[signal.scalar_tag] = float((np.nanmin if signal.bad == "low" else np.nanmax)(rows[-1]))
         return values
 
-    def slimmed(self) -> "Signals":
-        return self
-
-    @classmethod
-    def cards(cls, runs: Sequence[Snapshots], choices: Choices) -> Iterable[Card]:
-        return signal_figures.cards(runs)
-
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Incident(Record):
@@ -110,18 +98,6 @@ class Incident(Record):
     KIND = "incident"
     alert: Alert
     signals: Signals
-
-    def figure(self) -> Figure:
-        """Describe the alert's own signal, those of its evidence and the usual ones, around the onset."""
-        alert, signals = self.alert, self.signals
-        names = [alert.signal, *(each.signal for each in alert.evidence), "norm", "loss", "grad_norm", "learning_rate"]
-        values = signals.per_layer | signals.per_step
-        measured, labels = {n: values[n] for n in names if n in values}, {s.name: s.label for s in signals.declared}
-        return signal_figures.around(signals.steps, measured, labels, signals.layers, alert.step, alert.layer)
-
-    @classmethod
-    def cards(cls, runs: Sequence[Snapshots], choices: Choices) -> Iterable[Card]:
-        return [Card(headline(each.alert), each.figure) for run in runs for _, each in run.fields("")]
 
 
 def plain(text: str) -> str:

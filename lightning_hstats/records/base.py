@@ -1,17 +1,13 @@
 """What all records share, and those that belong to no monitor."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
-from functools import partial
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lightning_hstats.errors import SetupError
 from lightning_hstats.figures import Figure
-from lightning_hstats.figures.interactive import plotly_figure
-from lightning_hstats.records.views import Card, Choices, Snapshots, View
 
 Array = NDArray[Any]
 
@@ -31,10 +27,9 @@ class Brief:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Record(Brief):
-    """One result at one step. A subclass with a `KIND` is stored and read back; with a `VIEW` it gets a page."""
+    """One result at one step. A subclass with a `KIND` is stored and read back."""
 
     KIND: ClassVar[str]
-    VIEW: ClassVar[View | None] = None
     step: int
 
     def __init_subclass__(cls) -> None:
@@ -55,22 +50,15 @@ class Record(Brief):
         """Return the record's ``[blocks]`` arrays by name, for tables."""
         return {}
 
-    @classmethod
-    def cards(cls, runs: Sequence[Snapshots], choices: Choices) -> Iterable[Card]:
-        """Describe the figures of such records, for one or several runs."""
-        return ()
-
-    def slimmed(self) -> Self | None:
-        """Return what the Images tab's figures over training need of this record; ``None`` if nothing."""
-        return None
-
     def figures(self, **choices: object) -> list[Any]:
         """Draw the record as Plotly figures.
 
         Args:
             choices: The tab's controls, such as ``block=3``. An unknown one raises `SetupError`.
         """
-        return plotly_figures(type(self), [Snapshots([self])], choices, one_record=True)
+        from lightning_hstats.records.views.catalogue import record_figures  # the views import the records
+
+        return record_figures(self, choices)
 
     def _repr_html_(self) -> str | None:
         parts = (f.to_html(full_html=False, include_plotlyjs=not i) for i, f in enumerate(self.figures()))
@@ -148,7 +136,6 @@ class Chart(Record):
     """
 
     KIND = "chart"
-    VIEW = View("charts", "Your charts", 90, "The figures that your own monitors reported.")
     tag: str
     figure: Figure
 
@@ -159,51 +146,6 @@ class Chart(Record):
     @property
     def series(self) -> str:
         return self.tag
-
-    @classmethod
-    def cards(cls, runs: Sequence[Snapshots], choices: Choices) -> Iterator[Card]:
-        def draw(chart: Chart) -> Figure:
-            subtitle = "; ".join(filter(None, [chart.figure.subtitle, f"step {chart.step:,}"]))
-            return replace(chart.figure, subtitle=subtitle)
-
-        each = [run.only(tag) for run in runs for tag in sorted({item.series for item in run.items})]
-        for run, chart in choices.snapshot(each).items():
-            yield Card(chart.figure.title or chart.tag, partial(draw, chart), run.key, moves=True, tag=chart.tag)
-
-
-def cards_of(kind: type[Record], runs: Sequence[Snapshots], choices: Choices) -> Iterable[Card]:
-    """Describe a kind's figures for the runs that have such records, and note those that have none."""
-    if not any(run.items for run in runs):
-        return ()
-    choices.notices += [run.says("not drawn, since it has logged none.") for run in runs if not run.items]
-    return kind.cards([run for run in runs if run.items], choices)
-
-
-def plotly_figures(kind: type[Record], runs: list[Snapshots], asked: dict[str, Any], *, one_record: bool) -> list[Any]:
-    """Draw a kind's cards for a notebook. One record has no figures over training."""
-    choices, names = Choices({name: str(value) for name, value in asked.items()}), {run.key: run for run in runs}
-    cards = list(cards_of(kind, runs, choices))
-    cards = [card for card in cards if card.moves and one_record] or cards
-    if cards:
-        choices.refuse_unknown()
-    drawn = []
-    for card in cards:
-        if (figure := card.figure()).panels:
-            title = names[card.run].says(card.title) if card.run else card.title
-            subtitle = " ".join([figure.subtitle, *choices.notices])
-            drawn.append(plotly_figure(replace(figure, title=title, subtitle=subtitle)))
-    return drawn
-
-
-def shown_layers(layers: int, most: int) -> list[int]:
-    """Choose at most ``most`` evenly spread layers with the first and the last, so that a deep model stays readable.
-
-    >>> shown_layers(80, 5)
-    [0, 20, 40, 59, 79]
-    """
-    if layers <= most:
-        return list(range(layers))
-    return [round(i * (layers - 1) / (most - 1)) for i in range(most)]
 
 
 def _one_number(tag: str, value: Any) -> float:

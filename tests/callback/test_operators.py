@@ -79,7 +79,7 @@ def calls(request, tmp_path_factory):
 
     listed = [*monitors(2), Stability(every_n_steps=2), Trajectories(every_n_steps=2)]
     with pytest.MonkeyPatch.context() as patch, mode:
-        patch.setattr("lightning_hstats.outputs.stills.draw", lambda subject: None)
+        patch.setattr("lightning_hstats.outputs.images.draw", lambda subject: None)
         patch.setattr("lightning_hstats.torch_private.outside_dispatch_modes", nullcontext)
         patch.setattr("lightning_hstats.functional.devices.HOST", None)
         patch.setattr(torch.Tensor, "to", moving)

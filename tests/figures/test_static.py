@@ -18,6 +18,7 @@ from lightning_hstats.figures import static
 from lightning_hstats.figures.style import BLUE
 from lightning_hstats.outputs import gallery
 from lightning_hstats.records.alerts import Incident
+from lightning_hstats.records.views.incident import incident_figure
 from tests.outputs import made_up
 from tests.outputs.made_up import ODD_WORDS
 
@@ -30,7 +31,7 @@ def figures(*records):
     for record in records:
         histories[type(record)] = gallery.extended(histories.get(type(record), []), record)
         if isinstance(record, Incident):
-            found["alert"] = record.figure()
+            found["alert"] = incident_figure(record)
     found |= {each.tag: each.cards[0].figure() for history in histories.values() for each in gallery.subjects(history)}
     return {tag: figure for tag, figure in found.items() if figure.panels}
 
@@ -153,11 +154,11 @@ def test_the_users_style_and_random_state_neither_matter_nor_change():
 MANY_FIGURES = """
 import gc, sys
 from matplotlib.figure import Figure
-from lightning_hstats.outputs import gallery, stills
+from lightning_hstats.outputs import gallery, images
 from tests.outputs import made_up
 
 [subject] = gallery.subjects([made_up.loss()])
-assert all(stills.draw(subject) for _ in range(int(sys.argv[1])))
+assert all(images.draw(subject) for _ in range(int(sys.argv[1])))
 gc.collect()
 print(sum(type(thing) is Figure for thing in gc.get_objects()))
 print(*(m for m in sys.modules if m.startswith(("matplotlib.pyplot", "matplotlib.backends.backend_", "tkinter"))))

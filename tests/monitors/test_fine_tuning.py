@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from lightning_hstats import HStats, JumpNorms, LayerJSD, PositionLoss, SpikeAlerts, read_run
 from lightning_hstats.errors import log
-from lightning_hstats.records.verdict import judge
+from lightning_hstats.records.reading.verdict import judge
 from tests.dashboard.test_pages import contents, runs_in
 from tests.support import reference
 from tests.support.models import GPT, Letters, Lit, pair_batches, token_batches

@@ -3,14 +3,14 @@ import io
 import pytest
 from PIL import Image
 
-from lightning_hstats.outputs import stills
+from lightning_hstats.outputs import images
 
-_DRAW = stills.draw
+_DRAW = images.draw
 
 
 @pytest.fixture
 def real_figures(monkeypatch):
-    monkeypatch.setattr(stills, "draw", _DRAW)
+    monkeypatch.setattr(images, "draw", _DRAW)
 
 
 @pytest.fixture
@@ -18,5 +18,5 @@ def drawn(monkeypatch):
     """The subjects that were drawn, each as a blank picture."""
     subjects, blank = [], io.BytesIO()
     Image.new("RGB", (4, 3)).save(blank, "png")
-    monkeypatch.setattr(stills, "draw", lambda subject: subjects.append(subject) or blank.getvalue())
+    monkeypatch.setattr(images, "draw", lambda subject: subjects.append(subject) or blank.getvalue())
     return subjects

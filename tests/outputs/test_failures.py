@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from lightning_hstats.errors import HStatsWarning
-from lightning_hstats.outputs import Outputs, dispatch, event_files, stills, writer
+from lightning_hstats.outputs import Outputs, dispatch, event_files, images, writer
 from lightning_hstats.records.alerts import Alert
 from lightning_hstats.records.base import Record, Scalars
 from lightning_hstats.records.reading import read_run
@@ -113,8 +113,8 @@ def test_closing_gives_up_on_a_disk_that_stays_stuck(tmp_path, monkeypatch):
 
 
 def test_a_failing_figure_costs_only_itself(tmp_path, monkeypatch, recwarn):
-    draw = stills.draw
-    monkeypatch.setattr(stills, "draw", lambda subject: full() if "by_token" in subject.tag else draw(subject))
+    draw = images.draw
+    monkeypatch.setattr(images, "draw", lambda subject: full() if "by_token" in subject.tag else draw(subject))
     outputs = Outputs(str(tmp_path), ORIGIN)
     outputs.emit([START, made_up.jsd()])
     outputs.close()

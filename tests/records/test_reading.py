@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from lightning_hstats import SetupError, read_run
-from lightning_hstats.records import codec
 from lightning_hstats.records.base import End
+from lightning_hstats.records.storage import codec
 from tests.outputs import made_up
 from tests.support import logs
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from lightning_hstats import SetupError, read_run, read_runs
-from lightning_hstats.records.names import LONGEST, short_names
+from lightning_hstats.records.reading.names import LONGEST, short_names
 from tests.outputs import made_up
 from tests.support import logs
 

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_hstats import HStats, PositionLoss, SpikeAlerts, cli, read_run
 from lightning_hstats.records.base import End
-from lightning_hstats.records.verdict import judge
+from lightning_hstats.records.reading.verdict import judge
 from tests.outputs import made_up
 from tests.support import logs
 from tests.support.models import Lit, token_batches

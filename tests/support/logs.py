@@ -6,8 +6,8 @@ import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
 
 from lightning_hstats.records.base import Origin
-from lightning_hstats.records.codec import record_summary
-from lightning_hstats.records.frames import framed
+from lightning_hstats.records.storage.codec import record_summary
+from lightning_hstats.records.storage.frames import framed
 from tests.outputs import made_up
 
 

@@ -23,9 +23,9 @@ def _serve(rank, size, port, pipe):
     import lightning  # noqa: F401  (it sets its log levels on import)
     import torch
 
-    from lightning_hstats.outputs import stills
+    from lightning_hstats.outputs import images
 
-    stills.draw = lambda subject: None
+    images.draw = lambda subject: None
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=TIME_LIMIT))

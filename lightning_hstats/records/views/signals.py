@@ -9,11 +9,11 @@ import numpy as np
 
 from lightning_hstats.figures import Axis, Figure, Guide, Heatmap, Line, Panel
 from lightning_hstats.figures.style import BLUE, MAGENTA, ORANGE, RED, ramp
-from lightning_hstats.records.base import Array, shown_layers
+from lightning_hstats.records.base import Array
+from lightning_hstats.records.layers import Layers, aligned, row_names, shown_layers
 from lightning_hstats.records.signals import Signal
-from lightning_hstats.records.views import STEP, Card, Layers, Snapshots, View, aligned, block_axis, row_names
+from lightning_hstats.records.views.cards import STEP, Card, Controls, RunRecords, View, block_axis
 
-VIEW = View("signals", "Signals", 10, "What is measured on every step, or every few.")
 _COLUMNS = 600
 # Records of 0.1.0 have these signals and no declarations.
 LABELS = {
@@ -28,7 +28,7 @@ LABELS = {
 }
 
 
-def declarations(runs: Sequence[Snapshots]) -> dict[str, Signal]:
+def declarations(runs: Sequence[RunRecords]) -> dict[str, Signal]:
     """Find the signals that some runs have measured, from a sample of their records."""
     found: dict[str, Signal] = {}
     for run in runs:
@@ -41,7 +41,7 @@ def declarations(runs: Sequence[Snapshots]) -> dict[str, Signal]:
     return found
 
 
-def history(run: Snapshots, signal: Signal) -> tuple[Array, Array, list[str]]:
+def history(run: RunRecords, signal: Signal) -> tuple[Array, Array, list[str]]:
     """Read a signal where it was measured: ``[steps]``, ``[steps, rows]``, and the names of the rows."""
     path = f"per_{'layer' if signal.per == 'block' else 'step'}.{signal.name}"
     rows = [row for row in run.fields("steps", path, "layers", most=None) if row[2] is not None and row[2].size]
@@ -93,7 +93,7 @@ def value_axis(label: str, values: Sequence[Array]) -> Axis:
     return Axis(label, log=bool(0 < 10 * low < high), range=(0, 2 * float(high)) if low == high > 0 else None)
 
 
-def cards(runs: Sequence[Snapshots]) -> Iterator[Card]:
+def cards(runs: Sequence[RunRecords], choices: Controls) -> Iterator[Card]:
     """Give each signal a card: one for all runs, or for each run if it has a value per block."""
     for signal in declarations(runs).values():
         title = signal.label[0].upper() + signal.label[1:]
@@ -132,7 +132,7 @@ def around(
     return Figure(panels, subtitle=f"steps {steps[0]:,}–{steps[-1]:,}" if panels else "")
 
 
-def _curves(runs: Sequence[Snapshots], signal: Signal) -> Figure:
+def _curves(runs: Sequence[RunRecords], signal: Signal) -> Figure:
     lines, guides, note = [], [], ""
     for run in runs:
         steps, values, _ = history(run, signal)
@@ -144,9 +144,19 @@ def _curves(runs: Sequence[Snapshots], signal: Signal) -> Figure:
     return Figure([Panel([*lines, *guides], STEP, y)], note=note) if lines else Figure([], note="It was not measured.")
 
 
-def _by_block(run: Snapshots, signal: Signal) -> Figure:
+def _by_block(run: RunRecords, signal: Signal) -> Figure:
     steps, values, names = history(run, signal)
     if not steps.size:
         return Figure([], note="It was not measured.")
     x, values, note = pooled(steps, values, signal)
     return Figure([Panel(heatmaps(x, values, signal), STEP, block_axis(names))], note=note)
+
+
+VIEW = View(
+    "signals",
+    "Signals",
+    10,
+    "What is measured on every step, or every few.",
+    cards=cards,
+    slimmed=lambda record: record,
+)

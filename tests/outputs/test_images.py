@@ -6,15 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lightning_hstats.outputs import Outputs, stills
+from lightning_hstats.outputs import Outputs, images
 from lightning_hstats.outputs.gallery import SNAPSHOTS, extended
+from lightning_hstats.records.views.catalogue import VIEWS
 from tests.outputs import made_up
 from tests.outputs.events import eventually, values
 from tests.outputs.made_up import ORIGIN, START
 
 
 def test_an_alert_is_drawn_at_once_and_the_rest_at_the_end(tmp_path, drawn, monkeypatch):
-    monkeypatch.setattr(stills, "_SHORTEST_PAUSE", 3600)
+    monkeypatch.setattr(images, "_SHORTEST_PAUSE", 3600)
     outputs = Outputs(str(tmp_path), ORIGIN)
     outputs.emit([START, made_up.jumps(49), made_up.jumps(99), made_up.incident(150)])
     eventually(lambda: values(tmp_path, "image"))
@@ -24,7 +25,7 @@ def test_an_alert_is_drawn_at_once_and_the_rest_at_the_end(tmp_path, drawn, monk
 
 
 def test_only_figures_whose_data_changed_are_drawn_again(tmp_path, drawn, monkeypatch):
-    monkeypatch.setattr(stills, "_SHORTEST_PAUSE", 0.01)
+    monkeypatch.setattr(images, "_SHORTEST_PAUSE", 0.01)
     outputs = Outputs(str(tmp_path), ORIGIN)
     outputs.emit([START, made_up.jumps(49)])
     eventually(lambda: drawn)
@@ -35,7 +36,7 @@ def test_only_figures_whose_data_changed_are_drawn_again(tmp_path, drawn, monkey
 
 def test_records_are_written_while_a_figure_is_being_drawn(tmp_path, monkeypatch):
     drawing, done = threading.Event(), threading.Event()
-    monkeypatch.setattr(stills, "draw", lambda subject: drawing.set() or (done.wait() and None))
+    monkeypatch.setattr(images, "draw", lambda subject: drawing.set() or (done.wait() and None))
     outputs = Outputs(str(tmp_path), ORIGIN)
     outputs.emit([START, made_up.incident(150)])
     assert drawing.wait(120)
@@ -48,7 +49,7 @@ def test_records_are_written_while_a_figure_is_being_drawn(tmp_path, monkeypatch
 def test_a_month_has_few_drawings_and_they_take_little_of_it():
     age, drawings = 60.0, 0
     while age < 30 * 86400:
-        age += stills.pause(0.7, age)
+        age += images.pause(0.7, age)
         drawings += 1
         assert drawings * 0.7 / age <= 0.005
     assert drawings < 100
@@ -67,7 +68,7 @@ def test_history_is_bounded_and_spread_over_the_run():
 
 def test_grouping_a_long_curve_keeps_its_weighted_mean_and_first_positions():
     curve = replace(made_up.loss(length=100_000), counts=np.arange(100_000, 0, -1))
-    grouped = curve.slimmed()
+    grouped = VIEWS[type(curve)].slimmed(curve)
     assert len(grouped.positions) < 70
     assert grouped.loss[:7] == pytest.approx(curve.loss[:7])
     assert np.average(grouped.loss, weights=grouped.counts) == pytest.approx(

@@ -1,22 +1,23 @@
-"""What a record's `cards` method is given and returns. The tab, the report, stills and notebooks all call it."""
+"""What a view's `cards` function is given and returns. The tab, the report, images and notebooks all call it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from lightning_hstats.errors import SetupError
 from lightning_hstats.figures import Axis, Figure, Line, Panel
 from lightning_hstats.figures.style import BLUE, GREY
+from lightning_hstats.records.layers import row_names
 
-Layers = Sequence[tuple[int, int]] | None  # (block, call) of each row; None where the rows are the blocks
 STEP = Axis("step", whole=True)
 MOST_SNAPSHOTS = 400  # in a curve over training
 
 
-class View(NamedTuple):
+@dataclass(frozen=True)
+class View:
     """A page of the tab."""
 
     name: str
@@ -24,6 +25,9 @@ class View(NamedTuple):
     order: int
     guide: str  # how to read it
     missing: str = ""  # how to get such records; without it, the page is offered only where there are some
+    _: KW_ONLY
+    cards: Callable[..., Iterable["Card"]]  # given the runs and the `Controls`
+    slimmed: Callable[[Any], Any] | None = None  # what the Images tab's figures over training need of an older record
 
 
 def values_of(records: Iterable[Any], *paths: str) -> list[tuple[Any, ...]]:
@@ -36,7 +40,7 @@ def values_of(records: Iterable[Any], *paths: str) -> list[tuple[Any, ...]]:
 
 
 @dataclass(frozen=True, eq=False)
-class Snapshots:
+class RunRecords:
     """One run's records of one kind, in step order. They may be in memory or still on disk."""
 
     items: Sequence[Any]  # each has a `step` and a `series`
@@ -47,7 +51,7 @@ class Snapshots:
     first_step: int | None = None  # of the run, if `items` leaves no record out
     trained: bool = True  # False for a model that was only inspected
 
-    def only(self, series: str) -> "Snapshots":
+    def only(self, series: str) -> "RunRecords":
         return replace(self, items=[item for item in self.items if item.series == series])
 
     def at(self, step: int) -> Any:
@@ -97,7 +101,7 @@ class Card:
 
 
 @dataclass
-class Choices:
+class Controls:
     """Gives a view what the user chose, and notes the controls and notices that its page needs."""
 
     query: Mapping[str, str]
@@ -111,7 +115,7 @@ class Choices:
         self.controls.append({"name": name, "label": label, "value": value, "options": list(options.items())})
         return str(value)
 
-    def series(self, name: str, label: str, runs: Sequence[Snapshots], best: str = "") -> list[Snapshots]:
+    def series(self, name: str, label: str, runs: Sequence[RunRecords], best: str = "") -> list[RunRecords]:
         """Choose among splits or axes, by default the one that most runs have. Return the runs that have it."""
         had = [{item.series for item in run.items} for run in runs]
         options = sorted(set().union(*had))
@@ -122,7 +126,7 @@ class Choices:
                 self.notices.append(run.says(f"not drawn, since it has no “{chosen}”, only {', '.join(sorted(each))}."))
         return [run.only(chosen) for run, each in zip(runs, had, strict=True) if chosen in each]
 
-    def snapshot(self, runs: Sequence[Snapshots]) -> dict[Snapshots, Any]:
+    def snapshot(self, runs: Sequence[RunRecords]) -> dict[RunRecords, Any]:
         """Choose a step, by default the latest. Return each run's last record up to it."""
         steps, asked = sorted({item.step for run in runs for item in run.items}), self.query.get("step", "")
         step = min(steps, key=lambda step: abs(step - int(asked))) if asked.isdecimal() else steps[-1]
@@ -142,7 +146,7 @@ class Choices:
                 raise SetupError(f"`{name}` cannot be {value}. It takes {', '.join(known[name]) or 'a step':.200}.")
 
 
-def over_training(title: str, runs: Sequence[Snapshots], y: Axis | str, note: str = "", **names: str) -> Card:
+def over_training(title: str, runs: Sequence[RunRecords], y: Axis | str, note: str = "", **names: str) -> Card:
     """Make a card with up to four fields of each run's records against the step. ``names`` gives their legend."""
 
     def draw() -> Figure:
@@ -165,13 +169,13 @@ def legend_key(name: str, marker: str) -> Line:
     return Line([np.nan], [np.nan], name, GREY, dash="none", marker=marker)
 
 
-def thinning(runs: Iterable[Snapshots]) -> str:
+def thinning(runs: Iterable[RunRecords]) -> str:
     """Word a note for a figure that leaves snapshots out."""
     thin = any(len(run.items) > MOST_SNAPSHOTS for run in runs)
     return " Evenly spaced snapshots are drawn here. The slider reaches all of them." if thin else ""
 
 
-def shown_steps(records: Mapping[Snapshots, Any], windows: bool = False) -> str:
+def shown_steps(records: Mapping[RunRecords, Any], windows: bool = False) -> str:
     """Say of which step each run's record is, or which steps it covers."""
     said = {run: run.window(r.step) if windows else f"step {r.step:,}" for run, r in records.items()}
     usual = max(said.values(), key=list(said.values()).count, default="")
@@ -179,30 +183,7 @@ def shown_steps(records: Mapping[Snapshots, Any], windows: bool = False) -> str:
     return f"{usual} (but {others})" if others else usual
 
 
-def row_names(rows: int, layers: Layers = None) -> list[str]:
-    """Name each row by its block, and by its call where a block runs several times.
-
-    >>> row_names(2), row_names(2, [(0, 0), (0, 1)])
-    (['0', '1'], ['0', '0 (call 2)'])
-    """
-    return [
-        f"{block} (call {call + 1})" if call else str(block) for block, call in layers or [(i, 0) for i in range(rows)]
-    ]
-
-
 def block_axis(names: Sequence[str], top: float = 0.0) -> Axis:
     """Make an axis of rows, with room for ``top`` more."""
     plain = list(names) == row_names(len(names))
     return Axis("block", whole=True, range=(-0.5, max(len(names), 1) - 0.5 + top), names=() if plain else names)
-
-
-def aligned(parts: Sequence[Any], layers: Sequence[Layers] | None = None) -> tuple[Any, list[str]]:
-    """Join ``[steps, rows]`` arrays of a model whose depth may change. Return them, with NaN gaps, and row names."""
-    shapes = [(part.shape[1], each) for part, each in zip(parts, layers or [None] * len(parts), strict=True)]
-    own = {shape: row_names(*shape)[: shape[0]] for shape in dict.fromkeys(shapes)}
-    names = list(dict.fromkeys(name for each in sorted(own.values(), key=len, reverse=True) for name in each))
-    places = {shape: [names.index(name) for name in each] for shape, each in own.items()}
-    joined, start = np.full((sum(map(len, parts)), len(names)), np.nan), 0
-    for part, shape in zip(parts, shapes, strict=True):
-        joined[start : (start := start + len(part)), places[shape]] = part[:, : len(places[shape])]
-    return joined, names

@@ -12,19 +12,20 @@ import numpy as np
 
 from lightning_hstats.errors import SetupError
 from lightning_hstats.figures.style import distinct_colour
-from lightning_hstats.records import restarts, tables
 from lightning_hstats.records.alerts import Alert, Incident, Signals
-from lightning_hstats.records.base import KINDS, Array, Chart, Record, Start, plotly_figures
+from lightning_hstats.records.base import Array, Chart, Record, Start
 from lightning_hstats.records.decoding import Decoding
-from lightning_hstats.records.events import Entry, EventFile, LogDirectory
-from lightning_hstats.records.fields import fields
 from lightning_hstats.records.jsd import JSDSnapshot
 from lightning_hstats.records.jumps import Jumps
 from lightning_hstats.records.loss import LossCurve
-from lightning_hstats.records.names import numbered, short_names
+from lightning_hstats.records.reading import restarts, tables
+from lightning_hstats.records.reading.names import numbered, short_names
 from lightning_hstats.records.rewinds import RewindEvent, Rewound
+from lightning_hstats.records.storage.events import Entry, LogDirectory, ScannedFile
+from lightning_hstats.records.storage.fields import fields
 from lightning_hstats.records.trajectories import Paths
-from lightning_hstats.records.views import Snapshots
+from lightning_hstats.records.views.cards import RunRecords
+from lightning_hstats.records.views.catalogue import VIEWS, plotly_figures
 
 R = TypeVar("R", bound=Record)
 
@@ -73,10 +74,10 @@ class History:
         """Where the records of one kind are."""
         return self._by_kind.get(kind.KIND, [])
 
-    def snapshots(self, kind: type[Record], **shown: str) -> Snapshots:
+    def snapshots(self, kind: type[Record], **shown: str) -> RunRecords:
         """Give one kind's records as figures take them. ``shown`` is the run's ``key``, ``name`` and ``colour``."""
         first = self.entries[0].step if self.entries and self.entries[0].kind == Start.KIND else None
-        return Snapshots(self.of(kind), fields, first_step=first, trained=self.trained, **shown)
+        return RunRecords(self.of(kind), fields, first_step=first, trained=self.trained, **shown)
 
     @cached_property
     def trained(self) -> bool:
@@ -153,7 +154,7 @@ class Run(History):
         last_time: When its last record was written, in seconds since 1970.
     """
 
-    def __init__(self, line: restarts.Line, files: Sequence[EventFile]) -> None:
+    def __init__(self, line: restarts.RunBranches, files: Sequence[ScannedFile]) -> None:
         kept, left = line.divide()
         super().__init__(kept)
         self.abandoned = {branch: History(entries) for branch, entries in left.items()}
@@ -238,7 +239,7 @@ def read_run(logdir: str | os.PathLike[str], *, name: str | None = None, run_id:
     return chosen[0]
 
 
-def join_runs(files: Sequence[EventFile]) -> list[Run]:
+def join_runs(files: Sequence[ScannedFile]) -> list[Run]:
     """Find the runs in some event files, oldest first. Each is labelled with the directory in which it began."""
     groups: defaultdict[tuple[str, str], dict[object, Entry]] = defaultdict(dict)
     # A record counts once, however often it was copied. The fullest file is the likeliest original.
@@ -263,9 +264,9 @@ def no_runs(directory: LogDirectory) -> str:
 
 
 def _figures(runs: dict[str, History], view: str, choices: dict[str, Any]) -> list[Any]:
-    kinds = {name: kind for kind in KINDS.values() if kind.VIEW for name in (kind.KIND, kind.VIEW.name)}
+    kinds = {name: kind for kind, each in VIEWS.items() for name in (kind.KIND, each.name)}
     if view not in kinds:
-        views = ", ".join(repr(kind.VIEW.name) for kind in KINDS.values() if kind.VIEW)
+        views = ", ".join(repr(each.name) for each in VIEWS.values())
         raise SetupError(f"`view` takes one of {views}, but is {view!r:.60}.")
     every = [
         run.snapshots(kinds[view], key=name, name=name, colour=distinct_colour(index))

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from itertools import groupby
 from typing import Any
 
-from lightning_hstats.records.codec import RecordError
-from lightning_hstats.records.events import Entry
+from lightning_hstats.records.storage.codec import RecordError
+from lightning_hstats.records.storage.events import Entry
 
 _CACHE_BYTES = 256 << 20
 

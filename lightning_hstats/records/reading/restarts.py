@@ -15,10 +15,10 @@ import numpy as np
 
 from lightning_hstats.records.alerts import Incident, Signals
 from lightning_hstats.records.base import Chart, End, Record, Scalars, Start
-from lightning_hstats.records.codec import encode
-from lightning_hstats.records.events import Entry
-from lightning_hstats.records.fields import fields
 from lightning_hstats.records.loss import LossCurve
+from lightning_hstats.records.storage.codec import encode
+from lightning_hstats.records.storage.events import Entry
+from lightning_hstats.records.storage.fields import fields
 
 _RESTART_FOLDER = re.compile(r"/(version_\d+|\d{8}-\d{6})$")  # Lightning's, and ours without a logger
 _EVALUATED = {kind.KIND for kind in (Start, End, Scalars, Chart, LossCurve)}
@@ -55,7 +55,7 @@ class Branch:
 
 
 @dataclass(eq=False)
-class Line:
+class RunBranches:
     """The branches of one run, oldest first."""
 
     fits: dict[Branch, Start] = field(default_factory=dict)
@@ -96,7 +96,7 @@ class Line:
         return {b.name: b.entries for b in beside if any(entry.kind not in _EVALUATED for entry in b.entries)}
 
 
-def lines(entries: Iterable[Entry]) -> list[Line]:
+def lines(entries: Iterable[Entry]) -> list[RunBranches]:
     """Sort the records of one run id and callback name into runs."""
     by_name: dict[str, list[Entry]] = {}
     for entry in sorted(entries, key=lambda entry: entry.step):
@@ -104,7 +104,7 @@ def lines(entries: Iterable[Entry]) -> list[Line]:
     branches = {name: Branch(name, own, None) for name, own in by_name.items()}
     for branch in branches.values():
         branch.start = next((start for _, start in fields(branch.of(Start), "")), None)
-    found, others = [Line()], []
+    found, others = [RunBranches()], []
     for branch in sorted(branches.values(), key=lambda branch: branch.start.time if branch.start else inf):
         if branch.start and branch.start.stage == "fit":
             parent = branches.get(branch.start.parent or "")
@@ -120,14 +120,14 @@ def lines(entries: Iterable[Entry]) -> list[Line]:
             if parent not in line.borrowed and parent is not line.lineage()[-1] and not restarted:
                 line.borrowed.add(parent)
                 if parent.entries[-1].step >= max((heir.start.step for heir in heirs if heir.start), default=inf):
-                    found.insert(0, Line({b: line.fits[b] for b in line.lineage(parent)}))
+                    found.insert(0, RunBranches({b: line.fits[b] for b in line.lineage(parent)}))
                     found[0].borrowed = set(found[0].fits) - {parent}
     for branch in others:
         _nearest(branch, found)[0].others.append(branch)
     return found
 
 
-def _place(branch: Branch, start: Start, parent: Branch | None, found: list[Line]) -> None:
+def _place(branch: Branch, start: Start, parent: Branch | None, found: list[RunBranches]) -> None:
     """Add a training branch to the run that it goes on with, or else open a new run."""
     candidates = _nearest(branch, [line for line in found if parent in line.fits] or found)
     for line in candidates:
@@ -145,7 +145,7 @@ def _place(branch: Branch, start: Start, parent: Branch | None, found: list[Line
             return
     line = candidates[0]
     ancestors = {each: line.fits[each] for each in line.lineage(parent)} if parent in line.fits else {}
-    found.append(Line(ancestors | {branch: start}, borrowed=set(ancestors)))
+    found.append(RunBranches(ancestors | {branch: start}, borrowed=set(ancestors)))
 
 
 def _takes_over(branch: Branch, start: Start, latest: Branch, rivals: Sequence[Branch]) -> bool:
@@ -160,10 +160,10 @@ def _takes_over(branch: Branch, start: Start, latest: Branch, rivals: Sequence[B
     return branch.job == latest.job and not repeats
 
 
-def _nearest(branch: Branch, found: list[Line]) -> list[Line]:
+def _nearest(branch: Branch, found: list[RunBranches]) -> list[RunBranches]:
     """Order runs by how likely a branch is theirs: same folder, then its parent's, then same job, then the latest."""
 
-    def closeness(line: Line) -> tuple[bool, ...]:
+    def closeness(line: RunBranches) -> tuple[bool, ...]:
         own, parent = [each for each in line.fits if each not in line.borrowed], branch.start and branch.start.parent
         tests = (
             (b.folder == branch.folder for b in own),

@@ -1,12 +1,13 @@
 """The thread that draws figures, and how often it does.
 
 All drawing goes through `draw`. A test that looks at no figure can skip it:
-``monkeypatch.setattr("lightning_hstats.outputs.stills.draw", lambda subject: None)``.
+``monkeypatch.setattr("lightning_hstats.outputs.images.draw", lambda subject: None)``.
 """
 
 import io
 import time
 from collections.abc import Callable
+from functools import partial
 
 from PIL import Image
 
@@ -18,7 +19,9 @@ from lightning_hstats.outputs.text import alert_title
 from lightning_hstats.outputs.worker import Worker
 from lightning_hstats.records.alerts import Incident
 from lightning_hstats.records.base import Record
-from lightning_hstats.records.views import Card
+from lightning_hstats.records.views.cards import Card
+from lightning_hstats.records.views.catalogue import VIEWS
+from lightning_hstats.records.views.incident import incident_figure
 
 _SHORTEST_PAUSE = 60.0  # seconds
 _PAUSE_PER_CPU_SECOND = 200  # so drawing takes 0.5% of the time at most
@@ -49,7 +52,7 @@ def pause(cpu_seconds: float, age: float) -> float:
     return float(max(_SHORTEST_PAUSE, _PAUSE_PER_CPU_SECOND * cpu_seconds, age / 10))
 
 
-class Stills(Worker):
+class ImageWriter(Worker):
     """Draws the figures whose data changed: now and then, and when it is closed. Alerts have a faster lane."""
 
     def __init__(self, deliver: Callable[[str, int, bytes], None], warn_once: WarnOnce) -> None:
@@ -60,17 +63,17 @@ class Stills(Worker):
         self._alerts_left = _ALERTS_IN_ALL
         self._born = time.monotonic()
         self._next_figures, self._next_alerts = self._born + _SHORTEST_PAUSE, self._born
-        super().__init__("hstats-stills", warn_once)
+        super().__init__("hstats-images", warn_once)
 
     def add(self, record: Record) -> None:
         """Note what a record changes."""
         with self._changed:
-            if record.VIEW:
+            if type(record) in VIEWS:
                 key = type(record), record.series
                 self._stale[key] = self._histories[key] = extended(self._histories.get(key, ()), record)
             elif isinstance(record, Incident) and self._alerts_left and len(self._alerts) < _ALERTS_WAITING:
                 self._alerts_left -= 1
-                card = Card(alert_title(record.alert), record.figure)
+                card = Card(alert_title(record.alert), partial(incident_figure, record))
                 self._alerts.append(Subject(alert_tag(record.alert), record.step, [card]))
             self._changed.notify_all()
 

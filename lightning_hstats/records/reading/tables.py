@@ -8,7 +8,7 @@ import numpy as np
 from lightning_hstats.errors import SetupError
 from lightning_hstats.records.alerts import Signals
 from lightning_hstats.records.base import Record
-from lightning_hstats.records.views import aligned
+from lightning_hstats.records.layers import aligned
 
 
 def load_pandas() -> Any:

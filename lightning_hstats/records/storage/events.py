@@ -13,8 +13,16 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 
 from lightning_hstats.records.base import Origin
-from lightning_hstats.records.codec import MAGIC, MAX_BYTES, TAG_PREFIX, VERSION, Packed, RecordError, check_size
-from lightning_hstats.records.frames import HEAD, TAIL, checksum
+from lightning_hstats.records.storage.codec import (
+    MAGIC,
+    MAX_BYTES,
+    TAG_PREFIX,
+    VERSION,
+    Packed,
+    RecordError,
+    check_size,
+)
+from lightning_hstats.records.storage.frames import HEAD, TAIL, checksum
 
 # One flipped byte cannot hide both marks of a record.
 _OURS = TAG_PREFIX.encode(), MAGIC + VERSION.to_bytes(2, "little")
@@ -34,7 +42,7 @@ class Entry:
     checksum: int
     release: str
     time: float  # seconds since 1970
-    file: "EventFile"
+    file: "ScannedFile"
     start: int  # of the blob in the file
     stop: int
     blob: bytes | None  # if it is kept in memory
@@ -56,7 +64,7 @@ class Entry:
 
 
 @dataclass(eq=False)
-class EventFile:
+class ScannedFile:
     """What has been read of one event file."""
 
     fs: Any
@@ -132,10 +140,10 @@ class LogDirectory:
     def __init__(self, logdir: str | os.PathLike[str], *, keep: bool = False) -> None:
         self.fs, self.root = url_to_fs(os.fspath(logdir))
         self._keep = keep
-        self._files: dict[str, EventFile] = {}
+        self._files: dict[str, ScannedFile] = {}
 
     @property
-    def files(self) -> Sequence[EventFile]:
+    def files(self) -> Sequence[ScannedFile]:
         return list(self._files.values())
 
     def refresh(self) -> None:
@@ -149,7 +157,7 @@ class LogDirectory:
             path for path, real in paths.items() if os.path.relpath(real, root) == os.path.relpath(path, self.root)
         ]
         for path in sorted({paths[path]: path for path in [*reversed(paths), *direct]}.values()):
-            fresh = EventFile(self.fs, path, posixpath.relpath(path, self.root), self._keep)
+            fresh = ScannedFile(self.fs, path, posixpath.relpath(path, self.root), self._keep)
             files[path] = self._files.get(path, fresh)
             try:
                 size = self.fs.size(path)

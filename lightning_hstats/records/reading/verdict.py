@@ -7,12 +7,12 @@ import numpy as np
 
 from lightning_hstats.records.alerts import ARMED_AT, Alert, Incident, Signals, headline, plain
 from lightning_hstats.records.base import Array, Start
-from lightning_hstats.records.events import Entry
-from lightning_hstats.records.fields import fields
 from lightning_hstats.records.jumps import Jumps
 from lightning_hstats.records.loss import LossCurve
 from lightning_hstats.records.reading import History, Run
 from lightning_hstats.records.rewinds import outcome
+from lightning_hstats.records.storage.events import Entry
+from lightning_hstats.records.storage.fields import fields
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,8 +20,8 @@ from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 import numpy as np
 from tensorboard.compat.proto import summary_pb2, types_pb2
 
-from lightning_hstats.records import arrays
 from lightning_hstats.records.base import KINDS, Array, Origin, Record
+from lightning_hstats.records.storage import arrays
 
 PLUGIN = "hstats"
 TAG_PREFIX = "hstats_record/"

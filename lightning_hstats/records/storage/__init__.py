@@ -1,0 +1,1 @@
+"""The stored form of records, and finding them in event files."""

@@ -1,0 +1,56 @@
+"""Which view draws which kind of record."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lightning_hstats.figures.interactive import plotly_figure
+from lightning_hstats.records.alerts import Incident, Signals
+from lightning_hstats.records.base import Chart, Record
+from lightning_hstats.records.decoding import Decoding
+from lightning_hstats.records.jsd import JSDSnapshot
+from lightning_hstats.records.jumps import Jumps
+from lightning_hstats.records.loss import LossCurve
+from lightning_hstats.records.trajectories import Paths
+from lightning_hstats.records.views import charts, decoding, incident, jsd, jumps, loss, signals, trajectories
+from lightning_hstats.records.views.cards import Card, Controls, RunRecords, View
+
+VIEWS: dict[type[Record], View] = {
+    Signals: signals.VIEW,
+    Jumps: jumps.VIEW,
+    LossCurve: loss.VIEW,
+    JSDSnapshot: jsd.VIEW,
+    Paths: trajectories.VIEW,
+    Decoding: decoding.VIEW,
+    Chart: charts.VIEW,
+}
+
+
+def cards_of(kind: type[Record], runs: Sequence[RunRecords], choices: Controls) -> Iterable[Card]:
+    """Describe a kind's figures for the runs that have such records, and note those that have none."""
+    if not any(run.items for run in runs) or (kind not in VIEWS and kind is not Incident):
+        return ()
+    choices.notices += [run.says("not drawn, since it has logged none.") for run in runs if not run.items]
+    make = incident.cards if kind is Incident else VIEWS[kind].cards
+    return make([run for run in runs if run.items], choices)
+
+
+def plotly_figures(kind: type[Record], runs: list[RunRecords], asked: dict[str, Any], *, one_record: bool) -> list[Any]:
+    """Draw a kind's cards for a notebook. One record has no figures over training."""
+    choices, names = Controls({name: str(value) for name, value in asked.items()}), {run.key: run for run in runs}
+    cards = list(cards_of(kind, runs, choices))
+    cards = [card for card in cards if card.moves and one_record] or cards
+    if cards:
+        choices.refuse_unknown()
+    drawn = []
+    for card in cards:
+        if (figure := card.figure()).panels:
+            title = names[card.run].says(card.title) if card.run else card.title
+            subtitle = " ".join([figure.subtitle, *choices.notices])
+            drawn.append(plotly_figure(replace(figure, title=title, subtitle=subtitle)))
+    return drawn
+
+
+def record_figures(record: Record, asked: dict[str, Any]) -> list[Any]:
+    """Draw one record for a notebook."""
+    return plotly_figures(type(record), [RunRecords([record])], asked, one_record=True)
