@@ -1,6 +1,6 @@
 """Per-step signals, and the alerts raised on them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,7 +26,8 @@ class Evidence:
     def __str__(self) -> str:
         where = "" if self.layer is None else f" of block {self.layer}"
         before = "" if self.before is None else f"{self.before:.4g} → "
-        return f"{self.signal}{where} {before}{'not finite' if self.after is None else f'{self.after:.4g}'}"
+        after = "not finite" if self.after is None else f"{self.after:.4g}"
+        return f"{self.signal}{where} {before}{after}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +53,15 @@ class Alert:
     checkpoint: str | None = None  # the last one from before the onset that still exists
     batch_file: str | None = None
     summary: str = ""  # one plain sentence, without training text
-    # The likely cause: "data", "rank", "attention", "learning_rate", "optimizer", "weights", "router" or "resume".
+    # The likely cause: "data", "rank", "attention", "learning_rate", "optimizer", "weights", "block", "router" or
+    # "resume".
     cause: str | None = None  # None where the evidence singles out none
     evidence: tuple[Evidence, ...] = ()
     advice: str = ""  # one or two sentences
     call: int | None = None  # which call of that block within a pass, from 0, in a model that loops
+    # How it ended: it "passed" by itself, it "lasted", it was a change of "data", or a rewind has "undone" it.
+    ended: str | None = None  # None while that is not known, as when the alert is first told
+    ended_after: int | None = None  # steps from the onset; for one that lasted, as far as it was followed
 
     def __str__(self) -> str:
         return describe(self)
@@ -93,11 +98,69 @@ class Signals(Record):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Incident(Record):
-    """An alert with the signals around its onset. ``step`` is when it was raised."""
+    """An alert with the signals around its onset. ``step`` is the last step that the alert takes into account."""
 
     KIND = "incident"
     alert: Alert
     signals: Signals
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Ending(Record):
+    """How an alert ended, as known at ``step``. A later one for the same alert replaces it."""
+
+    KIND = "ending"
+    raised_at: int  # with `kind`, it tells which alert is meant
+    kind: str
+    ended: str
+    ended_after: int
+
+
+def with_ending(alert: Alert, ended: str, ended_after: int) -> Alert:
+    """Return an alert with how it ended, and with the advice that follows from that.
+
+    >>> with_ending(Alert(step=9, kind="spike", signal="loss"), "passed", 1).advice
+    'It passed by itself, so the run can go on.'
+    """
+    alert = replace(alert, ended=ended, ended_after=ended_after)
+    if ended == "passed":
+        advice = "It passed by itself, so the run can go on."
+        if alert.cause is not None:
+            advice += f" If it recurs: {_first_sentence(alert.advice)}"
+        return replace(alert, advice=advice)
+    if ended == "undone":
+        advice = "A rewind has undone it."
+        if alert.cause is not None:
+            advice += f" To keep it from recurring: {_first_sentence(alert.advice)}"
+        return replace(alert, advice=advice)
+    if ended == "data":
+        advice = "The data changed here. If that is meant, train on; otherwise check the loader and the mix of sources."
+        return replace(alert, cause="data", advice=advice)
+    if alert.cause is None and alert.kind != "non_finite":
+        return replace(alert, advice="It did not pass. Resume from before the onset, and skip these batches.")
+    return alert
+
+
+def _first_sentence(advice: str) -> str:
+    """Advice first says what to look into, and then where to resume."""
+    first = advice.partition(". ")[0].rstrip(".")
+    return f"{first[:1].lower()}{first[1:]}."
+
+
+def outcome_of(alert: Alert) -> str:
+    """Say in a few words how an alert ended; nothing while that is not known.
+
+    >>> outcome_of(Alert(step=9, kind="spike", signal="loss", ended="passed", ended_after=1))
+    'passed after 1 step'
+    """
+    steps = "1 step" if alert.ended_after == 1 else f"{alert.ended_after or 0:,} steps"
+    words = {
+        "passed": f"passed after {steps}",
+        "lasted": f"lasted for at least {steps}",
+        "data": "was a change of data",
+        "undone": f"was undone by a rewind after {steps}",
+    }
+    return words.get(alert.ended or "", "")
 
 
 def plain(text: str) -> str:
@@ -139,22 +202,30 @@ def describe(alert: Alert, *, text: bool = True) -> str:
     """
     first = headline(alert)
     if alert.value is not None and alert.kind not in ("non_finite", "resume"):
-        first += f" is {alert.value:.4g}" + ("" if alert.baseline is None else f", against {alert.baseline:.4g} before")
-    places = place(alert) | {
-        "token id": alert.token_id if text else None,
-        "learning rate": None if alert.learning_rate is None else f"{alert.learning_rate:.3g}",
-    }
-    lines = [
-        first,
-        alert.summary,
-        f"likely cause: {alert.cause}"
-        if alert.cause
-        else "likely cause: the evidence singles out none" * bool(alert.advice),
-        f"evidence: {'; '.join(map(str, alert.evidence))}" if alert.evidence else "",
-        f"advice: {alert.advice}" if alert.advice else "",
-        ", ".join(f"{name} {value}" for name, value in places.items() if value is not None),
-        "text: {}⟦{}⟧{}".format(*alert.text) if text and alert.text else "",
-        f"batch saved in {alert.batch_file}" if alert.batch_file else "",
-        f"last checkpoint before it: {alert.checkpoint}" if alert.checkpoint else "no checkpoint from before it exists",
-    ]
+        first += f" is {alert.value:.4g}"
+        if alert.baseline is not None:
+            first += f", against {alert.baseline:.4g} before"
+    lines = [first, alert.summary]
+    if alert.ended:
+        lines.append(f"It {outcome_of(alert)}.")
+    if alert.cause:
+        lines.append(f"likely cause: {alert.cause}")
+    elif alert.advice:  # alerts of 0.1.0 have no advice, and their cause was not looked for
+        lines.append("likely cause: the evidence singles out none")
+    if alert.evidence:
+        lines.append(f"evidence: {'; '.join(map(str, alert.evidence))}")
+    if alert.advice:
+        lines.append(f"advice: {alert.advice}")
+    places = place(alert)
+    if not text:
+        del places["token id"]
+    if alert.learning_rate is not None:
+        places["learning rate"] = f"{alert.learning_rate:.3g}"
+    lines.append(", ".join(f"{name} {value}" for name, value in places.items() if value is not None))
+    if text and alert.text:
+        lines.append("text: {}⟦{}⟧{}".format(*alert.text))
+    if alert.batch_file:
+        lines.append(f"batch saved in {alert.batch_file}")
+    if alert.checkpoint:
+        lines.append(f"last checkpoint before it: {alert.checkpoint}")
     return "\n".join(plain(line) for line in lines if line)

@@ -1,10 +1,12 @@
 """Rewinds: a run's weights went back to a snapshot, while its steps went on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from lightning_hstats.records.alerts import Alert, headline, plain
+from lightning_hstats.records.alerts import Alert, Ending, headline, plain, with_ending
 from lightning_hstats.records.base import Record
+
+_MOST_PATHS = 8  # in a message
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,7 @@ class RewindEvent:
         spoiled_checkpoints: The paths of the checkpoints that were saved between the onset and the rewind.
         stop_reason: Why training stopped here instead of going on; None for an ordinary rewind.
         restored: False if restoring failed. Training then stops, and its weights must not be saved.
+        max_lr: The rate that updates are held to from now on, where too high a rate was the cause.
 
     >>> alert = Alert(step=200, kind="non_finite", signal="loss")
     >>> print(RewindEvent(step=225, to_step=150, alert=alert, lr_factor=1.0, onset=200))
@@ -34,21 +37,32 @@ class RewindEvent:
     spoiled_checkpoints: tuple[str, ...] = ()
     stop_reason: str | None = None
     restored: bool = True
+    max_lr: float | None = None
 
     @property
     def title(self) -> str:
         """What happened and when, in a few words."""
-        return f"at step {self.step}, back to step {self.to_step}{', and stopped' * bool(self.stop_reason)}"
+        title = f"at step {self.step}, back to step {self.to_step}"
+        return f"{title}, and stopped" if self.stop_reason else title
+
+    def undoes(self, alert: Alert) -> bool:
+        """Whether the weights went back to before an alert."""
+        went_back = self.stop_reason is None or (self.restored and self.to_step < self.onset)
+        raised_at = alert.step if alert.raised_at is None else alert.raised_at
+        return went_back and self.onset <= raised_at < self.step
 
     def __str__(self) -> str:
         """A few lines of plain text, without any training text."""
-        lines = [
-            f"{self.title}, after {headline(self.alert)}",
-            f"training stops, since {self.stop_reason}" if self.stop_reason else "",
-            f"the learning rate is {self.lr_factor:.3g} times the schedule's" if self.lr_factor != 1 else "",
-            *(f"saved since the onset, so do not resume from it: {path}" for path in self.spoiled_checkpoints[:8]),
-        ]
-        return "\n".join(plain(line) for line in lines if line)
+        lines = [f"{self.title}, after {headline(self.alert)}"]
+        if self.stop_reason:
+            lines.append(f"training stops, since {self.stop_reason}")
+        if self.lr_factor != 1:
+            lines.append(f"the learning rate is {self.lr_factor:.3g} times the schedule's")
+        if self.max_lr is not None:
+            lines.append(f"the learning rate stays at or below {self.max_lr:.3g}, the last that was healthy")
+        for path in self.spoiled_checkpoints[:_MOST_PATHS]:
+            lines.append(f"saved since the onset, so do not resume from it: {path}")
+        return "\n".join(plain(line) for line in lines)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -70,12 +84,23 @@ def outcome(events: Sequence[RewindEvent]) -> str:
     ...                      onset=200)])
     'rewound at step 225 to step 150'
     """
-    done, said = [event for event in events if event.stop_reason is None], []
+    done = [event for event in events if event.stop_reason is None]
+    said = []
     if done:
-        times = f"{len(done):,} times, last " * (len(done) > 1)
-        rate = f", with the rate × {done[-1].lr_factor:.3g}" * (done[-1].lr_factor != 1)
+        times = f"{len(done):,} times, last " if len(done) > 1 else ""
+        rate = f", with the rate × {done[-1].lr_factor:.3g}" if done[-1].lr_factor != 1 else ""
         said.append(f"rewound {times}at step {done[-1].step:,} to step {done[-1].to_step:,}{rate}")
-    if events and (last := events[-1]).stop_reason:
-        restored = f"restored step {last.to_step:,} and " * last.restored
+    if events and events[-1].stop_reason:
+        last = events[-1]
+        restored = f"restored step {last.to_step:,} and " if last.restored else ""
         said.append(f"recovery {restored}stopped the run, since {last.stop_reason}")
     return plain("; ".join(said))
+
+
+def as_ended(alert: Alert, endings: Iterable[Ending], events: Iterable[RewindEvent]) -> Alert:
+    """Return an alert with how it ended, from a run's endings and what recovery did, both in step order."""
+    for event in events:
+        if event.undoes(alert):
+            return with_ending(alert, "undone", event.step - alert.step)
+    own = [each for each in endings if (each.raised_at, each.kind) == (alert.raised_at, alert.kind)]
+    return with_ending(alert, own[-1].ended, own[-1].ended_after) if own else alert

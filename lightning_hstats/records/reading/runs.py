@@ -4,6 +4,7 @@ import os
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from math import inf
 from typing import Any, TypeVar, overload
@@ -12,7 +13,7 @@ import numpy as np
 
 from lightning_hstats.errors import SetupError
 from lightning_hstats.figures.style import distinct_colour
-from lightning_hstats.records.alerts import Alert, Incident, Signals
+from lightning_hstats.records.alerts import Alert, Ending, Incident, Signals
 from lightning_hstats.records.base import Array, Chart, Record, Start
 from lightning_hstats.records.decoding import Decoding
 from lightning_hstats.records.jsd import JSDSnapshot
@@ -20,7 +21,7 @@ from lightning_hstats.records.jumps import Jumps
 from lightning_hstats.records.loss import LossCurve
 from lightning_hstats.records.reading import restarts, tables
 from lightning_hstats.records.reading.names import numbered, short_names
-from lightning_hstats.records.rewinds import RewindEvent, Rewound
+from lightning_hstats.records.rewinds import RewindEvent, Rewound, as_ended
 from lightning_hstats.records.storage.events import Entry, LogDirectory, ScannedFile
 from lightning_hstats.records.storage.fields import fields
 from lightning_hstats.records.trajectories import Paths
@@ -87,7 +88,15 @@ class History:
 
     @cached_property
     def incidents(self) -> list[Incident]:
-        return [record for _, record in fields(self.of(Incident), "")]
+        return [replace(each, alert=self.as_ended(each.alert)) for _, each in fields(self.of(Incident), "")]
+
+    @cached_property
+    def endings(self) -> list[Ending]:
+        return [record for _, record in fields(self.of(Ending), "")]
+
+    def as_ended(self, alert: Alert) -> Alert:
+        """Return a stored alert with how it ended, and the advice that follows from that."""
+        return as_ended(alert, self.endings, self.recovery_events)
 
     @property
     def alerts(self) -> list[Alert]:
