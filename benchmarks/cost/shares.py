@@ -35,7 +35,7 @@ def of_stability(scale):
         callback = HStats(monitors)
 
         def seconds():
-            return callback._run.engine._meter.spent + callback._run.engine._capture.seconds
+            return callback._run.engine._meter.spent + callback._run.engine._run.capture.seconds
 
         return share(SMALL, steps_for(8, scale), callback, seconds)
 

@@ -80,7 +80,7 @@ class CheckpointGuard:
 
     def _validate(self, run: Callable[[], Any]) -> Any:
         """Rewind first, so that checkpoints and early stopping go by the weights that training goes on with."""
-        self._engine.settle()
+        self._engine.judge_pending_steps()
         self.follow_rewinds()
         self._stale_step = None
         if self._engine.should_stop:

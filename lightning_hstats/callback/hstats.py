@@ -14,17 +14,17 @@ from torch.optim import Optimizer
 from lightning_hstats.callback import older_name
 from lightning_hstats.callback import trainer_facts as facts
 from lightning_hstats.callback.checkpoints import CheckpointGuard
-from lightning_hstats.callback.destination import log_directory
 from lightning_hstats.callback.trainer_run import TrainerRun
 from lightning_hstats.errors import SetupError
-from lightning_hstats.health.recovery.settings import Rewind, checked_recovery
+from lightning_hstats.health.recovery.settings import Rewind
 from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.model.discovery.tokens import Tokens
 from lightning_hstats.model.discovery.vocabulary import tokenizer_of
 from lightning_hstats.monitors.base import Monitor
 from lightning_hstats.recorder.engine import Engine
-from lightning_hstats.recorder.monitor_list import checked_monitors, checked_name
-from lightning_hstats.recorder.setup import Host
+from lightning_hstats.recorder.inspector import Inspector
+from lightning_hstats.recorder.run_info import RunInfo
+from lightning_hstats.recorder.settings import Settings
 from lightning_hstats.recorder.state import readable
 
 
@@ -32,7 +32,10 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
     """Shows a language model's hidden states in TensorBoard while it trains, and alerts on spikes.
 
     Args:
-        monitors: by default `JumpNorms`, `PositionLoss`, `LayerJSD`, `SpikeAlerts` and `Stability`.
+        monitors: by default `JumpNorms`, `PositionLoss`, `LayerJSD`, `SpikeAlerts` and `Stability`. A list takes the
+            place of all of these.
+        extra: monitors on top of the list or the defaults. One of a class that is already there takes its place.
+        every_n_steps: the period of the default monitors, but for `SpikeAlerts`. Those that you pass keep their own.
         recovery: a `Rewind`, to go back past a NaN or a lasting instability. Without it, nothing is copied.
         probe: what the extra passes run on, for step jumps, JSD and attention logits: one batch that is shaped like a
             training batch, or a text or a list of texts, which need a tokenizer. By default about 256 tokens of the
@@ -51,8 +54,9 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         document_end_id: a new document starts after it.
 
     Example:
-        >>> from lightning_hstats import SpikeAlerts, Stability
+        >>> from lightning_hstats import LayerJSD, SpikeAlerts, Stability
         >>> callbacks = [HStats()]  # for `Trainer(callbacks=callbacks)`
+        >>> callbacks = [HStats(extra=[LayerJSD(every_n_steps=20)])]  # the defaults, with one of them changed
         >>> callbacks = [HStats([Stability(), SpikeAlerts()], recovery=Rewind(every_n_steps=50))]
     """
 
@@ -60,6 +64,8 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         self,
         monitors: Sequence[Monitor] | None = None,
         *,
+        extra: Sequence[Monitor] = (),
+        every_n_steps: int | None = None,
         recovery: Rewind | None = None,
         probe: Any = None,
         tokenizer: Any = None,
@@ -74,10 +80,8 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         pad_id: int | None = None,
         document_end_id: int | None = None,
     ) -> None:
-        self._monitors, self._name = checked_monitors(monitors), checked_name(name)
-        self._recovery = checked_recovery(recovery, self._monitors)
         self._log_dir = None if log_dir is None else os.fspath(log_dir)
-        self._options = Options(
+        options = Options(
             probe=probe,
             tokenizer=tokenizer,
             model=model,
@@ -89,22 +93,26 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
             pad_id=pad_id,
             document_end_id=document_end_id,
         )
+        self._settings = Settings(
+            monitors=monitors, extra=extra, every_n_steps=every_n_steps, name=name, recovery=recovery, options=options
+        )
         self._state: dict[str, Any] = {}
         self._before_load: dict[str, Any] | None = None  # the state that a checkpoint's has just replaced
         self._run: TrainerRun | None = None
+        self._inspector: Inspector | None = None  # in place of `_run`, outside a fit
         self._guard: CheckpointGuard | None = None
         self._cleanup = ExitStack()  # what outlives the engine: checkpoints are still saved after training ends
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy made during a run, as with a model that is saved whole, takes no part in that run."""
-        return vars(self) | {"_run": None, "_guard": None, "_cleanup": ExitStack()}
+        return vars(self) | {"_run": None, "_inspector": None, "_guard": None, "_cleanup": ExitStack()}
 
     @property
     def state_key(self) -> str:
-        return f"HStats[{self._name}]" if self._name else "HStats"
+        return f"HStats[{self._settings.name}]" if self._settings.name else "HStats"
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state if self._run is None else self._run.saved()
+        return self._state if self._run is None else self._run.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._before_load, self._state = self._state, readable(state_dict)
@@ -140,23 +148,24 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         self._close(trainer)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._open(trainer).engine.start_evaluation("test" if trainer.testing else "val", facts.loader_count(trainer))
+        self._evaluator(trainer).start_evaluation("test" if trainer.testing else "val", facts.loader_count(trainer))
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._open(trainer).engine.start_batch(batch, trainer.current_epoch, batch_idx, dataloader_idx)
+        self._evaluator(trainer).start_evaluation_batch(batch, trainer.current_epoch, batch_idx, dataloader_idx)
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._open(trainer).engine.end_batch()
+        self._evaluator(trainer).end_evaluation_batch()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        engine, fitting = self._open(trainer).engine, trainer.state.fn == "fit"
-        engine.end_evaluation(None if trainer.sanity_checking else max(0, engine.step - fitting))
-        if not fitting:
+        if self._inspector is not None:
+            self._inspector.end_evaluation()
             self._close(trainer)
+        else:
+            self._open(trainer).engine.end_evaluation(logged=not trainer.sanity_checking)
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
@@ -175,50 +184,61 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         """Not before the first use: only then is the model built and wrapped, and the Tuner done."""
         if self._run is not None:
             return self._run
-        stage, before, self._before_load = getattr(trainer.state.fn, "value", "fit"), self._before_load, None
-        if stage != "fit" and before and before.get("run_id") == self._state.get("run_id"):
-            self._state = before  # an older checkpoint is only evaluated, and training may go on
-        elif stage == "fit" and before is None and self._state.get("step", 0) != facts.updates_done(trainer, {}):
+        was_loaded, self._before_load = self._before_load is not None, None
+        if not was_loaded and self._state.get("step", 0) != facts.updates_done(trainer, {}):
             self._state = {}  # left by another run
-        step = facts.updates_done(trainer, self._state)
-        callbacks = [each for each in trainer.callbacks if each is not self]  # type: ignore[attr-defined]
-        if self._recovery and any(isinstance(each, HStats) and each._recovery for each in callbacks):
+        info = self._run_info(trainer, facts.updates_done(trainer, self._state))
+        if self._settings.recovery and any(isinstance(c, HStats) and c._settings.recovery for c in info.callbacks):
             raise SetupError("Two HStats callbacks have `recovery`, and would undo each other. Give it to one.")
-        log_dir, rehearsal = self._log_dir, bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
-        if rehearsal and log_dir is None:
-            log_dir = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hstats-rehearsal-"))
-        host = Host(
-            log_dir=log_directory(trainer, log_dir),
-            is_kept=log_dir == self._log_dir,
-            name=self._name,
-            loggers=trainer.loggers,
-            saved=self._state,
-            stage=stage,
-            inspects=stage != "fit" and not facts.has_trained(trainer),
-            strict=stage == "fit",
-            # A Trainer that has not trained is at step 0, whichever checkpoint it evaluates.
-            step=step if stage == "fit" else step or self._state.get("step", 0),
-            device=trainer.strategy.root_device,
-            optimizers=trainer.optimizers,
-            rehearsal=rehearsal,
-            recovery=self._recovery,
-            callbacks=callbacks,
-        )
-        owners = trainer.lightning_module, getattr(trainer, "datamodule", None)
-        options = replace(self._options, tokenizer=tokenizer_of(self._options.tokenizer, *owners))
-        self._run = TrainerRun(trainer, Engine(facts.watched_module(trainer), self._monitors, options, host))
-        if stage == "fit":
-            self._guard = CheckpointGuard(trainer, self._run.engine, self._run.catch_up)
-            self._cleanup.callback(self._guard.remove)
+        self._run = TrainerRun(trainer, Engine(facts.watched_module(trainer), self._settings_for(trainer), info))
+        self._guard = CheckpointGuard(trainer, self._run.engine, self._run.catch_up)
+        self._cleanup.callback(self._guard.remove)
         return self._run
 
+    def _evaluator(self, trainer: pl.Trainer) -> Engine | Inspector:
+        if trainer.state.fn == "fit":
+            return self._open(trainer).engine
+        if self._inspector is None:
+            before, self._before_load = self._before_load, None
+            if before and before.get("run_id") == self._state.get("run_id"):
+                self._state = before  # an older checkpoint is only evaluated, and training may go on
+            # A Trainer that has not trained is at step 0, whichever checkpoint it evaluates.
+            info = self._run_info(trainer, facts.updates_done(trainer, self._state) or self._state.get("step", 0))
+            info = replace(info, inspects=not facts.has_trained(trainer))
+            self._inspector = Inspector(facts.watched_module(trainer), self._settings_for(trainer), info, strict=False)
+        return self._inspector
+
+    def _settings_for(self, trainer: pl.Trainer) -> Settings:
+        options = self._settings.options
+        tokenizer = tokenizer_of(options.tokenizer, trainer.lightning_module, getattr(trainer, "datamodule", None))
+        return replace(self._settings, options=replace(options, tokenizer=tokenizer))
+
+    def _run_info(self, trainer: Any, step: int) -> RunInfo:
+        log_dir = self._log_dir
+        if trainer.fast_dev_run and log_dir is None:
+            log_dir = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hstats-dry-run-"))
+        return RunInfo(
+            log_dir=log_dir or facts.log_directory(trainer),
+            is_kept=log_dir == self._log_dir,
+            loggers=trainer.loggers,
+            saved=self._state,
+            stage=trainer.state.fn.value,
+            step=step,
+            device=trainer.strategy.root_device,
+            optimizers=trainer.optimizers,
+            dry_run=bool(trainer.fast_dev_run),
+            callbacks=[callback for callback in trainer.callbacks if callback is not self],
+        )
+
     def _close(self, trainer: pl.Trainer, error: BaseException | None = None) -> None:
-        run, guard, self._run, self._guard = self._run, self._guard, None, None
+        run, inspector, guard = self._run, self._inspector, self._guard
+        self._run = self._inspector = self._guard = None
+        if inspector is not None:
+            inspector.close(error)
+            left = inspector.state_dict()  # an evaluation leaves the state of training as it was
+            self._state = left | self._state | {"probe": left["probe"]}
         if run is not None:
-            run.engine.close(error, stopped=trainer.should_stop and trainer.state.fn == "fit")
-            state = run.saved()
-            if trainer.state.fn != "fit":  # an evaluation leaves the state of training as it was
-                state = {key: state[key] for key in ("version", "run_id")} | self._state | {"probe": state["probe"]}
-            self._state = state
+            run.engine.close(error, stopped=trainer.should_stop)
+            self._state = run.state_dict()
         if guard is not None and error is None:
             guard.follow_rewinds()

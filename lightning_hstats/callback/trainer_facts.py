@@ -1,9 +1,24 @@
 """What is needed of a Trainer beyond its hooks. Its private attributes are read here and nowhere else."""
 
+import os
+import time
 from typing import Any
 
 import lightning.pytorch as pl
 from torch import nn
+
+from lightning_hstats.outputs.loggers import is_a
+
+
+def log_directory(trainer: pl.Trainer) -> str:
+    """Choose where rank 0 writes: the TensorBoard logger's folder, else another logger's, else a new one."""
+    if not trainer.is_global_zero:
+        return ""
+    for logger in sorted(trainer.loggers, key=lambda logger: not is_a(logger, "TensorBoardLogger")):
+        folder = getattr(logger, "log_dir", None)
+        if folder and isinstance(folder, str):
+            return folder
+    return os.path.join(trainer.default_root_dir, "hstats_logs", time.strftime("%Y%m%d-%H%M%S"))
 
 
 def updates_done(trainer: pl.Trainer, saved: dict[str, Any]) -> int:
@@ -92,6 +107,6 @@ def watched_module(trainer: pl.Trainer) -> nn.Module:
 
 
 def loader_count(trainer: pl.Trainer) -> int:
-    sanity = trainer.sanity_checking
-    batches = trainer.num_sanity_val_batches if sanity else trainer.num_test_batches if trainer.testing else None
-    return len(trainer.num_val_batches if batches is None else batches)
+    if trainer.sanity_checking:
+        return len(trainer.num_sanity_val_batches)
+    return len(trainer.num_test_batches if trainer.testing else trainer.num_val_batches)

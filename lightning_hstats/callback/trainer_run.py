@@ -12,7 +12,7 @@ from lightning_hstats.torch_private import loss_scale
 
 
 class TrainerRun:
-    """One call of `fit`, `validate` or `test`."""
+    """One call of `fit`."""
 
     def __init__(self, trainer: pl.Trainer, engine: Engine) -> None:
         self.engine, self._trainer = engine, trainer
@@ -49,14 +49,16 @@ class TrainerRun:
 
     def catch_up(self) -> None:
         """End a batch whose update is done: a hook that runs before ours is saving a checkpoint."""
-        if self._update_is_unheard:
+        if self._has_unreported_batch:
             self.end_batch(None)
 
-    def saved(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """Return the state. After an exception it may count an update of which the engine has not heard."""
-        state = self.engine.saved()
-        return state | {"step": state["step"] + (self._update_is_unheard and not facts.is_accumulating(self._trainer))}
+        state = self.engine.state_dict()
+        if self._has_unreported_batch and not facts.is_accumulating(self._trainer):
+            state["step"] += 1
+        return state
 
     @property
-    def _update_is_unheard(self) -> bool:
+    def _has_unreported_batch(self) -> bool:
         return self._in_batch and facts.is_batch_done(self._trainer)

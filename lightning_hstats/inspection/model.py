@@ -21,13 +21,9 @@ from lightning_hstats.model.discovery.vocabulary import Vocabulary, tokenizer_of
 from lightning_hstats.model.probe.given import check_ids
 from lightning_hstats.model.probe.isolation import isolated
 from lightning_hstats.monitors.base import Monitor
-from lightning_hstats.monitors.jump_norms import JumpNorms
-from lightning_hstats.monitors.layer_jsd import LayerJSD
-from lightning_hstats.monitors.position_loss import PositionLoss
-from lightning_hstats.monitors.trajectories import Trajectories
-from lightning_hstats.recorder.engine import Engine
-from lightning_hstats.recorder.monitor_list import checked_monitors
-from lightning_hstats.recorder.setup import Host
+from lightning_hstats.recorder.inspector import Inspector
+from lightning_hstats.recorder.run_info import RunInfo
+from lightning_hstats.recorder.settings import Settings, inspection_defaults, options_from
 from lightning_hstats.records.reading import Run, read_run
 
 
@@ -37,6 +33,8 @@ def inspect_model(
     *,
     tokenizer: Any = None,
     monitors: Sequence[Monitor] | None = None,
+    extra: Sequence[Monitor] = (),
+    every_n_steps: int | None = None,
     log_dir: str | os.PathLike[str] | None = None,
     length: int | None = None,
     **options: Any,
@@ -49,6 +47,8 @@ def inspect_model(
             tensor of ids; or one such tensor or dict.
         tokenizer: Anything with ``encode(text)`` and ``decode(ids)``. Texts need it.
         monitors: By default `JumpNorms`, `PositionLoss`, `LayerJSD` and `Trajectories`.
+        extra: Monitors on top of those. One of a class that is already there takes its place.
+        every_n_steps: As for `HStats`. It changes nothing here, since each monitor reports once.
         log_dir: Where to keep the run for TensorBoard. By default it is not kept.
         length: Texts are cut into rows of at most so many tokens. By default 1,024, or the model's limit if lower.
         options: `probe` and the overrides, as for `HStats`.
@@ -64,58 +64,67 @@ def inspect_model(
         >>> run.jumps[0].distance["token"].count.tolist()
         [18, 18, 18]
     """
-    root, listed = past_data_parallel(model), checked_monitors(monitors)
-    settings = Options(tokenizer=tokenizer_of(tokenizer, unwrapped(root)), **options)
-    parts = find_parts(root, settings)
+    if not isinstance(model, nn.Module):
+        raise SetupError(
+            f"`model` must be a loaded model, but is {model!r:.60}. Load it with `from_pretrained` first, or pass a "
+            "name or a folder to the command `lightning-hstats inspect`."
+        )
+    root = past_data_parallel(model)
+    chosen = options_from({"tokenizer": tokenizer_of(tokenizer, unwrapped(root)), **options})
+    settings = Settings(
+        monitors=monitors, extra=extra, every_n_steps=every_n_steps, options=chosen, defaults=inspection_defaults
+    )
+    parts = find_parts(root, chosen)
     batches = [data] if isinstance(data, Tensor | Mapping | str) else data
     if not isinstance(batches, Iterable):
         raise SetupError(f"`data` must be texts or batches, but is {data!r:.60}.")
     first, batches = texts.peek(batches)
     if isinstance(first, str):
-        rows = texts.rows_of(batches, Vocabulary(settings.tokenizer, None), texts.row_length(parts, length))
+        rows = texts.rows_of(batches, Vocabulary(chosen.tokenizer, None), texts.row_length(parts, length))
         batches = [texts.batch_of(row, parts) for row in rows]
-        settings = replace(settings, probe=texts.probe_of(rows, parts) if settings.probe is None else settings.probe)
+        if chosen.probe is None:
+            settings = replace(settings, options=replace(chosen, probe=texts.probe_of(rows, parts)))
     with ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory()) if log_dir is None else log_dir
-        host = Host(log_dir=directory, stage="validate", inspects=True, strict=listed is not None, alone=True)
-        host = replace(host, is_kept=log_dir is not None)
-        engine = Engine(root, listed or [JumpNorms(), PositionLoss(), LayerJSD(), Trajectories()], settings, host)
+        info = RunInfo(log_dir=directory, is_kept=log_dir is not None, stage="validate", inspects=True, alone=True)
+        inspector = Inspector(root, settings, info, strict=True)
         try:
-            _evaluate(engine, batches, settings)
+            _evaluate(inspector, batches, settings.options)
         except BaseException as error:
-            engine.close(error)
+            inspector.close(error)
             raise
-        engine.close()
-        return read_run(directory, run_id=engine.context.origin.run_id)
+        inspector.close()
+        return read_run(directory, run_id=inspector.context.origin.run_id)
 
 
-def _evaluate(engine: Engine, batches: Iterable[Any], settings: Options) -> None:
-    parts, index = engine.context.model, -1
+def _evaluate(inspector: Inspector, batches: Iterable[Any], options: Options) -> None:
+    parts, index = inspector.context.model, -1
     device = parts.compute_device()
-    engine.start_evaluation("val", 1)
+    inspector.start_evaluation("val", 1)
     for index, given in enumerate(batches):
         is_one_row = isinstance(given, Tensor) and given.ndim == 1
         batch = with_tensors(given[None] if is_one_row else given, lambda _, tensor: tensor.to(device))
-        tokens = settings.batch_fn(batch) if settings.batch_fn else None
-        if tokens is None:
-            if (name := find_ids(tensors := tensors_in(batch))) is None:
-                raise SetupError(
-                    f"`data` must hold integer ids shaped [batch, time], but a batch is {describe(batch)}."
-                )
-            tokens = Tokens(
-                tensors[name], next((t for n, t in tensors.items() if last_name(n) == "attention_mask"), None)
-            )
+        tokens = options.batch_fn(batch) if options.batch_fn else _tokens_in(batch)
         check_ids("`data`", tokens.ids, parts, accepted_length=texts.SHORTEST_POSITION_TABLE)
-        engine.start_batch(batch, None, index)
+        inspector.start_evaluation_batch(batch, None, index)
         with isolated([parts.root], parts.sharding, device):
-            if settings.forward_fn is not None:
-                settings.forward_fn(unwrapped(parts.root), tokens)
+            if options.forward_fn is not None:
+                options.forward_fn(unwrapped(parts.root), tokens)
             else:
                 _call(parts, batch, tokens.ids)
-        engine.end_batch()
+        inspector.end_evaluation_batch()
     if index < 0:
         raise SetupError("`data` is empty: it holds no text and no batch.")
-    engine.end_evaluation(0)
+    inspector.end_evaluation()
+
+
+def _tokens_in(batch: Any) -> Tokens:
+    tensors = tensors_in(batch)
+    ids_name = find_ids(tensors)
+    if ids_name is None:
+        raise SetupError(f"`data` must hold integer ids shaped [batch, time], but a batch is {describe(batch)}.")
+    mask = next((tensor for name, tensor in tensors.items() if last_name(name) == "attention_mask"), None)
+    return Tokens(tensors[ids_name], mask)
 
 
 def _call(parts: Parts, batch: Any, ids: Tensor) -> None:

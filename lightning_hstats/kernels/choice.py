@@ -66,7 +66,7 @@ class Kernels:
         return token_losses(logits, targets)
 
 
-class Meter:
+class PassMeter:
     """Measures the blocks of one pass, and its segments if there are ``boundaries``, by the run's path."""
 
     def __init__(self, kernels: Kernels, boundaries: Boundaries | None) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -10,26 +10,24 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from lightning_hstats.distributed import Ranks
-from lightning_hstats.errors import SetupError, whole_number
+from lightning_hstats.errors import SetupError, warn, whole_number
 from lightning_hstats.model.capture.passes import Pass, Step
 from lightning_hstats.model.discovery.description import Description
 from lightning_hstats.model.discovery.layers import Layers
 from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.model.discovery.vocabulary import Vocabulary
 from lightning_hstats.model.probe.probe import Probe
+from lightning_hstats.outputs.teller import Teller
 from lightning_hstats.records.base import Origin, Record
 from lightning_hstats.records.signals import Signal
 
 WANTS = ("gradients", "losses", "norms", "probe")
-
-
-class Elected(NamedTuple):
-    """The candidate with the highest score among those that the ranks gave in `Monitor.exchange`."""
-
-    payload: Any
-    rank: int
-    score: float
-    runner_up_score: float | None  # None if no other rank had a candidate
+_RETIRED = {  # methods of 0.2.0, with what serves in their place
+    "boundaries": "Add to `context.boundary_ids` in `start`.",
+    "exchange": "Merge values over ranks with `windows`.",
+    "report_alone": "Signals are stored after an exception too.",
+    "report_first": "Set `reports_first_step = True`.",
+}
 
 
 @dataclass(kw_only=True)
@@ -44,6 +42,7 @@ class Context:
     directory: str  # a path or an fsspec URL, the same on all ranks
     is_kept: bool  # False if the directory is temporary
     say: Callable[[str], None]  # prints a line from this rank, without breaking a progress bar
+    teller: Teller  # of alerts, rewinds and findings
     signals: tuple[Signal, ...]  # what the run's monitors declare
     inspecting: bool  # there is no training: `observe` is shown the evaluation passes, and `report` follows them
     resumed: bool  # from a checkpoint that held our state
@@ -52,7 +51,7 @@ class Context:
     probe: Probe
     optimizers: list[Optimizer] = field(default_factory=list)  # a Trainer's, or those seen in `before_update`
     checkpoints: list[tuple[int, str]] = field(default_factory=list)  # (last step in it, path), oldest first
-    elected: dict[Any, Elected] = field(default_factory=dict)  # during `report`: the results of its `exchange`
+    boundary_ids: list[int] = field(default_factory=list)  # add to it in `start`: `Pass.segments` lie between these
     may_stop: bool = False  # set it in `start`: a stop is then agreed at once, and replaced checkpoints stay longer
     stop: bool = False  # set it in `report`, on any rank, to end training
 
@@ -68,11 +67,11 @@ class Context:
 
 
 class Monitor:
-    """The base of all monitors. **Provisional**: it may change between minor versions.
+    """The base of all monitors. Define the methods that you need; they are listed in the order of a run.
 
     Every method runs on every rank, and rank 0's records are written. A method that raises after the start switches
-    its monitor off on all ranks, with one warning. Methods make no collective of their own, and only `report` and its
-    kin may wait for the device.
+    its monitor off on all ranks, with one warning. Methods make no collective of their own, and only `check`,
+    `before_step` and `report` may wait for the device. To see validation and test runs, add the methods of `Evaluates`.
 
     Args:
         every_n_steps: How often `report` is called.
@@ -93,6 +92,8 @@ class Monitor:
     signals: Sequence[Signal] = ()
     #: Report before each checkpoint too, instead of saving an unfinished window.
     reports_before_saving: ClassVar[bool] = False
+    #: Report after a new run's first step too. No window is merged or reset for that.
+    reports_first_step: ClassVar[bool] = False
     #: Take no part where a model is only inspected, as by `trainer.validate`.
     needs_training: ClassVar[bool] = False
     context: Context
@@ -106,41 +107,66 @@ class Monitor:
         return {name: value for name, value in vars(self).items() if name != "context"}
 
     def start(self, context: Context) -> None:
-        """Make fresh state for one fit, validation or test run. Raise `SetupError` if this cannot work."""
+        """Make fresh state for one fit, validation or test run. Raise `SetupError` if this cannot work.
+
+        Args:
+            context: The run: its ``blocks``, ``device``, ``vocabulary``, ``ranks`` and ``probe``.
+        """
         self.context = context
 
-    def boundaries(self) -> Sequence[int]:
-        """Return the token ids between which `Pass.segments` should be measured."""
-        return ()
-
     def check(self) -> None:
-        """Rehearse once, after the first batch, and raise `SetupError` if this cannot work."""
+        """Try the monitor's work once, after the first batch, and raise `SetupError` if it cannot be done."""
 
     def measure_block(self, states: Tensor) -> Mapping[str, Tensor]:
-        """Reduce one block's ``[batch, time, width]`` states, as they pass, to ``[batch, time]`` values by signal name.
+        """Reduce one block's states, as they pass, to ``[batch, time]`` values by signal name.
 
-        The states are at least float32, and must be neither changed nor kept. Padding is left out afterwards.
+        Args:
+            states: ``[batch, time, width]``, at least float32. Neither change nor keep them. Padding is left out later.
         """
         return {}
 
     def observe(self, seen: Pass) -> None:
-        """Take in a training pass. Of ranks that hold the same tokens, only one is shown them."""
+        """Take in a training pass. Of ranks that hold the same tokens, only one is shown them.
+
+        Args:
+            seen: Its ``tokens`` (``ids``, ``token_mask``, ``position`` and ``targets``, each ``[batch, time]``); with
+                "norms" in `wants`, ``norms`` and ``distances``, ``[layers, batch, time]``; with "losses", ``losses``
+                and ``log_z``, ``[batch, time]``.
+        """
 
     def before_step(self, step: int) -> None:
-        """Use the probe before the update of a step on which this monitor may report."""
+        """Use the probe on the weights before an update: a new run's first, and each on which this monitor reports.
+
+        Args:
+            step: The step in progress, from 0. Its `end_step` may use the probe too.
+        """
 
     def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
-        """See each optimizer just before it updates, with its gradients unclipped."""
+        """See each optimizer just before it updates, with its gradients unclipped.
+
+        Args:
+            optimizer: As the trainer holds it.
+            scaler: The `GradScaler`, or None.
+        """
 
     def measure_step(self, step: Step) -> Mapping[str, Tensor | float]:
         """Return values by signal name after each update: scalars, or ``[blocks]``. A signal may be left out.
 
         It may use the probe on step 0, and on the steps on which this monitor is due.
+
+        Args:
+            step: Its ``index``, this rank's ``loss`` and the ``learning_rate``; with "gradients" in `wants`,
+                ``grad_squares``: this rank's share of the squared gradient norm of each block, the embedding, the head
+                and the rest. Any but the index may be None.
         """
         return {}
 
     def end_step(self, step: Step) -> None:
-        """Take in a finished step."""
+        """Take in a finished step.
+
+        Args:
+            step: As for `measure_step`, with the values of all monitors in ``signals``.
+        """
 
     def flush(self) -> None:
         """Add to the windows what has been held back. It is called before they are merged or saved."""
@@ -149,31 +175,12 @@ class Monitor:
         """Return the metrics that are merged over ranks before `report`, reset after it, and saved in checkpoints."""
         return {}
 
-    def exchange(self) -> Mapping[Any, tuple[float, Any]]:
-        """Return this rank's ``{key: (score, payload)}`` after the merge. `Context.elected` then holds the winners."""
-        return {}
-
     def report(self, step: int) -> Iterable[Record]:
-        """Return the records of a step on which this monitor is due, or on which training ends between two such."""
-        return ()
+        """Return the records of a step on which this monitor is due, or on which training ends between two such.
 
-    def report_first(self, step: int) -> Iterable[Record]:
-        """Return the records of a new run's first step, unless it is due then anyway. No window is merged or reset."""
-        return ()
-
-    def report_alone(self, step: int) -> Iterable[Record]:
-        """After an exception, return what this rank's own windows say, with no probe pass."""
-        return ()
-
-    def evaluation_windows(self, splits: Sequence[str]) -> Sequence[Metric]:
-        """Make the metrics of one validation or test run. They are merged before `report_evaluation`."""
-        return ()
-
-    def observe_evaluation(self, seen: Pass) -> None:
-        """Take in a validation or test pass."""
-
-    def report_evaluation(self, step: int) -> Iterable[Record]:
-        """Return the records of a validation or test run."""
+        Args:
+            step: The step that has just ended, for the records.
+        """
         return ()
 
     def state_dict(self) -> dict[str, Any]:
@@ -187,6 +194,19 @@ class Monitor:
         """End threads and release memory. `state_dict` may still be called."""
 
 
+class Evaluates(Protocol):
+    """What a monitor adds, in whole or in part, to take part in validation and test runs."""
+
+    def evaluation_windows(self, splits: Sequence[str]) -> Sequence[Metric]:
+        """Make the metrics of one run over ``splits``, such as "val" and "val_1". They are merged over ranks."""
+
+    def observe_evaluation(self, seen: Pass) -> None:
+        """Take in one of its passes."""
+
+    def report_evaluation(self, step: int) -> Iterable[Record]:
+        """Return its records."""
+
+
 def name_of(monitor: Monitor) -> str:
     """Return the name under which a monitor's state is saved."""
     return type(monitor).__name__
@@ -194,13 +214,20 @@ def name_of(monitor: Monitor) -> str:
 
 def defines(monitor: Monitor, method: str) -> bool:
     """Whether a monitor has a method of its own under this name."""
-    return getattr(type(monitor), method) is not getattr(Monitor, method) or method in vars(monitor)
+    return getattr(type(monitor), method, None) is not getattr(Monitor, method, None) or method in vars(monitor)
+
+
+def warn_of_retired_methods(monitor: Monitor) -> None:
+    for method, instead in _RETIRED.items():
+        if hasattr(monitor, method):
+            warn(f"`{name_of(monitor)}.{method}` is no longer called. {instead}")
 
 
 def check_declarations(monitor: Monitor) -> None:
     """Raise `SetupError` if a monitor's `wants` or `signals` cannot be meant."""
     wants: Any = monitor.wants
-    if unknown := [wants] if isinstance(wants, str) else sorted(set(wants) - set(WANTS), key=str):
+    unknown = [wants] if isinstance(wants, str) else sorted(set(wants) - set(WANTS), key=str)
+    if unknown:
         raise SetupError(f"`{name_of(monitor)}.wants` must be a set of some of {WANTS}, but holds {unknown[0]!r}.")
     if not isinstance(monitor.signals, list | tuple) or not all(isinstance(each, Signal) for each in monitor.signals):
         raise SetupError(f"`{name_of(monitor)}.signals` must be a tuple of `Signal`, but is {monitor.signals!r:.80}.")

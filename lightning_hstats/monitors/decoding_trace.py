@@ -42,6 +42,7 @@ class DecodingTrace(Monitor):
     """
 
     wants = frozenset({"probe"})
+    reports_first_step = True
 
     def __init__(
         self,
@@ -162,9 +163,6 @@ class DecodingTrace(Monitor):
             committed_at=share_of_steps(settling.commit_step(committed, self._answers)),
         )
         return [record]
-
-    def report_first(self, step: int) -> Iterable[Decoding]:
-        return self.report(step)
 
     def _decode(self) -> tuple[Tensor, Tensor]:
         """Predictions and commits of all prompts, ``[prompts, steps, length]``, on the CPU."""

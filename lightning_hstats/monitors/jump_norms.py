@@ -13,12 +13,12 @@ from lightning_hstats.functional import jumps
 from lightning_hstats.metrics import LogHistogram
 from lightning_hstats.metrics.mergeable import Mergeable
 from lightning_hstats.model.capture.backlog import Backlog, joined
-from lightning_hstats.model.capture.passes import Pass
+from lightning_hstats.model.capture.passes import Pass, Step
 from lightning_hstats.model.probe.probe import NoProbe
 from lightning_hstats.model.probe.runner import States
 from lightning_hstats.monitors.base import Context, Monitor
 from lightning_hstats.records.base import Array, Record
-from lightning_hstats.records.jumps import Jumps
+from lightning_hstats.records.jumps import Distribution, Jumps
 
 _MEASURES = ("distance", "norm_change")
 
@@ -27,6 +27,11 @@ class _StepJumps(NamedTuple):
     step: int
     histograms: dict[str, LogHistogram]
     rounding_floor: dict[int, float]  # by row
+
+
+class _Start(NamedTuple):
+    step: int  # the first on which the probe ran
+    states: States  # before its update; they are kept on rank 0's host alone
 
 
 class JumpNorms(Monitor):
@@ -59,12 +64,10 @@ class JumpNorms(Monitor):
         ]
         self._windows = {name: LogHistogram(len(context.blocks)).to(context.device) for name in names}
         self._backlog = Backlog()
-        self._before: tuple[int, States] | None = None  # a step, and the probe's states before its update
-        self._reserve: _StepJumps | None = None  # of the first update, until a window has step jumps of its own
-        self._start: tuple[int, States] | None = None  # the first such step, and on rank 0's host those states
-
-    def boundaries(self) -> Sequence[int]:
-        return self.context.vocabulary.segment_ends() if self.boundary_ids is None else self.boundary_ids
+        self._before: States | None = None  # the probe's states before the update of the step in progress
+        self._update: _StepJumps | None = None  # the latest that was measured in this window
+        self._start: _Start | None = None
+        context.boundary_ids += context.vocabulary.segment_ends() if self.boundary_ids is None else self.boundary_ids
 
     def check(self) -> None:
         context = self.context
@@ -72,10 +75,15 @@ class JumpNorms(Monitor):
             warn(f"JumpNorms logs no step jumps. {context.probe.problem}")
 
     def before_step(self, step: int) -> None:
-        self._before = step, (states := self.context.probe.states())
+        self._before = states = self.context.probe.states()
         if self._start is None:
             kept = states.values[:, :0] if self.context.ranks.rank else states.values
-            self._start = step, States(kept.to("cpu", copy=True), states.order)
+            self._start = _Start(step, States(kept.to("cpu", copy=True), states.order))
+
+    def end_step(self, step: Step) -> None:
+        before, self._before = self._before, None
+        if before is not None:
+            self._update = self._step_jumps(step.index, before)
 
     def close(self) -> None:
         self._start = self._before = None
@@ -104,12 +112,8 @@ class JumpNorms(Monitor):
     def windows(self) -> Mapping[str, Mergeable]:
         return self._windows
 
-    def report_first(self, step: int) -> Iterable[Record]:
-        self._reserve = self._step_jumps(step)
-        return ()
-
     def report(self, step: int) -> Iterable[Record]:
-        update, self._reserve = self._step_jumps(step) or self._reserve, None
+        update, self._update = self._update, None
         since_start = self._since_start()
         if self.context.ranks.rank:
             return []
@@ -118,39 +122,25 @@ class JumpNorms(Monitor):
         histograms["distance/token"] = histograms["later_pairs"].joined(histograms["first_pairs"])
         rows = layers.in_running_order({row for each in histograms.values() for row in each.used_rows()})
         found = {name: histogram.distribution(rows) for name, histogram in histograms.items()}
-        distance, norm_change = (
-            {
-                level: each
-                for level in ("token", "step", "segment")
-                if (each := found.get(f"{measure}/{level}")) and each.last_layer is not None
-            }
-            for measure in _MEASURES
-        )
         labels = tuple(map(layers.label, rows))
         record = Jumps(
             step=step,
-            distance=distance,
-            norm_change=norm_change,
+            distance=_by_level(found, "distance"),
+            norm_change=_by_level(found, "norm_change"),
             norm=found["norm"],
             rounding_floor=_by_row(update.rounding_floor, rows) if update else None,
             first_pairs=found["first_pairs"],
             later_pairs=found["later_pairs"],
             update_step=update.step if update else None,
             since_start=_by_row(since_start, rows),
-            start_step=self._start[0] if self._start and since_start else None,
+            start_step=self._start.step if self._start and since_start else None,
             layers=None if labels == tuple((row, 0) for row in range(len(rows))) else labels,
         )
         return [record]
 
-    def _step_jumps(self, step: int) -> _StepJumps | None:
-        """Measure the update of ``step`` on the probe, if the states from before it were taken."""
-        (taken_at, before), self._before = self._before or (None, None), None
-        if before is None or taken_at != step:
-            return None
-        try:
-            after, rerounded = self.context.probe.states(), self.context.probe.rerounded_states()
-        except NoProbe:
-            return None
+    def _step_jumps(self, step: int, before: States) -> _StepJumps:
+        """Measure the update of ``step`` on the probe."""
+        after, rerounded = self.context.probe.states(), self.context.probe.rerounded_states()
         rows, old, new = self._paired(before, after)
         histograms = {f"{measure}/step": LogHistogram(0) for measure in _MEASURES}
         distances = torch.stack([jumps.distances(*pair) for pair in zip(old, new, strict=True)])
@@ -171,7 +161,7 @@ class JumpNorms(Monitor):
             now = self.context.probe.states()  # on every rank, since a sharded model's pass is collective
         except NoProbe:
             return {}
-        rows, old, new = self._paired(self._start[1], now) if self.context.ranks.rank == 0 else ([], [], [])
+        rows, old, new = self._paired(self._start.states, now) if self.context.ranks.rank == 0 else ([], [], [])
         moved = (jumps.distances(a, b.cpu()) / jumps.norms(a) for a, b in zip(old, new, strict=True))
         return {row: float(shares.quantile(0.5)) for row, shares in zip(rows, moved, strict=True)}
 
@@ -180,6 +170,12 @@ class JumpNorms(Monitor):
         one, other = (dict(zip(self.context.layers.rows(s.order), s.values, strict=True)) for s in (first, second))
         rows = [row for row in one if row in other]
         return rows, [one[row] for row in rows], [other[row] for row in rows]
+
+
+def _by_level(found: Mapping[str, Distribution], measure: str) -> dict[str, Distribution]:
+    """Return the distributions of one measure, at the levels at which anything was counted."""
+    levels = {level: found.get(f"{measure}/{level}") for level in ("token", "step", "segment")}
+    return {level: each for level, each in levels.items() if each is not None and each.last_layer is not None}
 
 
 def _by_row(values: Mapping[int, float], rows: Sequence[int]) -> Array | None:

@@ -22,6 +22,7 @@ class LayerJSD(Monitor):
     """
 
     wants = frozenset({"probe"})
+    reports_first_step = True
 
     def __init__(self, *, every_n_steps: int = 500, threshold: float = 0.5, depth_fraction: float = 0.85) -> None:
         super().__init__(every_n_steps=every_n_steps)
@@ -66,9 +67,6 @@ class LayerJSD(Monitor):
             top_text={str(token): self._text(token) for token in top_ids.unique().tolist()},
         )
         return [snapshot]
-
-    def report_first(self, step: int) -> Iterable[Record]:
-        return self.report(step)
 
     def _text(self, token: int) -> str:
         # Some tokenizers drop the space of a text's first token, so it is read after itself.

@@ -82,9 +82,10 @@ class SignalLog(Monitor):
         self._collected = []
         return [signals] if (signals := self._signals()) else []
 
-    def report_alone(self, step: int) -> Iterable[Record]:
+    def report_after_error(self, step: int) -> list[Record]:
+        """Return what this rank's own windows say, since the other ranks may be anywhere."""
         self.flush()
-        return self.report(step) if self.context.ranks.size == 1 else []
+        return list(self.report(step)) if self.context.ranks.size == 1 else []
 
     def state_dict(self) -> dict[str, Any]:
         if self._optimizers:

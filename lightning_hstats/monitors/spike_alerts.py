@@ -5,13 +5,14 @@ import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from difflib import get_close_matches
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
+from fsspec.core import url_to_fs
 
-from lightning_hstats.errors import SetupError, WarnOnce, warn
+from lightning_hstats.errors import SetupError, warn
 from lightning_hstats.health.alerts.curves import from_table
 from lightning_hstats.health.alerts.diagnosis import HISTORY
 from lightning_hstats.health.alerts.incidents import Finding, Incidents, Persists
@@ -23,15 +24,13 @@ from lightning_hstats.health.alerts.wording import alert_of
 from lightning_hstats.health.signals import culprit
 from lightning_hstats.monitors.base import Context
 from lightning_hstats.monitors.signal_log import SignalLog
-from lightning_hstats.outputs.delivery import PERSISTENT, Delivery, last_checkpoint
-from lightning_hstats.outputs.journal import Journal
 from lightning_hstats.outputs.notifier import Notifier
-from lightning_hstats.records.alerts import ARMED_AT, Alert, Evidence, Incident, describe
+from lightning_hstats.records.alerts import ARMED_AT, Alert, Evidence, Incident, Signals, describe, headline
 from lightning_hstats.records.base import Record
 from lightning_hstats.records.reading import History
-from lightning_hstats.records.rewinds import RewindEvent
 
 STATE_VERSION = 2
+PERSISTENT = "persistent"
 
 
 class OpenIncident(NamedTuple):
@@ -40,11 +39,6 @@ class OpenIncident(NamedTuple):
     onset: int  # its first unusual step
     alert: Alert | None  # the latest that it raised, without its files; None if it began under release 0.1.0
     persists: bool  # it has not passed by itself
-
-
-@dataclass(frozen=True, kw_only=True)
-class _JournalLine(RewindEvent):
-    kind: str = "rewind"  # tells it from the alerts around it
 
 
 class Trouble(NamedTuple):
@@ -150,20 +144,19 @@ class SpikeAlerts(SignalLog):
         self._alert: Alert | None = None
         self._told: Alert | None = None  # the latest alert of this fit, with its text and its files
         self._trouble: Trouble | None = None
-        self._warn_once = WarnOnce()
         self._found: list[Finding | Persists] = []
         self._count = 0
         _choices("ignore", self.ignore, (*KINDS, *RESUME_SIGNALS, *(signal.name for signal in self._declared)))
         context.may_stop |= bool(self.stop_on)
-        self._delivery = Delivery(
-            context.directory, context.origin, context.say, self.on_alert, self._notifier, self.notify_on
-        )
+        context.teller.notifier = self._notifier
+        self._held: list[str] | None = None  # the title and body that go out if the latest incident persists
+        self._latest: Signals | None = None  # judged, and not yet reported
 
     def check(self) -> None:
         if self._notifier and self.context.ranks.rank == 0 and (problem := self._notifier.problem()):
             raise SetupError(problem)
 
-    def exchange(self) -> dict[int, tuple[float, culprit.Culprit]]:
+    def judge_steps(self) -> dict[int, culprit.Culprit]:
         """Judge the merged steps, and return this rank's candidate for the culprit of each finding."""
         self._latest, self._found = self._signals(), []
         if (signals := self._latest) is not None:
@@ -177,27 +170,24 @@ class SpikeAlerts(SignalLog):
                 rank, vocabulary = self.context.ranks.rank, self.context.vocabulary
                 with suppress(Exception):  # an alert without a place is still an alert
                     if own := culprit.find(finding, declared[finding.signal], step, rank, vocabulary):
-                        candidates[key] = own.moved, own
+                        candidates[key] = own
         return candidates
 
     def report(self, step: int) -> Iterable[Record]:
-        elected = {
-            key: replace(won.payload, alone=won.runner_up_score is not None and won.runner_up_score < won.score / 3)
-            for key, won in self.context.elected.items()
-        }
-        return self._tell(elected)
+        signals, self._latest = self._latest, None
+        return [] if signals is None else [replace(signals, alerts=self._count)]
 
-    def report_alone(self, step: int) -> Iterable[Record]:
+    def report_after_error(self, step: int) -> list[Record]:
         size, judge = self.context.ranks.size, self.judge
         self.flush()
         if size > 1:  # one rank's share is noisier than the baseline, and its gradient norm is only a part
             self.judge = deepcopy(judge)
             self.judge.sensitivity /= math.sqrt(size)
-        records = self._tell({key: own for key, (_, own) in self.exchange().items()}, alone=True)
+        incidents = self.raise_alerts(self.judge_steps(), alone=True)
         self.judge = judge
         for window in self._windows.values():
             window.reset()
-        return [record for record in records if size == 1 or isinstance(record, Incident)]
+        return [*incidents, *self.report(step)] if size == 1 else incidents
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
@@ -205,7 +195,7 @@ class SpikeAlerts(SignalLog):
             "judge": self.judge.state_dict(),
             "recent": self._recent.state_dict(),
             "count": self._count,
-            "held": self._delivery.held,
+            "held": self._held,
             "alert": asdict(self._alert) if self._alert and self.incident else None,
         }
 
@@ -217,7 +207,7 @@ class SpikeAlerts(SignalLog):
         super().load_state_dict(state)
         self.judge.load_state_dict(state["judge"])
         self._recent.load_state_dict(state["recent"])
-        self._count, self._delivery.held = state["count"], state["held"]
+        self._count, self._held = state["count"], state["held"]
         if alert := state["alert"]:
             self._alert = Alert(**alert | {"evidence": tuple(Evidence(**each) for each in alert["evidence"])})
 
@@ -236,35 +226,36 @@ class SpikeAlerts(SignalLog):
         }
         self.judge.load_state_dict(deepcopy(earlier) | going_on)
         self._recent.load_state_dict(baselines["recent"])
-        self._trouble, self._alert, self._told, self._delivery.held = None, None, None, None
-
-    def tell_rewind(self, event: RewindEvent) -> None:
-        """Tell of a rewind where alerts are told: in the log, the journal and the notification services."""
-        context = self.context
-        title = f"HStats[{context.origin.name}] rewind" if context.origin.name else "HStats rewind"
-        context.say(f"{title}: " + str(event).replace("\n", "\n    "))
-        with self._warn_once.guard("A rewind could not be added to alerts.jsonl"):
-            Journal(context.directory, context.origin).add(cast(Alert, _JournalLine(**vars(event))))
-        with self._warn_once.guard("A message could not be sent to `notify`"):
-            if self._notifier:
-                self._notifier.send(f"{title}: {event.title}", f"{event}\nrun: {context.directory}")
-
-    def close(self) -> None:
-        super().close()
-        self._notifier.close()
+        self._trouble, self._alert, self._told, self._held = None, None, None, None
 
     def _new_judge(self) -> Judge:
         return Judge(self.sensitivity, self.ignore, always=self.stop_on)
 
-    def _tell(self, culprits: dict[int, culprit.Culprit], *, alone: bool = False) -> list[Record]:
-        """Deliver what `exchange` found, and return the records."""
+    def _tell(self, alert: Alert, batches: list[dict[str, Any]]) -> Alert:
+        """Return the alert as it was told, with the path of its saved batch."""
+        teller = self.context.teller
+        alert = teller.with_saved_batches(alert, batches)
+        self._held = [f"{teller.title}: {headline(alert)}", teller.signed(describe(alert, text=False))]
+        if alert.kind in self.notify_on:
+            self._send_held("")
+        teller.tell("alert", alert, self.on_alert)
+        return alert
+
+    def _send_held(self, addition: str) -> None:
+        if self._held is not None:
+            (title, body), self._held = self._held, None
+            self.context.teller.notify(title + addition, body)
+
+    def raise_alerts(self, culprits: dict[int, culprit.Culprit], *, alone: bool = False) -> list[Record]:
+        """Tell of what `judge_steps` found, with the culprits that the ranks have elected, and return the incidents."""
         if (signals := self._latest) is None:
             return []
         self._recent.add(signals)
         records: list[Record] = []
         for key, finding in enumerate(self._found):
             if not isinstance(finding, Finding):
-                self._delivery.persists()
+                if PERSISTENT in self.notify_on:
+                    self._send_held(", and it persists")
                 self._note_trouble()
                 continue
             self._count += 1
@@ -275,7 +266,7 @@ class SpikeAlerts(SignalLog):
                 self._alert = replace(alert, text=None)  # it goes into checkpoints
             if self.context.ranks.rank == 0:
                 batches = blamed.batches if blamed and alert.batch_idx is not None else []
-                alert = self._delivery.tell(self._with_checkpoint(alert, finding), batches)
+                alert = self._tell(self._with_checkpoint(alert, finding), batches)
                 around = self._recent.around(finding.step, finding.raised_at)
                 records.append(Incident(step=finding.raised_at, alert=alert, signals=around))
             elif alone:
@@ -283,7 +274,7 @@ class SpikeAlerts(SignalLog):
             self._told = alert
             if finding.kind == "non_finite":
                 self._note_trouble()
-        return [*records, replace(signals, alerts=self._count)]
+        return records
 
     def _note_trouble(self) -> None:
         incidents = self.judge.incidents
@@ -307,6 +298,16 @@ class SpikeAlerts(SignalLog):
         if lasting and (finding.step - 1, checkpoint) in self.context.checkpoints:
             summary += " The last checkpoint holds the weights that this step ran on, so an older one is safer."
         return replace(alert, checkpoint=checkpoint, summary=summary)
+
+
+def last_checkpoint(checkpoints: Sequence[tuple[int, str]], onset: int) -> str | None:
+    """The newest one that holds no step from the onset on, and still exists."""
+    for step, path in sorted(checkpoints, key=lambda entry: entry[0])[::-1]:
+        with suppress(Exception):  # a store that cannot be reached
+            files, inner = url_to_fs(path)
+            if step < onset and files.exists(inner):
+                return path
+    return None
 
 
 def _choices(argument: str, value: str | Sequence[str] | None, allowed: Sequence[str] | None) -> tuple[str, ...]:

@@ -34,6 +34,7 @@ class Trajectories(Monitor):
     """
 
     wants = frozenset({"probe"})
+    reports_first_step = True
 
     def __init__(
         self, *, every_n_steps: int = 500, axis: Axis = "depth", block: int | None = None, max_tokens: int | None = None
@@ -102,9 +103,6 @@ class Trajectories(Monitor):
             mean_cosine=paths.mean_cosine(states),
         )
         return [record]
-
-    def report_first(self, step: int) -> Iterable[Paths]:
-        return self.report(step)
 
     def _states(self) -> Tensor | None:
         """This snapshot's ``[tokens, points, width]``, after the final norm. ``None`` if the block did not run."""

@@ -1,4 +1,4 @@
-"""The files that outlive a run: one line per alert, and the batches that were blamed."""
+"""The files that outlive a run: one line per alert, rewind or finding, and the batches that were blamed."""
 
 import json
 import math
@@ -11,6 +11,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from lightning_hstats.records.alerts import Alert
 from lightning_hstats.records.base import Origin
+from lightning_hstats.records.findings import Finding
+from lightning_hstats.records.rewinds import RewindEvent
 
 VERSION = 1
 MOST_BATCHES = 20
@@ -23,9 +25,9 @@ class Journal:
         self._directory = "/".join(filter(None, [directory.rstrip("/"), origin.name]))
         self._origin = origin
 
-    def add(self, alert: Alert) -> None:
-        """Append an alert. It is on the disk when this returns."""
-        fields = asdict(alert, dict_factory=_finite)
+    def add(self, news: Alert | RewindEvent | Finding, kind: str = "alert") -> None:
+        """Append a line. It is on the disk when this returns. An alert has a ``kind`` of its own, such as "spike"."""
+        fields = {"kind": kind} | asdict(news, dict_factory=_finite)
         line = json.dumps({"version": VERSION, **asdict(self._origin), **fields}).encode() + b"\n"
         files, path = url_to_fs(f"{self._directory}/alerts.jsonl")
         if not isinstance(files, LocalFileSystem):  # some object stores overwrite when they are asked to append

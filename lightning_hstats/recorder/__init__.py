@@ -1,4 +1,4 @@
-"""One step's course: what is due, capture, reduce, emit."""
+"""Start-up, then one step's course: capture, reduce, judge, act, emit."""
 
 from lightning_hstats.recorder.recorder import Recorder
 

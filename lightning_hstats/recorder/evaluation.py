@@ -1,27 +1,32 @@
 """One validation or test run."""
 
+from collections.abc import Iterable
+from typing import cast
+
 from lightning_hstats.metrics.mergeable import Mergeable
 from lightning_hstats.metrics.stock import as_window
-from lightning_hstats.monitors.base import Monitor
+from lightning_hstats.model.capture.passes import Pass
+from lightning_hstats.monitors.base import Evaluates, Monitor
 from lightning_hstats.recorder.monitor_group import MonitorGroup
 from lightning_hstats.records.base import Record
 
 
 class Evaluation:
-    """Holds the monitors' windows for a run over ``loaders`` dataloaders."""
+    """Holds the windows of the monitors that take part in a run over ``loaders`` dataloaders."""
 
     def __init__(self, monitors: MonitorGroup, split: str, loaders: int) -> None:
         self._monitors = monitors
         self.splits = [f"{split}_{index}" if index else split for index in range(loaders)]
-        self.batches = 0
-        self._windows = dict(monitors.each(self._make_windows))
+        self._windows: dict[Monitor, list[Mergeable]] = {}
+        monitors.each(self._make_windows, monitors.defining("evaluation_windows"))
 
-    def _make_windows(self, monitor: Monitor) -> tuple[Monitor, list[Mergeable]]:
-        return monitor, [as_window("of an evaluation", each) for each in monitor.evaluation_windows(self.splits)]
+    def _make_windows(self, monitor: Monitor) -> None:
+        metrics = cast(Evaluates, monitor).evaluation_windows(self.splits)
+        self._windows[monitor] = [as_window("of an evaluation", metric) for metric in metrics]
 
-    def count_batch(self) -> int:
-        self.batches += 1
-        return self.batches
+    def observe(self, seen: Pass) -> None:
+        observers = self._monitors.defining("observe_evaluation")
+        self._monitors.each(lambda monitor: cast(Evaluates, monitor).observe_evaluation(seen), observers)
 
     def report(self, step: int, *, complete: bool) -> list[Record]:
         """Merge the windows and return their records, unless a rank's run is not ``complete``."""
@@ -29,6 +34,11 @@ class Evaluation:
         # A monitor that has failed on some rank has no windows there, so first agree on which are left.
         if monitors.merge([], flag=not complete):
             return []
-        if windows := [window for monitor in monitors.active for window in self._windows.get(monitor, ())]:
+        windows = [window for monitor in monitors.active for window in self._windows.get(monitor, ())]
+        if windows:
             monitors.merge(windows)
-        return monitors.records(lambda monitor: monitor.report_evaluation(step), monitors.defining("report_evaluation"))
+
+        def report(monitor: Monitor) -> Iterable[Record]:
+            return cast(Evaluates, monitor).report_evaluation(step)
+
+        return monitors.records(report, monitors.defining("report_evaluation"))

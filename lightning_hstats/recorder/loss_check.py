@@ -5,32 +5,24 @@ from torch import Tensor
 from lightning_hstats.model.capture.passes import Pass
 from lightning_hstats.outputs.console import say
 
+_RELATIVE_GAP, _LEAST_GAP = 0.02, 0.01  # beyond what 16-bit logits explain; the second in nats
+
 
 class LossCheck:
     """Says one line at most. Once is not enough to compare: untrained, all tokens cost the same."""
 
     def __init__(self) -> None:
-        self._passes: list[Pass] | None = None
         self._told = False
 
-    @property
-    def pending(self) -> bool:
-        return self._passes is not None
-
-    def begin(self, *, wanted: bool) -> None:
-        self._passes = [] if wanted and not self._told else None
-
-    def add(self, seen: Pass) -> None:
-        if self._passes is not None:
-            self._passes.append(seen)
-
-    def compare(self, step: int, loss: Tensor | None) -> None:
+    def compare(self, step: int, passes: list[Pass], loss: Tensor | None) -> None:
         """Waits for the device."""
-        passes, self._passes = self._passes or [], None
-        if len(passes) != 1 or loss is None or passes[0].losses is None or passes[0].tokens.targets is None:
+        if self._told or loss is None or len(passes) != 1:
             return
-        ours, theirs = float(passes[0].losses[passes[0].tokens.targets >= 0].mean()), float(loss)
-        if abs(ours - theirs) > max(0.02 * abs(theirs), 0.01):
+        losses, targets = passes[0].losses, passes[0].tokens.targets
+        if losses is None or targets is None:
+            return
+        ours, theirs = float(losses[targets >= 0].mean()), float(loss)
+        if abs(ours - theirs) > max(_RELATIVE_GAP * abs(theirs), _LEAST_GAP):
             self._told = True
             say(
                 f"HStats: at step {step}, a batch's mean cross-entropy is {ours:.3f}, and the step's own loss "

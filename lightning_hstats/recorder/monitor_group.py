@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -10,10 +10,13 @@ from lightning_hstats.errors import SetupError, warn
 from lightning_hstats.functional.jumps import widened
 from lightning_hstats.metrics.mergeable import Mergeable, merge
 from lightning_hstats.metrics.stock import as_window
+from lightning_hstats.model.capture.passes import Step
 from lightning_hstats.model.probe.probe import NoProbe
-from lightning_hstats.monitors.base import Context, Elected, Monitor, defines, name_of
+from lightning_hstats.monitors.base import Context, Monitor, defines, name_of, warn_of_retired_methods
 from lightning_hstats.recorder.lockstep import Lockstep
 from lightning_hstats.records.base import Record
+
+T = TypeVar("T")
 
 
 class MonitorGroup:
@@ -28,16 +31,15 @@ class MonitorGroup:
         self.lockstep = Lockstep(context.ranks, needed=context.model.sharding.passes_are_collective)
         self.active: list[Monitor] = []
         self.windows: dict[Monitor, dict[str, Mergeable]] = {}
-        self.boundary_ids: list[int] = []
         self.should_stop = False  # `Context.stop`, once all ranks know of it
         self._failed: set[Monitor] = set()
         problem, cause = None, None
         try:
             for monitor in monitors:
+                warn_of_retired_methods(monitor)
                 monitor.start(context)
                 self.active.append(monitor)
                 self.windows[monitor] = {name: as_window(name, each) for name, each in monitor.windows().items()}
-                self.boundary_ids += monitor.boundaries()
         except Exception as error:
             problem, cause = _explained(error, f"{name_of(monitor)} could not start: "), error
         if problem := context.ranks.elect(problem):
@@ -65,6 +67,11 @@ class MonitorGroup:
                     self._fail(monitor, error)
         return results
 
+    def call(self, monitor: Monitor, work: Callable[[], T]) -> T | None:
+        """Return the result of one monitor's ``work``, or None if it fails or has failed."""
+        results: list[T] = self.each(lambda _: work(), [monitor])
+        return results[0] if results else None
+
     def each_with_probe(self, work: Callable[[Monitor], Any], monitors: Iterable[Monitor]) -> list[Any]:
         """Like `each`, for work that may run probe passes. Every rank must call it, with the same monitors."""
         results = []
@@ -72,6 +79,13 @@ class MonitorGroup:
             with self.lockstep.section() if "probe" in monitor.wants else nullcontext():
                 results += self.each(work, [monitor])
         return results
+
+    def each_some_with_probe(
+        self, work: Callable[[Monitor], Any], monitors: Sequence[Monitor], probing: Sequence[Monitor]
+    ) -> list[Any]:
+        """Like `each`, where only the monitors in ``probing`` may run probe passes."""
+        results = self.each(work, [monitor for monitor in monitors if monitor not in probing])
+        return results + self.each_with_probe(work, [monitor for monitor in monitors if monitor in probing])
 
     def records(self, report: Callable[[Monitor], Iterable[Record]], monitors: Iterable[Monitor]) -> list[Record]:
         """Return what ``report`` gives for each monitor. Every rank must call it, with the same monitors."""
@@ -89,23 +103,21 @@ class MonitorGroup:
 
         return {name: value for values in self.each(measure, monitors) for name, value in values.items()}
 
-    def measure_step(self, step: Any, due: Sequence[Monitor]) -> dict[str, Tensor | float]:
+    def measure_step(self, step: Step, due: Sequence[Monitor]) -> dict[str, Tensor | float]:
         """Return the monitors' signals of a step. Those that are ``due`` may use the probe."""
 
         def measure(monitor: Monitor) -> Mapping[str, Any]:
             return _declared(monitor, monitor.measure_step(step))
 
-        measuring = self.defining("measure_step")
-        found = self.each(measure, [monitor for monitor in measuring if monitor not in due])
-        found += self.each_with_probe(measure, [monitor for monitor in measuring if monitor in due])
+        found = self.each_some_with_probe(measure, self.defining("measure_step"), due)
         return {name: value for values in found for name, value in values.items()}
 
-    def check(self, monitors: Sequence[Monitor], *, strict: bool) -> None:
-        """Let monitors rehearse. One that cannot run is dropped, or if ``strict`` raises `SetupError` on all ranks."""
-        problems: dict[str, str] = {}  # an empty reason: the user knows why
+    def check(self, monitors: Sequence[Monitor], *, required: Sequence[Monitor]) -> None:
+        """Drop the monitors that cannot run. If one of them is ``required``, raise `SetupError` on all ranks."""
+        problems: dict[str, str] = {}  # by name; an empty reason means that the user knows why
         causes = []
 
-        def rehearse(monitor: Monitor) -> None:
+        def check(monitor: Monitor) -> None:
             try:
                 monitor.check()
             except Exception as error:
@@ -113,29 +125,23 @@ class MonitorGroup:
                 causes.append(error)
 
         with self.context.probe.checking():
-            self.each_with_probe(rehearse, monitors)
+            self.each_with_probe(check, monitors)
         agreed = self.context.ranks.elect(problems or None, score=any(problems.values())) or {}
-        if strict and (told := [f"{name} cannot run: {why}" for name, why in agreed.items() if why]):
-            raise SetupError(" ".join(told)) from (causes[-1] if causes else None)
+        refusals = [f"{name} cannot run: {agreed[name]}" for name in map(name_of, required) if agreed.get(name)]
+        if refusals:
+            raise SetupError(" ".join(dict.fromkeys(refusals))) from (causes[-1] if causes else None)
         for monitor in list(self.active):
-            if (why := agreed.get(name_of(monitor))) is not None:
+            name = name_of(monitor)
+            if name in agreed:
                 self._drop(monitor)
-                if why and self.context.ranks.rank == 0:
-                    warn(f"{name_of(monitor)} is off: {why}")
-            elif why := problems.get(name_of(monitor)):
-                self._fail(monitor, SetupError(why))
+                if agreed[name] and self.context.ranks.rank == 0:
+                    warn(f"{name} is off: {agreed[name]}")
+            elif problems.get(name):
+                self._fail(monitor, SetupError(problems[name]))
 
-    def report(self, step: int, monitors: Sequence[Monitor]) -> list[Record]:
-        """Merge the monitors' windows, and return their records. Every rank must call it, with the same monitors."""
-        windows = self.merge_windows(monitors)
-        elected = self._exchange(self.defining("exchange", [monitor for monitor in monitors if monitor in self.active]))
-
-        def report(monitor: Monitor) -> Iterable[Record]:
-            self.context.elected = elected.get(name_of(monitor), {})
-            return monitor.report(step)
-
-        records = self.records(report, monitors)
-        self.context.elected = {}
+    def report(self, step: int, monitors: Sequence[Monitor], windows: Sequence[Mergeable]) -> list[Record]:
+        """Return the monitors' records and reset their merged ``windows``. Every rank must call it alike."""
+        records = self.records(lambda monitor: monitor.report(step), monitors)
         for window in windows:
             window.reset()
         if self.context.may_stop or self.context.ranks.size == 1:
@@ -165,22 +171,6 @@ class MonitorGroup:
                     warn(f"{name_of(monitor)} failed on another rank, and is off. Training goes on.")
                 self._drop(monitor)
         return flag
-
-    def _exchange(self, monitors: Sequence[Monitor]) -> dict[str, dict[Any, Elected]]:
-        """Elect the best of the ranks' candidates for each key. Without any candidate it costs one small collective."""
-        ranks, elected = self.context.ranks, dict[str, dict[Any, Elected]]()
-        offered = self.each(lambda monitor: (name_of(monitor), dict(monitor.exchange())), monitors)
-        own = {(name, key): candidate for name, candidates in offered for key, candidate in candidates.items()}
-        if not monitors or not ranks.any(bool(own))[0]:
-            return elected
-        while (key := ranks.elect(next(iter(own), None))) is not None:
-            score, payload = own.get(key, (0.0, None))
-            mine = Elected(payload, ranks.rank, score, None) if own.pop(key, None) else None
-            winner = ranks.elect(mine, score)
-            assert winner is not None
-            runner_up = ranks.elect(score if mine and winner.rank != ranks.rank else None, score)
-            elected.setdefault(key[0], {})[key[1]] = winner._replace(runner_up_score=runner_up)
-        return elected
 
     def close(self) -> None:
         for monitor in self.active:

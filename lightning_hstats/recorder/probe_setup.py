@@ -13,9 +13,9 @@ from lightning_hstats.model.probe import given
 from lightning_hstats.model.probe.batch import ProbeBatch, cut_from, whole_call
 from lightning_hstats.model.probe.model_state import reachable
 from lightning_hstats.model.probe.probe import NoProbe
-from lightning_hstats.model.probe.rehearsal import LeavesTrace, Rehearsed, rehearse
 from lightning_hstats.model.probe.runner import PassOptions, Runner
 from lightning_hstats.model.probe.template import Template
+from lightning_hstats.model.probe.trial import LeavesTrace, WorkingProbe, try_probe
 from lightning_hstats.monitors.base import Context
 from lightning_hstats.recorder.monitor_group import MonitorGroup
 
@@ -32,13 +32,13 @@ def from_evaluation(first: FirstPass) -> dict[str, Any] | None:
 
 def agree_on_probe(
     monitors: MonitorGroup, reader: BatchReader, first: FirstPass, stored: dict[str, Any] | None
-) -> tuple[Rehearsed | None, str | None]:
-    """Rehearse the same probe on all ranks. Returns it, or else why there is none, unless that has been told.
+) -> tuple[WorkingProbe | None, str | None]:
+    """Try the same probe on all ranks. Returns it, or else why there is none, unless that has been told.
 
     Raises `SetupError` on all ranks if the user's own `probe` or `forward_fn` does not work.
     """
     context, options = monitors.context, reader.options
-    batches, problem, trace, rehearsed = [], None, None, None
+    batches, problem, trace, working = [], None, None, None
     try:
         template = Template(first.call, first.tokens) if first.call else None
         batches = _own_batches(context, reader, first, template, stored)
@@ -53,11 +53,11 @@ def agree_on_probe(
                 if not batches[0].tokens.token_mask.any():
                     raise SetupError("The first batch is all padding. Pass a `probe`.")
                 runner = Runner(context.model, options, first, template, PassOptions(), monitors.lockstep.join)
-                rehearsed = rehearse(runner, batches)
+                working = try_probe(runner, batches)
             except LeavesTrace as changed:
                 trace = str(changed)
             except Exception as error:
-                problem = str(error) if isinstance(error, SetupError) else f"Rehearsing the probe raised {error!r}."
+                problem = str(error) if isinstance(error, SetupError) else f"Trying the probe raised {error!r}."
                 problem = None if isinstance(error.__cause__, NoProbe) else problem  # another rank knows why
         trace, problem = context.ranks.elect(trace), context.ranks.elect(problem)
     if trace and context.ranks.rank == 0:
@@ -67,7 +67,7 @@ def agree_on_probe(
         )
     if problem and not trace and (options.probe is not None or options.forward_fn is not None):
         raise SetupError(problem)
-    return (None, None) if trace else (None, problem) if problem else (rehearsed, None)
+    return (None, None) if trace else (None, problem) if problem else (working, None)
 
 
 def _own_batches(
@@ -90,7 +90,7 @@ def _own_batches(
         return [given.from_user(reader.options.probe, first, template, reader, context.model, context.vocabulary)]
     batches = [whole_call(first.tokens, None if has_forward_fn else first.call, source)]
     earlier = None if stored is None else ProbeBatch.restored(stored, first.tokens.ids.device)
-    if earlier is not None and earlier.as_it_was:
+    if earlier is not None and earlier.replays_whole_call:
         return [earlier, *batches] if earlier.arguments.keys() == batches[0].arguments.keys() != set() else batches
     if has_forward_fn or (template and not template.unknown and not _carries_batch_state(first)):
         cut = earlier or cut_from(first, source)

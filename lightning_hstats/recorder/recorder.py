@@ -1,20 +1,20 @@
 """`Recorder`: the way in for Fabric and plain PyTorch loops."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, Self
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_hstats.health.recovery.settings import Rewind, checked_recovery
-from lightning_hstats.model.discovery.options import Options
+from lightning_hstats.errors import SetupError, warn, whole_number
+from lightning_hstats.health.recovery.settings import Rewind
 from lightning_hstats.monitors.base import Monitor
+from lightning_hstats.recorder.call_order import CallOrder
 from lightning_hstats.recorder.engine import Engine
-from lightning_hstats.recorder.monitor_list import checked_monitors, checked_name
-from lightning_hstats.recorder.setup import Host
+from lightning_hstats.recorder.run_info import RunInfo
+from lightning_hstats.recorder.settings import Settings, options_from
 from lightning_hstats.recorder.state import readable
 from lightning_hstats.records.rewinds import RewindEvent
 
@@ -24,7 +24,9 @@ class Recorder:
 
     Args:
         module: the model, wrapped or not.
-        monitors: as for `HStats`: by default `JumpNorms`, `PositionLoss`, `LayerJSD`, `SpikeAlerts` and `Stability`.
+        monitors: as for `HStats`.
+        extra: as for `HStats`.
+        every_n_steps: as for `HStats`.
         log_dir: where event files and alerts go; a path or an fsspec URL.
         name: as for `HStats`.
         loggers: Lightning or Fabric loggers that get the scalars too.
@@ -56,6 +58,8 @@ class Recorder:
         monitors: Sequence[Monitor] | None = None,
         *,
         log_dir: str | os.PathLike[str],
+        extra: Sequence[Monitor] = (),
+        every_n_steps: int | None = None,
         name: str | None = None,
         loggers: Sequence[Any] = (),
         state: dict[str, Any] | None = None,
@@ -63,24 +67,25 @@ class Recorder:
         recovery: Rewind | None = None,
         **options: Any,
     ) -> None:
-        listed = checked_monitors(monitors)
-        host = Host(
-            log_dir=log_dir,
-            name=checked_name(name),
-            loggers=loggers,
-            saved=readable(state),
-            step=step,
-            recovery=checked_recovery(recovery, listed),
+        settings = Settings(
+            monitors=monitors,
+            extra=extra,
+            every_n_steps=every_n_steps,
+            name=name,
+            recovery=recovery,
+            options=options_from(options),
         )
-        self._engine = Engine(module, listed, Options(**options), host)
-        self._owed: list[Callable[[], None]] = []  # the end of an evaluation, which waits for the other ranks
+        _check_arguments(module, log_dir, loggers, state)
+        info = RunInfo(log_dir=log_dir, loggers=loggers, saved=readable(state), step=_step_count(step))
+        self._engine = Engine(module, settings, info)
+        self._order = CallOrder()
+        self._loaders: int | None = None  # of the evaluation in progress
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if error is None:
-            self._catch_up()
+        self._order.close(failed=error is not None)
         self._engine.close(error)
 
     @property
@@ -121,12 +126,28 @@ class Recorder:
             loader: Inside `evaluation`, the index of the batch's dataloader.
             last_step: Whether the run ends with this step. A short run's step jumps are then those of this update.
         """
-        self._catch_up()
-        self._engine.start_batch(batch, epoch, batch_idx, loader, ends_run=last_step)
+        if self._is_closed():
+            return
+        if self._loaders is None:
+            self._order.start_batch()
+            self._engine.start_batch(batch, epoch, batch_idx, ends_run=last_step)
+        elif loader in range(-self._loaders, self._loaders):
+            self._engine.start_evaluation_batch(batch, epoch, batch_idx, loader)
+        else:
+            raise SetupError(
+                f"`loader` is {loader!r}, but `evaluation` was given `loaders={self._loaders}`, and they count from 0."
+            )
 
     def before_update(self, optimizer: Optimizer, scaler: Any = None) -> None:
         """Call it for each optimizer after a step's last backward pass and before clipping, with any `GradScaler`."""
-        self._engine.before_update(optimizer, scaler)
+        if not hasattr(optimizer, "param_groups"):
+            raise SetupError(
+                f"`before_update` takes one optimizer, but got a {type(optimizer).__name__}. "
+                "With several optimizers, call it once for each."
+            )
+        if not self._is_closed():
+            self._order.before_update(optimizer)
+            self._engine.before_update(optimizer, scaler)
 
     def end_batch(
         self, loss: Tensor | float | None = None, *, accumulating: bool = False, weighted: bool = False
@@ -138,37 +159,65 @@ class Recorder:
             accumulating: Whether the step goes on with another batch.
             weighted: Whether the loss is weighted by the batch's share of the tokens, and so is not its own mean.
         """
-        self._engine.end_batch(loss, accumulating=accumulating, weighted=weighted)
+        if self._is_closed():
+            return
+        if self._loaders is not None:
+            self._engine.end_evaluation_batch()
+        else:
+            self._order.end_batch(ends_step=not accumulating)
+            self._engine.end_batch(loss, accumulating=accumulating, weighted=weighted)
 
     @contextmanager
     def evaluation(self, split: str = "val", loaders: int = 1) -> Iterator[None]:
         """Enclose a validation or test run. It is logged at the last step that ended, unless an exception leaves it."""
-        self._catch_up()
-        self._engine.start_evaluation(split, loaders)
-        complete = False
-        try:
+        if self._is_closed():
             yield
-            complete = True
+            return
+        self._loaders = whole_number("loaders", loaders)
+        try:
+            with self._engine.evaluating(split, loaders):
+                yield
         finally:
-            self._engine.abandon_batch()
-            self._owed.append(partial(self._engine.end_evaluation, max(0, self.step - 1), complete=complete))
-            # A rank with an exception cannot know yet whether it goes on, so all ranks meet at their next call.
-            if self._engine.context.ranks.size == 1:
-                self._catch_up()
+            self._loaders = None
 
     def state_dict(self, *, checkpoint: str | os.PathLike[str] | None = None) -> dict[str, Any]:
         """Return what a resume needs. All ranks must call it, between batches. Alerts can point to ``checkpoint``."""
-        self._catch_up()
         self._engine.before_checkpoint()
         if checkpoint is not None:
             self._engine.note_checkpoint(os.fspath(checkpoint))
-        return self._engine.saved()
+        return self._engine.state_dict()
 
     def close(self) -> None:
         """Log what is left of each window, and let go of the model."""
-        self._catch_up()
+        self._order.close(failed=False)
         self._engine.close()
 
-    def _catch_up(self) -> None:
-        while self._owed:
-            self._owed.pop()()
+    def _is_closed(self) -> bool:
+        if self._engine.is_closed:
+            self._order.tell("This `Recorder` is closed, so nothing more is logged. Call `close()` after the loop.")
+        return self._engine.is_closed
+
+
+def _check_arguments(module: Any, log_dir: Any, loggers: Any, state: Any) -> None:
+    if not isinstance(module, nn.Module):
+        raise SetupError(f"`module` must be the model, a `torch.nn.Module`, but is {module!r:.60}.")
+    if not isinstance(log_dir, str | os.PathLike):
+        raise SetupError(f"`log_dir` must be the folder for the logs, as a path or a URL, but is {log_dir!r:.60}.")
+    if hasattr(loggers, "log_metrics") or not isinstance(loggers, Iterable):
+        raise SetupError(f"`loggers` must be a list, such as `loggers=[logger]`, but is {loggers!r:.60}.")
+    if state is not None and not isinstance(state, Mapping):
+        raise SetupError(
+            f"`state` must be what `recorder.state_dict()` returned, but is {state!r:.60}. "
+            "If it is in a file, load it with `torch.load` first."
+        )
+
+
+def _step_count(step: Any) -> int | None:
+    if step is None:
+        return None
+    if hasattr(step, "item"):  # a tensor or a NumPy number, as a checkpoint may hold
+        step = step.item()
+    if isinstance(step, float) and step.is_integer():
+        warn(f"`step` must be a whole number, but is the float {step!r}. It is taken as {int(step)}.")
+        step = int(step)
+    return whole_number("step", step, least=0)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_hstats.model.capture.gradients import deepspeed_norm, of_deepspeed
+from lightning_hstats.model.capture.gradients import deepspeed_norm, deepspeed_scales_loss, of_deepspeed
 from lightning_hstats.model.capture.passes import Step
 from lightning_hstats.model.discovery.sharding import local_part
 
@@ -25,9 +25,11 @@ class StepTotals:
         self._scaled = False
         self._learning_rate: Any = None
 
-    def add_loss(self, loss: Tensor | float) -> None:
+    def add_loss(self, loss: Tensor | float) -> Tensor:
+        """Take in a batch's loss, and return it as a scalar."""
         loss = local_part(torch.as_tensor(loss).detach()).float()
         self.losses.append(loss.mean())  # a copy, since the loop may go on to change its own
+        return self.losses[-1]
 
     def add_update(self, optimizer: Optimizer, scaler: Any) -> None:
         self.updates += 1
@@ -50,8 +52,9 @@ class StepTotals:
         by_group = self._total(squares)
         whole = None if by_group is None else by_group.sum()
         if self._deepspeed is not None:
-            (norm, self._scaled), self._deepspeed = deepspeed_norm(self._deepspeed), None
+            norm, self._scaled = deepspeed_norm(self._deepspeed), deepspeed_scales_loss(self._deepspeed)
             whole = None if norm is None else self._total([norm.square() / self._ranks])
+            self._deepspeed = None
         return Step(index, loss, by_group, self._scaled, self._learning_rate, whole)
 
     def _total(self, parts: list[Tensor]) -> Tensor | None:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_hstats.errors import SetupError, WarnOnce, warn
+from lightning_hstats.errors import SetupError, warn
 from lightning_hstats.health.recovery import slots
 from lightning_hstats.health.recovery.rate import RateFactor
 from lightning_hstats.health.recovery.settings import Rewind
@@ -38,7 +38,7 @@ class Rewinder:
         saved: dict[str, Any],
     ) -> None:
         _refuse_unserved(context)
-        self._settings, self._context, self._warn_once = settings, context, WarnOnce()
+        self._settings, self._context = settings, context
         self.detector = next(monitor for monitor in monitors if isinstance(monitor, SpikeAlerts))
         self.events: list[RewindEvent] = []  #: of this fit, with the one that stopped it
         self._count, self._rate = int(saved.get("rewinds", 0)), RateFactor(saved.get("rate", {}))
@@ -102,10 +102,7 @@ class Rewinder:
             return []
         self.events.append(event := self._rewind(step, trouble))
         if self._context.ranks.rank == 0:
-            self.detector.tell_rewind(event)
-            with self._warn_once.guard("`on_rewind` failed"):
-                if self._settings.on_rewind is not None:
-                    self._settings.on_rewind(event)
+            self._context.teller.announce("rewind", event, self._settings.on_rewind)
         return [Rewound(step=step - 1, event=event)]
 
     def state_dict(self) -> dict[str, Any]:

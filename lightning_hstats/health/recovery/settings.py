@@ -6,8 +6,6 @@ from typing import Any
 from torch import nn
 
 from lightning_hstats.errors import SetupError, whole_number
-from lightning_hstats.monitors.base import Monitor
-from lightning_hstats.monitors.spike_alerts import SpikeAlerts
 from lightning_hstats.records.rewinds import RewindEvent
 
 
@@ -57,14 +55,3 @@ class Rewind:
 
     def __repr__(self) -> str:
         return f"Rewind(every_n_steps={self.every_n_steps}, max_rewinds={self.max_rewinds}, lr_factor={self.lr_factor})"
-
-
-def checked_recovery(recovery: Rewind | None, monitors: Sequence[Monitor] | None) -> Rewind | None:
-    """Return the user's ``recovery`` argument, or raise `SetupError`. ``monitors`` is None for the defaults."""
-    if recovery is None:
-        return None
-    if not isinstance(recovery, Rewind):
-        raise SetupError(f"`recovery` must be `Rewind(...)` or None, but is {recovery!r:.60}.")
-    if monitors is not None and not any(isinstance(monitor, SpikeAlerts) for monitor in monitors):
-        raise SetupError("`recovery` acts on what `SpikeAlerts` finds. Add `SpikeAlerts()` to `monitors`.")
-    return recovery

@@ -70,10 +70,14 @@ def of_deepspeed(optimizer: Any) -> Any:
     return next((each for each in wrapped if "_global_grad_norm" in getattr(each, "__dict__", ())), None)
 
 
-def deepspeed_norm(optimizer: Any) -> tuple[Tensor | None, bool]:
-    """Return the unclipped gradient norm of its last update, and whether it scales the loss."""
-    norm, scales = optimizer._global_grad_norm, bool(getattr(optimizer, "dynamic_loss_scale", False))
-    return None if norm is None else torch.as_tensor(norm).detach().float().reshape(()), scales
+def deepspeed_norm(optimizer: Any) -> Tensor | None:
+    """Return the unclipped gradient norm of its last update."""
+    norm = optimizer._global_grad_norm
+    return None if norm is None else torch.as_tensor(norm).detach().float().reshape(())
+
+
+def deepspeed_scales_loss(optimizer: Any) -> bool:
+    return bool(getattr(optimizer, "dynamic_loss_scale", False))
 
 
 def _shards(mesh: Any, placements: Any) -> int:

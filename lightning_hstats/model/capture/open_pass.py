@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from lightning_hstats.kernels.choice import Kernels, Meter
+from lightning_hstats.kernels.choice import Kernels, PassMeter
 from lightning_hstats.kernels.pairs import Boundaries
 from lightning_hstats.model.capture.passes import Pass
 from lightning_hstats.model.capture.scoring import Scores
@@ -24,7 +24,7 @@ class _Measures:
     """What one choice of the residual stream has given so far."""
 
     reader: StreamReader
-    meter: Meter
+    meter: PassMeter
     order: list[int] = field(default_factory=list)
     custom: list[Mapping[str, Tensor]] = field(default_factory=list)
     last_states: Tensor | None = None  # only while the logits may have to be made from them
@@ -54,7 +54,8 @@ class OpenPass:
         if not self._by_stream:
             candidates = candidate_streams(len(outputs)) if isinstance(self.stream, StreamSurvey) else self.stream[:1]
             self._by_stream = {
-                stream: _Measures(StreamReader(stream), Meter(self.kernels, self.boundaries)) for stream in candidates
+                stream: _Measures(StreamReader(stream), PassMeter(self.kernels, self.boundaries))
+                for stream in candidates
             }
         if isinstance(self.stream, StreamSurvey):
             self.stream.add_block(taken, outputs)

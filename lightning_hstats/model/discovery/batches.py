@@ -25,7 +25,7 @@ class BatchNotes:
     unused_mask: str | None = None  # in the batch, where a pass had none that fits
     targets: str | None = None
     from_own_ids: bool = False
-    telling: bool = False  # some pass had ids that tell shifted labels from unshifted
+    shows_shift: bool = False  # some pass had ids that tell shifted labels from unshifted
     label_like: set[str] = field(default_factory=set)
     fitted: set[labels.LabelChoice] = field(default_factory=set)
     ruled_out: set[labels.LabelChoice] = field(default_factory=set)
@@ -42,7 +42,7 @@ class BatchNotes:
         unexplained = self.label_like - {name.removesuffix(".T") for name, _ in self.fitted}
         if self.from_own_ids and unexplained:
             return f"`{min(unexplained)}` looks like labels, but lines up with neither the ids nor the next ids"
-        if self.label_like and not self.telling:
+        if self.label_like and not self.shows_shift:
             return "every row repeats one id, so the label shift cannot be told"
         return None
 
@@ -196,7 +196,7 @@ class BatchReader:
         if notes.open:
             for choice, score in zip(best.choices, best.scores.tolist(), strict=True):
                 (notes.fitted if score else notes.ruled_out).add(choice)
-            notes.telling |= bool((ids != ids[:, :1]).any() or (best.targets < 0).all())
+            notes.shows_shift |= bool((ids != ids[:, :1]).any() or (best.targets < 0).all())
             notes.label_like |= {name.removesuffix(".T") for name, t in candidates.items() if t.max() > 1}
             if winner := best.winner():
                 name, shift, own = winner

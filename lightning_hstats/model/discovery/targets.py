@@ -101,8 +101,8 @@ def next_token_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: se
     )
     equal = options[:, :, :time] == ids
     # Where a token repeats, shifted and unshifted labels look the same.
-    telling = (options[:, :, 1:time] >= 0) & (ids[:, 1:] != ids[:, :-1])
-    share = (telling & equal[:, :, 1:]).sum((1, 2)) / telling.sum((1, 2))
+    distinct = (options[:, :, 1:time] >= 0) & (ids[:, 1:] != ids[:, :-1])
+    share = (distinct & equal[:, :, 1:]).sum((1, 2)) / distinct.sum((1, 2))
     scores = torch.where(share <= _LEAST_AGREEMENT, 0.0, share).nan_to_num_(_NOTHING_TO_COMPARE)
     scores = torch.where(equal.flatten(1).all(1), _OWN_IDS, scores)
     score, best = scores.max(0, keepdim=True)

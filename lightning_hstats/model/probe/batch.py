@@ -20,9 +20,9 @@ class ProbeBatch:
     """Tokens, and the other arguments that go with them. States are kept where ``tokens.token_mask`` is true."""
 
     tokens: TokenLayout
-    arguments: dict[str, Any] = field(default_factory=dict)  # like `Template.per_row`, unless `as_it_was`
+    arguments: dict[str, Any] = field(default_factory=dict)  # like `Template.per_row`, unless it is a whole call
     source: str = ""
-    as_it_was: bool = False  # `arguments` are those of a whole call, which is repeated unchanged
+    replays_whole_call: bool = False  # `arguments` are those of a whole call, which is repeated unchanged
 
     @classmethod
     def of_ids(cls, ids: Tensor, token_mask: Tensor | None = None) -> "ProbeBatch":
@@ -42,7 +42,9 @@ class ProbeBatch:
             return None
         state = {"layout": dict(vars(self.tokens)), "arguments": self.arguments, "source": self.source}
         with torch.inference_mode(False):
-            return dict(with_tensors(state, lambda _, tensor: tensor.detach().cpu().clone()), as_it_was=self.as_it_was)
+            return dict(
+                with_tensors(state, lambda _, tensor: tensor.detach().cpu().clone()), as_it_was=self.replays_whole_call
+            )
 
     def sliced(self, rows: Any, length: int) -> "ProbeBatch":
         time = self.tokens.ids.shape[1]
@@ -80,7 +82,7 @@ def whole_call(tokens: TokenLayout, call: Call | None, source: str) -> ProbeBatc
     kept[rows, :length] = tokens.token_mask[rows, :length]
     targets = None if tokens.targets is None else tokens.targets.masked_fill(~kept, -1)
     tokens = replace(tokens, token_mask=kept, follows=tokens.follows & kept, targets=targets)
-    return ProbeBatch(tokens, dict(call.arguments) if call else {}, source, as_it_was=True)
+    return ProbeBatch(tokens, dict(call.arguments) if call else {}, source, replays_whole_call=True)
 
 
 def _is_plain(value: Any) -> bool:

@@ -65,7 +65,7 @@ def from_user(
             raise SetupError(f"`probe` holds {int(tensor.max())} in `{name}`, where the model takes up to {limit - 1}.")
     if not tokens.token_mask.any():
         raise SetupError(f"`probe` ({describe(probe)}) has no real token: all of it is padding.")
-    if template is not None and template.unsafe and not batch.as_it_was and reader.options.forward_fn is None:
+    if template is not None and template.unsafe and not batch.replays_whole_call and reader.options.forward_fn is None:
         raise SetupError(
             f"`probe` does not say what the model's argument `{template.unsafe[0]}` should be for its tokens. Leave "
             "`probe` out, give it a key for each argument of the model, or pass `forward_fn`."

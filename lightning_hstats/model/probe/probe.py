@@ -16,8 +16,8 @@ from lightning_hstats.model.discovery.vocabulary import Vocabulary
 from lightning_hstats.model.probe.batch import ProbeBatch
 from lightning_hstats.model.probe.given import check_ids
 from lightning_hstats.model.probe.readout import ToLogits
-from lightning_hstats.model.probe.rehearsal import Rehearsed
 from lightning_hstats.model.probe.runner import Hooks, States
+from lightning_hstats.model.probe.trial import WorkingProbe
 
 T = TypeVar("T")
 
@@ -32,27 +32,27 @@ class Probe:
     Under sharding, passes are collective: every rank must ask for the same ones.
 
     Args:
-        rehearsed: The probe that start-up has made, or None if there is none.
+        working: The probe that start-up has made, or None if there is none.
         problem: Why there is none, if the user has not been told yet. Any use then raises it as a `SetupError`.
     """
 
-    def __init__(self, rehearsed: Rehearsed | None = None, problem: str | None = None) -> None:
-        self._rehearsed, self.problem = rehearsed, problem
+    def __init__(self, working: WorkingProbe | None = None, problem: str | None = None) -> None:
+        self._working, self.problem = working, problem
         self.lost = False  # a pass has failed after the start
         self._checking = False
         self._states: States | None = None
 
     @property
     def usable(self) -> bool:
-        return self._rehearsed is not None and not self.lost
+        return self._working is not None and not self.lost
 
     @property
     def batch(self) -> ProbeBatch | None:
-        return self._rehearsed.batch if self._rehearsed else None
+        return self._working.batch if self._working else None
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        """While monitors rehearse: a failure is then the monitor's own, and leaves the probe usable."""
+        """While monitors check that they can run: a failure is then the monitor's own, and leaves the probe usable."""
         self._checking = True
         try:
             yield
@@ -60,11 +60,11 @@ class Probe:
             self._checking, self._states = False, None
 
     @contextmanager
-    def _in_use(self) -> Iterator[Rehearsed]:
-        if self._rehearsed is None or self.lost:
+    def _in_use(self) -> Iterator[WorkingProbe]:
+        if self._working is None or self.lost:
             raise SetupError(self.problem) if self.problem and self._checking else NoProbe
         try:
-            yield self._rehearsed
+            yield self._working
         except NoProbe:
             raise
         except Exception as error:
@@ -81,8 +81,8 @@ class Probe:
     @property
     def tokens(self) -> TokenLayout:
         """The probe's tokens. Its states are those where ``token_mask`` is true, in row order."""
-        with self._in_use() as rehearsed:
-            return rehearsed.batch.tokens
+        with self._in_use() as working:
+            return working.batch.tokens
 
     def texts(self, vocabulary: Vocabulary) -> tuple[str, ...]:
         """Return the text of each of those tokens."""
@@ -92,14 +92,14 @@ class Probe:
     @property
     def vocab_size(self) -> int:
         """The width of the readout's logits."""
-        with self._in_use() as rehearsed:
-            return rehearsed.readout.vocab_size
+        with self._in_use() as working:
+            return working.readout.vocab_size
 
     def states(self) -> States:
         """Return the probe's states under the present weights."""
-        with self._in_use() as rehearsed:
+        with self._in_use() as working:
             if self._states is None:
-                self._states = rehearsed.runner.states(rehearsed.batch).states
+                self._states = working.runner.states(working.batch).states
             return self._states
 
     def run(self, hooks: Hooks = (), around: AbstractContextManager[Any] | None = None) -> None:
@@ -107,13 +107,13 @@ class Probe:
 
         The hooks must leave the outputs alone: the pass also gives the `states` of these weights.
         """
-        with self._in_use() as rehearsed:
-            self._states = rehearsed.runner.states(rehearsed.batch, hooks, around=around).states
+        with self._in_use() as working:
+            self._states = working.runner.states(working.batch, hooks, around=around).states
 
     def rerounded_states(self) -> States | None:
         """If passes run in 16 bits, return the states when the first block's output rounds the other way at random."""
-        with self._in_use() as rehearsed:
-            runner = rehearsed.runner
+        with self._in_use() as working:
+            runner = working.runner
             narrow = runner.pass_options.autocast or self.states().values.dtype
             if narrow.itemsize > 2:
                 return None
@@ -123,28 +123,28 @@ class Probe:
                     noise = torch.rand_like(states, dtype=torch.float32) - 0.5
                     states.copy_(states.float() * (1 + 2 * torch.finfo(narrow).eps * noise))
 
-            return runner.states(rehearsed.batch, [(runner.parts.blocks[self.states().order[0]], nudge)]).states
+            return runner.states(working.batch, [(runner.parts.blocks[self.states().order[0]], nudge)]).states
 
     def read(self, work: Callable[[ToLogits], T]) -> T:
         """Run ``work`` with a function from ``[rows, width]`` states to the logits that the model makes of them."""
-        with self._in_use() as rehearsed:
-            return rehearsed.readout.read(work)
+        with self._in_use() as working:
+            return working.readout.read(work)
 
     def normalised(self, states: Tensor) -> Tensor:
         """Return ``[..., width]`` states after the final norm, if there is one."""
-        with self._in_use() as rehearsed:
-            return rehearsed.readout.normalised(states)
+        with self._in_use() as working:
+            return working.readout.normalised(states)
 
     @contextmanager
     def model(self) -> Iterator[nn.Module]:
         """Give the model to a user's own code, under the conditions of a probe pass."""
-        with self._in_use() as rehearsed, rehearsed.runner.using_model():
-            yield unwrapped(rehearsed.runner.parts.root)
+        with self._in_use() as working, working.runner.using_model():
+            yield unwrapped(working.runner.parts.root)
 
     def logits(self, ids: Tensor, what: str = "The batch") -> Tensor:
         """Return the model's ``[batch, time, vocabulary]`` logits for other ids, which a refusal calls ``what``."""
-        with self._in_use() as rehearsed:
-            runner, template = rehearsed.runner, rehearsed.runner.template
+        with self._in_use() as working:
+            runner, template = working.runner, working.runner.template
             if self._checking:
                 check_ids(what, ids, runner.parts, runner.first.tokens.ids.shape[1])
             if template is not None and template.unsafe and runner.options.forward_fn is None:
@@ -155,4 +155,4 @@ class Probe:
             if (logits := runner.logits_by_token(runner.run(batch, logits=True), batch)) is not None:
                 return logits
             last = runner.states(batch).states.values[-1]
-            return rehearsed.readout.read(lambda to_logits: to_logits(last)).reshape(*ids.shape, -1)
+            return working.readout.read(lambda to_logits: to_logits(last)).reshape(*ids.shape, -1)

@@ -119,8 +119,12 @@ class Readout:
 
 def find_readout(runner: Runner, batch: ProbeBatch, sample: ProbeBatch) -> Readout:
     """Return the cheapest readout that gives the model's own logits on ``sample``, a part of the probe's ``batch``."""
-    parts, heard = runner.parts, []
-    hooks = [(parts.head, lambda _m, _a, output: heard.append(output))] if parts.head and sample.as_it_was else []
+    parts, head_outputs = runner.parts, []
+    hooks = (
+        [(parts.head, lambda _m, _a, output: head_outputs.append(output))]
+        if parts.head and sample.replays_whole_call
+        else []
+    )
     states, logits, layout = runner.states(sample, hooks, logits=True)
     readout = Readout(
         runner, batch, states.order, layout, (parts.vocab_size or 0) if logits is None else logits.shape[-1]
@@ -128,7 +132,7 @@ def find_readout(runner: Runner, batch: ProbeBatch, sample: ProbeBatch) -> Reado
     if logits is None and parts.head is None:
         return replace(readout, problem="the model has no language head. If it has one, pass `head=` or `forward_fn=`")
     by_token = runner.logits_by_token(logits, sample)
-    if logits is None or (by_token is None and sample.as_it_was and _is_among(logits, heard)):
+    if logits is None or (by_token is None and sample.replays_whole_call and _is_among(logits, head_outputs)):
         return replace(readout, method="modules")  # there is nothing to compare with, as under a fused loss
     # Without labels, some models give only their last position's logits.
     theirs = logits.flatten(0, -2)[-1:] if by_token is None else by_token[sample.tokens.token_mask][-8:]

@@ -99,7 +99,7 @@ class Runner:
 
         A forward hook with a parameter named ``kwargs`` is given the keyword arguments too.
         """
-        parts, heard, blocks_ran = self.parts, [], list[bool]()
+        parts, head_outputs, blocks_ran = self.parts, [], list[bool]()
 
         def before_head(*_: Any) -> None:
             if blocks_ran:
@@ -114,7 +114,9 @@ class Runner:
                 stack.enter_context(parts.modules[path].register_forward_pre_hook(pre_hook))
             if head is not None and logits:
                 keep = torch.clone if self.first.logits_overwritten else torch.detach
-                stack.enter_context(head.register_forward_hook(lambda _m, _a, output: heard.append(keep(output))))
+                stack.enter_context(
+                    head.register_forward_hook(lambda _m, _a, output: head_outputs.append(keep(output)))
+                )
             elif head is not None and not parts.sharding.passes_are_collective and self._ends_at_head:
                 last = parts.modules[parts.blocks[self.first.order[-1]]]
                 stack.enter_context(last.register_forward_hook(lambda *_: blocks_ran.append(True)))
@@ -124,8 +126,8 @@ class Runner:
                 output = self._call(batch)
             if not logits:
                 return None
-            spoilt = self.first.logits_overwritten and (batch.as_it_was or not self.pass_options.drop_labels)
-            chunks = heard if spoilt else logits_in(output, parts.logit_widths) or heard
+            spoilt = self.first.logits_overwritten and (batch.replays_whole_call or not self.pass_options.drop_labels)
+            chunks = head_outputs if spoilt else logits_in(output, parts.logit_widths) or head_outputs
             chunks = [parts.sharding.whole(chunk, -1, parts.vocab_size or 0) for chunk in chunks]
             return torch.cat(chunks, dim=1) if len(chunks) > 1 else next(iter(chunks), None)
 
@@ -144,11 +146,11 @@ class Runner:
     def _call(self, batch: ProbeBatch) -> Any:
         layout, forward_fn = batch.tokens, self.options.forward_fn
         if forward_fn is not None:
-            mask = self.first.tokens.token_mask if batch.as_it_was else layout.token_mask
+            mask = self.first.tokens.token_mask if batch.replays_whole_call else layout.token_mask
             tokens = Tokens(layout.ids, mask, layout.position.clamp_min(0), layout.targets)
             return self._gathered(lambda: forward_fn(unwrapped(self.parts.root), tokens))
         assert self.template is not None
-        if batch.as_it_was:
+        if batch.replays_whole_call:
             call = replace(self.template.call, arguments=batch.arguments)
         else:
             call = self.template.filled(layout, batch.arguments, labels=not self.pass_options.drop_labels).copied()

@@ -7,7 +7,7 @@ from time import perf_counter
 import torch
 
 
-class Meter:
+class CostMeter:
     """Adds up the seconds that our own work takes on the training thread."""
 
     def __init__(self, device: torch.device, step: int) -> None:

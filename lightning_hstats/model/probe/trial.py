@@ -22,7 +22,7 @@ class LeavesTrace(Exception):
 
 
 @dataclass(frozen=True)
-class Rehearsed:
+class WorkingProbe:
     """A probe that has been seen to work."""
 
     runner: Runner
@@ -31,7 +31,7 @@ class Rehearsed:
     causal: bool
 
 
-def rehearse(runner: Runner, batches: Sequence[ProbeBatch]) -> Rehearsed:
+def try_probe(runner: Runner, batches: Sequence[ProbeBatch]) -> WorkingProbe:
     """Return the first of ``batches`` that the model takes, with the most shortcuts that it allows.
 
     Every call that is tried is consistent in itself, so a model that refuses one does so by a Python exception.
@@ -40,10 +40,10 @@ def rehearse(runner: Runner, batches: Sequence[ProbeBatch]) -> Rehearsed:
     failures = []
     for autocast in dict.fromkeys([None, runner.first.autocast]):
         for batch in batches:
-            for drop_labels in (False,) if batch.as_it_was else (True, False):
-                tried = replace(runner, pass_options=PassOptions(drop_labels, not batch.as_it_was, autocast))
+            for drop_labels in (False,) if batch.replays_whole_call else (True, False):
+                tried = replace(runner, pass_options=PassOptions(drop_labels, not batch.replays_whole_call, autocast))
                 try:
-                    return _rehearsed(tried, batch)
+                    return _tried(tried, batch)
                 except (SetupError, LeavesTrace):
                     raise
                 except Exception as error:
@@ -54,7 +54,7 @@ def rehearse(runner: Runner, batches: Sequence[ProbeBatch]) -> Rehearsed:
     ) from failures[-1]
 
 
-def _rehearsed(runner: Runner, batch: ProbeBatch) -> Rehearsed:
+def _tried(runner: Runner, batch: ProbeBatch) -> WorkingProbe:
     with _leaving_no_trace(runner.parts):
         states = runner.states(batch).states
     if _moved(states, runner.states(batch).states):
@@ -62,8 +62,8 @@ def _rehearsed(runner: Runner, batch: ProbeBatch) -> Rehearsed:
     sample = _first_tokens(batch, runner, rows=1)
     with _leaving_no_trace(runner.parts):  # this pass also runs the head, and what follows it
         readout = find_readout(runner, batch, sample)
-    return Rehearsed(
-        runner, batch, readout, batch.as_it_was or _is_causal(runner, _first_tokens(batch, runner, rows=2))
+    return WorkingProbe(
+        runner, batch, readout, batch.replays_whole_call or _is_causal(runner, _first_tokens(batch, runner, rows=2))
     )
 
 
@@ -88,7 +88,7 @@ def _moved(first: States, second: States) -> bool:
 
 def _first_tokens(batch: ProbeBatch, runner: Runner, rows: int) -> ProbeBatch:
     """The start of the probe's fullest row, ``rows`` times."""
-    if batch.as_it_was:
+    if batch.replays_whole_call:
         return batch
     token_mask, unit = batch.tokens.token_mask, runner.parts.sharding.tensor_ranks
     row = int(token_mask.sum(1).argmax())

@@ -1,0 +1,110 @@
+"""`HStatsCallback`: the way in for the Hugging Face Trainer."""
+
+import inspect
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+
+from lightning_hstats.errors import SetupError
+from lightning_hstats.health.recovery.settings import Rewind
+from lightning_hstats.huggingface.checkpoints import load_state
+from lightning_hstats.huggingface.trainer_run import HuggingFaceRun
+from lightning_hstats.monitors.base import Monitor
+from lightning_hstats.recorder.engine import Engine
+from lightning_hstats.recorder.run_info import RunInfo
+from lightning_hstats.recorder.settings import Settings, options_from
+from lightning_hstats.recorder.state import readable
+
+
+class HStatsCallback(TrainerCallback):
+    """`HStats` for `transformers.Trainer` and its subclasses: ``Trainer(..., callbacks=[HStatsCallback()])``.
+
+    A Trainer gives its callbacks neither the batch nor the loss, and calls them only after it has clipped the
+    gradients. So while it trains, a few of its methods are wrapped.
+
+    Args:
+        monitors: As for `HStats`.
+        extra: As for `HStats`.
+        every_n_steps: As for `HStats`.
+        recovery: A `Rewind`, to go back past an instability. Checkpoints that were saved between its onset and the
+            rewind are deleted, and one of the restored weights is saved in their place.
+        name: As for `HStats`.
+        log_dir: A path or an fsspec URL. By default ``hstats`` in the Trainer's ``output_dir``.
+        options: The other arguments of `HStats`. The tokenizer is by default the Trainer's ``processing_class``.
+
+    Example:
+        >>> callbacks = [HStatsCallback(recovery=Rewind(), probe="The quick brown fox jumps over the lazy dog.")]
+    """
+
+    def __init__(
+        self,
+        monitors: Sequence[Monitor] | None = None,
+        *,
+        extra: Sequence[Monitor] = (),
+        every_n_steps: int | None = None,
+        recovery: Rewind | None = None,
+        name: str | None = None,
+        log_dir: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        self._settings = Settings(
+            monitors=monitors,
+            extra=extra,
+            every_n_steps=every_n_steps,
+            name=name,
+            recovery=recovery,
+            options=options_from(options),
+        )
+        self._log_dir = log_dir
+        self._run: HuggingFaceRun | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_run": None}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.on_train_end(args, state, control)
+        if args.n_gpu > 1:
+            raise SetupError("`DataParallel` runs the model in several threads at once. Start one process per GPU.")
+        trainer, checkpoint = _calling_trainer()
+        settings = self._settings
+        if settings.options.tokenizer is None:
+            settings = replace(settings, options=replace(settings.options, tokenizer=_tokenizer_of(trainer)))
+        info = RunInfo(
+            log_dir=self._log_dir or os.path.join(args.output_dir, "hstats"),
+            saved=readable(load_state(checkpoint, settings.name)),
+            step=state.global_step,
+        )
+        model = trainer.model_wrapped if trainer.is_fsdp_enabled else trainer.model
+        self._run = HuggingFaceRun(trainer, Engine(model, settings, info))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._run is not None:
+            self._run.end_step()
+            self._run.checkpoints.follow_verdict(control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._run is not None:
+            self._run.checkpoints.follow_verdict(control)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.close()
+
+
+def _tokenizer_of(trainer: Any) -> Any:
+    processor = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    return processor if hasattr(processor, "decode") else None
+
+
+def _calling_trainer() -> tuple[Any, str | None]:
+    """Return the Trainer that is calling its callbacks, and the checkpoint that it resumes from. It passes neither."""
+    frame = inspect.currentframe()
+    while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
+        frame = frame.f_back
+    if frame is None:
+        raise SetupError("`HStatsCallback` belongs in the `callbacks` of a `transformers.Trainer`.")
+    return frame.f_locals["self"], frame.f_locals.get("resume_from_checkpoint")

@@ -1,0 +1,91 @@
+"""Turning one call of `Trainer.train` into the engine's calls."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from lightning_hstats.huggingface.checkpoints import Checkpoints
+from lightning_hstats.recorder.engine import Engine
+from lightning_hstats.wrapping import wrapped_method
+
+
+class HuggingFaceRun:
+    """Wraps a few of a Trainer's methods until `close`."""
+
+    def __init__(self, trainer: Any, engine: Engine) -> None:
+        self._trainer, self._engine = trainer, engine
+        self.checkpoints = Checkpoints(trainer, engine)
+        self._end_batch: Callable[[], None] = lambda: None
+        self._batches = 0  # of this epoch
+        self._evaluating = False
+        self._wrappers = ExitStack()
+        wrappers: dict[str, Callable[..., Any]] = {
+            "training_step": self._train_on,
+            "prediction_step": self._predict,
+            "evaluation_loop": self._evaluate,
+            "_save_checkpoint": self.checkpoints.save,
+            "_run_epoch": self._run_epoch,
+        }
+        for method, around in wrappers.items():
+            if hasattr(trainer, method):
+                self._wrappers.enter_context(wrapped_method(trainer, method, around))
+
+    def end_step(self) -> None:
+        with self._closing_on_error():
+            self._end_batch()
+
+    def close(self, error: BaseException | None = None) -> None:
+        self._wrappers.close()
+        self._engine.close(error)
+
+    def _run_epoch(self, run_epoch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        is_resumed_epoch = kwargs.get("epoch") == kwargs.get("epochs_trained")
+        self._batches = kwargs.get("steps_trained_in_current_epoch", 0) if is_resumed_epoch else 0
+        with self._closing_on_error():
+            return run_epoch(*args, **kwargs)
+
+    def _train_on(self, training_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer, engine, state = self._trainer, self._engine, self._trainer.state
+        with self._closing_on_error():
+            ends_run = state.global_step + 1 == state.max_steps
+            engine.start_batch(inputs, int(state.epoch or 0), self._batches, ends_run=ends_run)
+            self._batches += 1
+            loss = training_step(model, inputs, *args, **kwargs)
+            # The losses of a step's batches add up to the step's, each weighted by its share of the tokens.
+            batches, updates = trainer.current_gradient_accumulation_steps, trainer.accelerator.sync_gradients
+            weighted = batches > 1 or trainer.args.world_size > 1
+            self._end_batch = partial(engine.end_batch, loss * batches, accumulating=not updates, weighted=weighted)
+            if updates:
+                engine.before_update(trainer.optimizer, trainer.accelerator.scaler)
+            else:
+                self.end_step()
+        return loss
+
+    def _evaluate(self, evaluation_loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.checkpoints.before_evaluation()
+        prefix = kwargs.get("metric_key_prefix", "eval")
+        split = "val" + prefix.removeprefix("eval") if prefix.startswith("eval") else prefix
+        with self._engine.evaluating(split):
+            self._evaluating = True
+            try:
+                return evaluation_loop(*args, **kwargs)
+            finally:
+                self._evaluating = False
+
+    def _predict(self, prediction_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._evaluating:
+            return prediction_step(model, inputs, *args, **kwargs)
+        self._engine.start_evaluation_batch(inputs, None, None)
+        result = prediction_step(model, inputs, *args, **kwargs)
+        self._engine.end_evaluation_batch()
+        return result
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        """A Trainer tells no callback of an exception."""
+        try:
+            yield
+        except BaseException as error:
+            self.close(error)
+            raise

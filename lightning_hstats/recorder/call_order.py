@@ -1,0 +1,94 @@
+"""Noticing a plain loop that leaves out one of `Recorder`'s calls, or makes it at the wrong moment."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from lightning_hstats.errors import warn
+from lightning_hstats.model.capture.gradients import of_deepspeed
+from lightning_hstats.model.discovery.sharding import is_distributed
+
+_WATCHED_STEPS = 3  # a loop that is right so often stays right; and one may skip an update or lose a batch
+
+
+class CallOrder:
+    """Warns once of each kind of misuse. It waits for the device in the first step alone."""
+
+    def __init__(self) -> None:
+        self._told: set[str] = set()
+        self._in_batch = False
+        self._starts = self._ends = self._steps = self._updates = 0
+        self._announced = False  # `before_update` was called in this batch
+        self._stepped: set[int] = set()  # the parameters that were updated in this batch before that
+        self._hook = register_optimizer_step_post_hook(self._after_optimizer_step)
+
+    def start_batch(self) -> None:
+        self._starts += 1
+        if self._starts > _WATCHED_STEPS:
+            self._check_ends()
+        self._in_batch, self._announced = True, False
+        self._stepped.clear()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        self._updates += 1
+        self._announced = True
+        if self._steps >= _WATCHED_STEPS or of_deepspeed(optimizer) is not None:
+            return
+        parameters = _parameters(optimizer)
+        cure = "Call it after `backward()`, and before clipping and `optimizer.step()`."
+        if any(id(parameter) in self._stepped for parameter in parameters):
+            self.tell(f"`before_update` came after `optimizer.step()`, so no update can be measured. {cure}")
+        elif not self._steps and not any(_has_gradient(parameter) for parameter in parameters):
+            self.tell(f"`before_update` finds no gradients, as after `zero_grad()` or before `backward()`. {cure}")
+
+    def end_batch(self, *, ends_step: bool) -> None:
+        was_started, self._in_batch = self._in_batch, False
+        if not was_started:
+            self.tell(
+                "`end_batch` was called without `start_batch`, so that batch is not monitored. "
+                "Call `recorder.start_batch(batch)` before each batch's forward pass."
+            )
+        self._ends += 1
+        if was_started and ends_step:
+            self._steps += 1
+            if self._steps == _WATCHED_STEPS:
+                self._hook.remove()
+                self._check_updates()
+
+    def close(self, *, failed: bool) -> None:
+        self._hook.remove()
+        if not failed:
+            self._check_ends()
+            self._check_updates()
+
+    def tell(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            warn(message)
+
+    def _check_ends(self) -> None:
+        if self._starts and not self._ends:
+            self.tell("`end_batch` is never called, so nothing is logged. Call it after each batch and its update.")
+
+    def _check_updates(self) -> None:
+        if self._steps and not self._updates:
+            self.tell(
+                "`before_update` is never called, so gradients, updates and the learning rate are not watched. "
+                "Call `recorder.before_update(optimizer)` after `backward()`, and before `optimizer.step()`."
+            )
+
+    def _after_optimizer_step(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+        if self._in_batch and not self._announced:
+            self._stepped.update(map(id, _parameters(optimizer)))
+
+
+def _has_gradient(parameter: Tensor) -> bool:
+    """A sharded gradient counts as it is, since reading all of it would be a collective."""
+    grad = parameter.grad
+    return grad is not None and (is_distributed(grad) or grad.is_sparse or not grad.numel() or bool(grad.any()))
+
+
+def _parameters(optimizer: Optimizer) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -1,0 +1,74 @@
+"""The driver of a run without training: `inspect_model`, and a Trainer's `validate` and `test`."""
+
+from typing import Any
+
+from torch import nn
+
+from lightning_hstats.recorder import state
+from lightning_hstats.recorder.monitored_run import MonitoredRun
+from lightning_hstats.recorder.run_info import RunInfo, make_context
+from lightning_hstats.recorder.settings import Settings
+
+_STARTUP_ROUNDS = 2  # one after the first batch, and one at the end
+
+
+class Inspector:
+    """Watches one evaluation of ``module``. Its methods are `Engine`'s, and every rank makes the same calls.
+
+    If the run `inspects`, the batches feed every monitor that needs no training, and each reports once.
+
+    Args:
+        strict: Whether a monitor that the user has named raises `SetupError` if it cannot run.
+    """
+
+    def __init__(self, module: nn.Module, settings: Settings, info: RunInfo, *, strict: bool) -> None:
+        monitors = settings.monitors_of_run()
+        self.context = make_context(module, monitors, settings, info)
+        self.step = info.first_step
+        observers = [monitor for monitor in monitors if info.inspects and not monitor.needs_training]
+        required = settings.chosen if strict else []
+        self._run = MonitoredRun(self.context, monitors, settings, info, observers=observers, required=required)
+        self._splits: list[str] = []
+        self._rounds = 0
+        self._closed = False
+
+    def start_evaluation(self, split: str, loaders: int) -> None:
+        self._splits = self._run.start_evaluation(split, loaders).splits
+        self._run.startup.split = split
+
+    def start_evaluation_batch(self, batch: Any, epoch: int | None, batch_idx: int | None, loader: int = 0) -> None:
+        self._run.begin_batch(batch, self._splits[loader], epoch, batch_idx, observed=True)
+
+    def end_evaluation_batch(self) -> None:
+        with self._run.meter.running():
+            self._run.capture.end()
+        if not self._rounds:
+            self._advance_startup()
+
+    def end_evaluation(self) -> None:
+        run = self._run
+        run.capture.end(failed=True)
+        while self._rounds < _STARTUP_ROUNDS:  # a rank without a batch has missed the first
+            self._advance_startup()
+        run.end_evaluation(self.step, complete=True, offers_probe=True)
+        if run.startup.is_done and run.observers:
+            with run.probing():
+                windows = run.monitors.merge_windows(run.observers)
+                run.emit(run.monitors.report(self.step, run.observers, windows))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a fit that follows takes over: the run's identity, and a probe of validation data."""
+        return {"version": state.VERSION, "run_id": self.context.origin.run_id, "probe": self._run.stored_probe}
+
+    def close(self, error: BaseException | None = None) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            self._run.emit_end(max(0, self.step - 1), error, stopped=False)
+        finally:
+            self._run.close()
+
+    def _advance_startup(self) -> None:
+        self._rounds += 1
+        self._run.advance_startup()

@@ -1,0 +1,77 @@
+"""What a host says about a run, and the monitors' context that is made from it before any batch."""
+
+import os
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_hstats.distributed import Ranks, collective_device
+from lightning_hstats.model.discovery.description import Description
+from lightning_hstats.model.discovery.layers import Layers
+from lightning_hstats.model.discovery.parts import find_parts
+from lightning_hstats.model.discovery.tree import past_data_parallel, unwrapped
+from lightning_hstats.model.discovery.vocabulary import Vocabulary, tokenizer_of
+from lightning_hstats.model.probe.probe import Probe
+from lightning_hstats.monitors.base import Context, Monitor
+from lightning_hstats.outputs.console import say
+from lightning_hstats.outputs.teller import Teller
+from lightning_hstats.recorder.settings import Settings
+from lightning_hstats.records.base import Origin
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunInfo:
+    """What a trainer, or a plain loop, knows about the run."""
+
+    log_dir: str | os.PathLike[str]
+    is_kept: bool = True  # False if `log_dir` is temporary
+    loggers: Sequence[Any] = ()
+    saved: dict[str, Any] = field(default_factory=dict)  # our state, on a resume
+    stage: str = "fit"  # or "validate" or "test"
+    inspects: bool = False  # the model was not trained here, so evaluation batches feed all monitors
+    step: int | None = None  # how many updates the weights hold; by default, as `saved` says
+    device: torch.device | None = None
+    optimizers: Sequence[Optimizer] = ()
+    alone: bool = False  # other ranks take no part
+    dry_run: bool = False  # as under `fast_dev_run`: everything is due on every step
+    callbacks: Sequence[Any] = ()  # the trainer's others, whose copies of the model go back with it
+
+    @property
+    def first_step(self) -> int:
+        return int(self.saved.get("step", 0)) if self.step is None else self.step
+
+
+def make_context(module: nn.Module, monitors: Sequence[Monitor], settings: Settings, info: RunInfo) -> Context:
+    """Find the model's parts, and agree with the other ranks on the run's identity."""
+    root = past_data_parallel(module)
+    optimised = {id(p) for optimizer in info.optimizers for group in optimizer.param_groups for p in group["params"]}
+    parts = find_parts(root, settings.options, optimised)
+    device = info.device or parts.compute_device()
+    ranks = Ranks(collective_device(device), alone=info.alone)
+    identity = (info.saved.get("run_id", uuid.uuid4().hex[:12]), uuid.uuid4().hex[:8], os.fspath(info.log_dir))
+    run_id, branch, directory = ranks.elect(identity) or identity
+    origin = Origin(run_id=run_id, branch=branch, name=settings.name or "")
+    saved_order = [block for block, _call in info.saved.get("layers") or ()]
+    return Context(
+        origin=origin,
+        model=parts,
+        device=torch.device("cpu") if device.type == "mps" else device,  # MPS has no float64
+        ranks=ranks,
+        vocabulary=Vocabulary(tokenizer_of(settings.options.tokenizer, unwrapped(root)), parts.vocab_size),
+        directory=directory,
+        is_kept=info.is_kept,
+        say=say,
+        teller=Teller(directory, origin),
+        signals=tuple(signal for monitor in monitors for signal in monitor.signals),
+        inspecting=info.inspects,
+        resumed="monitors" in info.saved,
+        description=Description(layers=Layers.of(len(parts.blocks), saved_order)),
+        probe=Probe(),
+        optimizers=list(info.optimizers),
+        checkpoints=[(step, path) for step, path in info.saved.get("checkpoints", [])],
+    )
