@@ -13,7 +13,7 @@ from benchmarks.cost.counting import counting
 from benchmarks.cost.training import make_trainer
 from benchmarks.cost.workloads import GPT2, Size, Training
 from lightning_hstats import HStats
-from lightning_hstats.kernels.choice import Kernels, Meter
+from lightning_hstats.kernels.choice import Kernels, PassMeter
 from lightning_hstats.kernels.pairs import Boundaries, boundary_table
 from lightning_hstats.model.capture import backlog
 from lightning_hstats.outputs import images
@@ -43,7 +43,7 @@ def bytes_per_state(path, dtype, width=1024):
     states = torch.randn(2, 64, width).to(dtype)
     with counting(path) as counter:
         kernels = Kernels()
-        (meter := Meter(kernels, boundaries)).add(states)
+        (meter := PassMeter(kernels, boundaries)).add(states)
         before = counter.bytes, counter.launches
         meter.add(states)
     assert kernels.name == path

@@ -196,7 +196,7 @@ class Engine:
             self._run.emit(records)
 
     def judge_pending_steps(self) -> None:
-        """Judge the steps that wait for it and rewind if they call for it, before the weights are evaluated or saved."""
+        """Judge the waiting steps, and rewind if they call for it, before the weights are evaluated or saved."""
         self._finish_evaluation()
         if not self.is_closed:
             self._judge()

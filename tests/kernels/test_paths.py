@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.special import logsumexp
 
-from lightning_hstats.kernels.choice import Kernels, Meter
+from lightning_hstats.kernels.choice import Kernels, PassMeter
 from lightning_hstats.kernels.pairs import Boundaries, boundary_table
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -60,7 +60,7 @@ def segment_pairs(ids, mask, position):
 
 def check_states(kernels, states, layout):
     tensors = (torch.from_numpy(each).to(kernels.device) for each in layout)
-    meter = Meter(kernels, Boundaries(*tensors, boundary_table([0, 1], kernels.device)))
+    meter = PassMeter(kernels, Boundaries(*tensors, boundary_table([0, 1], kernels.device)))
     for _ in range(2):
         meter.add(states.to(kernels.device))
     norms, distances, (across, changes, paired) = meter.result()
@@ -130,7 +130,7 @@ def test_masked_and_broken_logits(kernels):
 
 def test_an_empty_batch(kernels):
     nothing = torch.zeros(0, 5, dtype=torch.long, device=kernels.device)
-    meter = Meter(kernels, Boundaries(nothing, nothing.bool(), nothing, boundary_table([0], kernels.device)))
+    meter = PassMeter(kernels, Boundaries(nothing, nothing.bool(), nothing, boundary_table([0], kernels.device)))
     meter.add(states := torch.zeros(0, 5, 8, device=kernels.device))
     assert meter.result().norms.shape == (1, 0, 5)
     assert kernels.token_losses(states, nothing)[0].shape == (0, 5)

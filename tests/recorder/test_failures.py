@@ -18,7 +18,7 @@ from tests.support.runs import assert_same_weights, fit, monitors, scalars, weig
 
 BATCHES = token_batches(12)
 METHODS = [name for name, value in vars(Monitor).items() if callable(value) and not name.startswith("_")]
-AT_THE_START = ("start", "windows", "boundaries", "check")
+AT_THE_START = ("start", "windows", "check")
 #: What comes first after a failure in step 2: a report, a judgement, a validation, a checkpoint, or the end.
 EVENTS = {
     "log": {"every": 3},

@@ -116,7 +116,7 @@ def _from_batch(probe: Any, first: FirstPass, template: Template | None, reader:
         own = template.call.arguments | {name: probe[name] for name in template.call.arguments if name in probe}
         supplied = leaves({name: value for name, value in probe.items() if name in own})
         if set(template.unsafe) | set(template.tensors) <= set(supplied) and template.ids not in template.unsafe:
-            return ProbeBatch(tokens, own, SOURCE, as_it_was=True)
+            return ProbeBatch(tokens, own, SOURCE, replays_whole_call=True)
     return ProbeBatch(tokens, arguments, SOURCE)
 
 
