@@ -56,6 +56,11 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("logdir", metavar="LOGDIR", help="a run's directory, or one above it")
     report.add_argument("-o", "--output", metavar="FILE", help="where to write it")
     report.add_argument("--json", action="store_true", help="give a summary as JSON instead")
+    report.add_argument("--figures", metavar="DIR", help="write each figure as a file there")
+    report.add_argument("--format", choices=["pdf", "svg", "png"], default="pdf", help="of those; default: %(default)s")
+    report.add_argument(
+        "--width", choices=["column", "page"], default="column", help="3.4 or 6.4 inches; default: %(default)s"
+    )
     report.set_defaults(run=_report)
     return parser
 
@@ -107,7 +112,14 @@ def _tensorboard() -> str:
 def _report(arguments: argparse.Namespace) -> int:
     from lightning_hstats.dashboard.report import write_report
 
-    return write_report(arguments.logdir, arguments.output, arguments.json)
+    return write_report(
+        arguments.logdir,
+        arguments.output,
+        arguments.json,
+        figures=arguments.figures,
+        figure_format=arguments.format,
+        figure_width=arguments.width,
+    )
 
 
 if __name__ == "__main__":

@@ -7,101 +7,172 @@ from typing import Any
 import numpy as np
 
 from lightning_hstats.dashboard import summary
-from lightning_hstats.dashboard.incident import alert_key
-from lightning_hstats.dashboard.runs import Shown
+from lightning_hstats.dashboard.runs import Shown, ShownAlert
 from lightning_hstats.figures import Figure, Guide, Heatmap, Line, Panel
 from lightning_hstats.figures.style import GREEN, GREY, RED, number, visible
-from lightning_hstats.records.alerts import Signals, headline
+from lightning_hstats.records.alerts import Signals, headline, outcome_of
+from lightning_hstats.records.findings import Finding
 from lightning_hstats.records.jumps import Jumps
-from lightning_hstats.records.layers import aligned
+from lightning_hstats.records.layers import aligned, row_name
+from lightning_hstats.records.reading import History
 from lightning_hstats.records.signals import Signal
 from lightning_hstats.records.views import signals
-from lightning_hstats.records.views.cards import STEP, Card, Controls, View, block_axis
+from lightning_hstats.records.views.cards import Card, Controls, View
+from lightning_hstats.records.views.common import STEP, block_axis
+from lightning_hstats.records.views.signals import SignalHistory
 
 _LOSS = Signal("loss", label="loss")
+_NORM, _MEDIAN_NORM = Signal("norm", per="block"), Signal("norm", per="block", label="median norm")
+_NO_BLOCK = "none"  # the row of alerts that name no block
+_LABELLED_RESTARTS = 8
+_LETTERS_BEFORE, _LETTERS_AFTER = 24, 16  # an alert's token, in the table
+_LOSS_HEIGHT = 0.35
 
 
-def cards(runs: Sequence[Shown], choices: Controls) -> Iterator[Card]:
+def cards(runs: Sequence[Shown], controls: Controls) -> Iterator[Card]:
     declared = signals.declarations([run.snapshots(Signals) for run in runs])
     per_block = {name: signal for name, signal in declared.items() if signal.per == "block"}
-    name = choices.pick("signal", "Signal", {name: signal.label for name, signal in per_block.items()}, "norm")
-    scale = choices.pick("scale", "Colour", {"value": "by value", "relative": "against each block's median"})
-    for run in sorted(runs, key=lambda run: (run.run is None, run.verdict.order)):
-        draw = partial(_figure, run, per_block.get(name, Signal("norm", per="block")), scale == "relative")
+    name = controls.pick("signal", "Signal", {name: signal.label for name, signal in per_block.items()}, "norm")
+    relative = False
+    if any(run.history.has_steps for run in runs):
+        scales = {"value": "by value", "relative": "against each block's median"}
+        relative = controls.pick("scale", "Colour", scales) == "relative"
+    for run in sorted(runs, key=lambda run: run.order):
+        draw = partial(_figure, run, per_block.get(name, _NORM), relative)
         yield Card("Health", draw, run.key, wide=True, extras=partial(_health, run))
 
 
 def _health(run: Shown) -> dict[str, Any]:
-    facts = summary.summarise(run)
-    alerts = [
-        {
-            "key": alert_key(entry, alert),
-            "abandoned": abandoned,
-            "headline": headline(alert),
-            "cells": [
-                f"{alert.step:,}",
-                visible(alert.kind.replace("_", "-")),
-                visible(signals.LABELS.get(alert.signal, alert.signal)),
-                *("–" if place is None else str(place) for place in (alert.layer, alert.rank)),
-                *map(number, (alert.value, alert.baseline)),
-                visible((alert.cause or "–").replace("_", " ")),
-            ],
-            "text": alert.text and [visible(part) for part in (alert.text[0][-24:], alert.text[1], alert.text[2][:16])],
-        }
-        for entry, alert, abandoned in run.alerts
+    verdict, checks = run.verdict, run.history.checks
+    return {
+        "verdict": {"status": verdict.status, "level": verdict.level, "text": verdict.brief},
+        "findings": [_finding(finding) for finding in summary.errors_first(run.history.findings)],
+        "checks": {
+            "passed": [visible(name) for name in checks.passed],
+            "not_made": [visible(f"{name}: {why}") for name, why in checks.not_made.items()],
+        },
+        "facts": summary.facts(run),
+        "alerts": [_alert_row(shown) for shown in run.alerts],
+    }
+
+
+def _finding(finding: Finding) -> dict[str, str]:
+    return {
+        "level": "bad" if finding.severity == "error" else "unsure",
+        "title": visible(finding.title),
+        "summary": visible(finding.summary),
+        "evidence": visible(finding.evidence),
+        "advice": visible(finding.advice),
+    }
+
+
+def _alert_row(shown: ShownAlert) -> dict[str, Any]:
+    alert, excerpt = shown.alert, None
+    if alert.text:
+        before, token, after = alert.text
+        excerpt = [visible(before[-_LETTERS_BEFORE:]), visible(token), visible(after[:_LETTERS_AFTER])]
+    cells = [
+        f"{alert.step:,}",
+        visible(alert.kind.replace("_", "-")),
+        visible(signals.LABELS.get(alert.signal, alert.signal)),
+        "–" if alert.layer is None else row_name(alert.layer, alert.call),
+        "–" if alert.rank is None else str(alert.rank),
+        number(alert.value),
+        number(alert.baseline),
+        visible((alert.cause or "–").replace("_", " ")),
+        outcome_of(alert) or "–",
     ]
-    said = {"status": facts["status"], "level": facts["level"], "text": facts["verdict"]}
-    return {"verdict": said, "facts": summary.facts(facts), "alerts": alerts}
+    return {
+        "key": shown.key,
+        "abandoned": shown.abandoned,
+        "headline": headline(alert),
+        "cells": cells,
+        "text": excerpt,
+    }
 
 
 def _figure(run: Shown, signal: Signal, relative: bool) -> Figure:
     """Draw a signal by block and step with the alerts on it, above the loss."""
-    steps, values, names = signals.history(run.snapshots(Signals), signal)
-    if not steps.size and signal.name == "norm" and (rows := run.snapshots(Jumps).fields("norm.p50", "layers")):
-        signal, steps = Signal("norm", label="median norm"), np.array([row[0] for row in rows])
-        values, names = aligned([row[1][None] for row in rows], [row[2] for row in rows])
-    if not steps.size:
+    history = signals.signal_history(run.snapshots(Signals), signal)
+    if not history.steps.size and signal.name == "norm":
+        signal, history = _MEDIAN_NORM, _median_norms(run)
+    if not history.steps.size:
         return Figure([], note="This signal has no values yet. Norms come from SpikeAlerts or JumpNorms.")
-    x, values, note = signals.pooled(steps, values, signal)
-    marks: list[Heatmap | Line | Guide] = [*signals.heatmaps(x, values, signal, relative), *_markers(run, names)]
-    restarts = [start.step for start in run.run.starts if start.stage == "fit" and start.step] if run.run else []
-    marks += [Guide(step, "restart" if len(restarts) <= 8 else "") for step in restarts]
-    marks += [Guide(event.step - 0.5, colour=GREEN) for event in run.history.recovery_events]
-    panels = [Panel(marks, STEP, block_axis(names, top=0.07 * len(names)))]
-    curves: list[Line | Guide] = []
-    for history in [run.history, *(run.run.abandoned.values() if run.run else ())]:
-        steps, loss, _ = signals.history(history.snapshots(Signals), _LOSS)
-        if steps.size:
-            x, loss, _ = signals.pooled(steps, loss, _LOSS)
-            name, colour = ("", run.colour) if history is run.history else ("abandoned loss", GREY)
-            curves += [Line(x, loss[:, 0], name, colour), *([] if name else signals.not_finite(x, loss))]
-    y = signals.value_axis("loss", [curve.y for curve in curves if isinstance(curve, Line)])
-    panels += [Panel([*curves, *_rewinds(run, curves)], STEP, y, 0.3)] if curves else []
-    return Figure(panels, subtitle=f"{signal.label} by block and step", note=note)
+    if not run.history.has_steps:
+        line = Line(range(len(history.names)), history.values[-1], colour=run.colour)
+        panel = Panel([line], block_axis(history.names), signals.value_axis(signal.label, [line.y]))
+        return Figure([panel], subtitle=f"{signal.label} by block")
+    history = signals.pooled(history, signal)
+    rows = history.names
+    if any(_row_of(shown) not in rows for shown in run.alerts):
+        rows = [*rows, _NO_BLOCK]
+    marks: list[Heatmap | Line | Guide] = [*signals.heatmaps(history, signal, relative), *_alert_markers(run, rows)]
+    restarts = [start.step for start in run.fits if start.step]
+    marks += [Guide(step, "restart" if len(restarts) <= _LABELLED_RESTARTS else "") for step in restarts]
+    for event in run.history.recovery_events:
+        marks.append(Guide(event.step - 0.5, colour=RED if event.stop_reason else GREEN))
+    panels = [Panel(marks, STEP, block_axis(rows)), *_loss_panel(run)]
+    return Figure(panels, subtitle=f"{signal.label} by block and step", note=history.note)
 
 
-def _rewinds(run: Shown, curves: Sequence[Line | Guide]) -> Iterator[Line | Guide]:
-    """Shade the steps that were undone, and mark each rewind on the loss. A click opens its alert."""
-    events, loss = run.history.recovery_events, curves[0]
-    if not events or not isinstance(loss, Line) or not (finite := np.isfinite(loss.y)).any():
-        return
-    yield from (Guide(event.to_step - 0.5, to=event.step - 0.5, colour=GREEN) for event in events)
-    keys = {(alert.raised_at, headline(alert)): alert_key(entry, alert) for entry, alert, _ in run.alerts}
-    x = [event.step for event in events]
-    y = np.interp(x, np.asarray(loss.x)[finite], np.asarray(loss.y)[finite])
-    text = [f"Rewind {'; '.join(str(event).splitlines()[:2])}" for event in events]
-    links = [keys.get((event.alert.raised_at, headline(event.alert)), "") for event in events]
-    yield Line(x, y, "rewind", GREEN, dash="none", marker="square", text=text, links=links)
+def _median_norms(run: Shown) -> SignalHistory:
+    rows = run.snapshots(Jumps).fields("norm.p50", "norm.non_finite", "layers")
+    parts = [np.where(np.isnan(median) & (broken > 0), np.inf, median)[None] for _, median, broken, _ in rows]
+    values, names = aligned(parts, [layers for *_, layers in rows])
+    return SignalHistory(np.array([step for step, *_ in rows]), values, names)
 
 
-def _markers(run: Shown, names: list[str]) -> Iterator[Line]:
-    above = 1.035 * len(names) - 0.5  # for alerts that name no block
+def _row_of(shown: ShownAlert) -> str:
+    return _NO_BLOCK if shown.alert.layer is None else row_name(shown.alert.layer, shown.alert.call)
+
+
+def _alert_markers(run: Shown, rows: list[str]) -> Iterator[Line]:
     for abandoned, name, colour in ((False, "alert", RED), (True, "abandoned alert", GREY)):
-        if found := [(entry, alert) for entry, alert, left in run.alerts if left == abandoned]:
-            x = [alert.step for _, alert in found]
-            y = [names.index(str(alert.layer)) if str(alert.layer) in names else above for _, alert in found]
-            text, links = [f"{headline(alert)}. Click to open" for _, alert in found], [alert_key(*f) for f in found]
-            yield Line(x, y, name, colour, dash="none", marker="diamond", text=text, links=links)
+        found = [shown for shown in run.alerts if shown.abandoned == abandoned]
+        if found:
+            x = [shown.alert.step for shown in found]
+            y = [rows.index(_row_of(shown) if _row_of(shown) in rows else _NO_BLOCK) for shown in found]
+            text = [f"{headline(shown.alert)}. Click to open" for shown in found]
+            yield Line(x, y, name, colour, dash="none", marker="diamond", text=text, links=[each.key for each in found])
+
+
+def _loss_of(history: History) -> SignalHistory | None:
+    loss = signals.signal_history(history.snapshots(Signals), _LOSS)
+    return signals.pooled(loss, _LOSS) if loss.steps.size else None
+
+
+def _loss_panel(run: Shown) -> Iterator[Panel]:
+    lines, marks = [], list[Line | Guide]()
+    for branch in run.abandoned:  # first, so that they lie behind the loss that was kept
+        abandoned = _loss_of(branch)
+        if abandoned is not None:
+            lines.append(Line(abandoned.steps, abandoned.values[:, 0], "abandoned loss", GREY, size=0.7))
+    loss = _loss_of(run.history)
+    if loss is not None:
+        lines.append(Line(loss.steps, loss.values[:, 0], "", run.colour))
+        marks = [*signals.not_finite_bands(loss.steps, loss.values), *_recovery_marks(run, lines[-1])]
+    if lines:
+        yield Panel([*lines, *marks], STEP, signals.value_axis("loss", [line.y for line in lines]), _LOSS_HEIGHT)
+
+
+def _recovery_marks(run: Shown, loss: Line) -> Iterator[Line | Guide]:
+    """Shade the steps that were undone, and mark on the loss what recovery did. A click opens its alert."""
+    finite = np.isfinite(loss.y)
+    keys = {(shown.alert.raised_at, headline(shown.alert)): shown.key for shown in run.alerts}
+    stops = [event for event in run.history.recovery_events if event.stop_reason]
+    for events, name, colour, marker in (
+        (run.history.rewinds, "rewind", GREEN, "square"),
+        (stops, "gave up", RED, "cross"),
+    ):
+        for event in events:
+            if event.restored:
+                yield Guide(event.to_step - 0.5, to=event.step - 0.5, colour=colour)
+        if events and finite.any():
+            x = [event.step for event in events]
+            y = np.interp(x, loss.x[finite], loss.y[finite])
+            text = ["; ".join(str(event).splitlines()[:2]) for event in events]
+            links = [keys.get((event.alert.raised_at, headline(event.alert)), "") for event in events]
+            yield Line(x, y, name, colour, dash="none", marker=marker, text=text, links=links)
 
 
 VIEW = View(

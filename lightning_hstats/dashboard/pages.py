@@ -1,38 +1,38 @@
 """A view of some runs, as the data that the browser draws."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
 from lightning_hstats.dashboard import incident, overview, summary
 from lightning_hstats.dashboard.runs import Logs, Shown
-from lightning_hstats.figures import Line, static
-from lightning_hstats.figures.interactive import legend_group, plotly_json
+from lightning_hstats.figures.interactive import plotly_json
 from lightning_hstats.figures.style import visible
 from lightning_hstats.records.alerts import Incident
 from lightning_hstats.records.base import Record
 from lightning_hstats.records.views.cards import Card, Controls, View
 from lightning_hstats.records.views.catalogue import VIEWS, cards_of
 
-Cards = Callable[[Sequence[Shown], Controls], Iterable[Card]]
+SERIES_CONTROLS = ("split", "axis")  # they choose between records, so a run may show under one choice alone
 
 
-def _record_cards(kind: type[Record], runs: Sequence[Shown], choices: Controls) -> Iterable[Card]:
-    return cards_of(kind, [run.snapshots(kind, named=len(runs) > 1) for run in runs], choices)
+def views() -> dict[str, View]:
+    """List the pages, whose ``cards`` take `Shown` runs: the overview, one per kind of record, and an alert's."""
+    of_records = [replace(view, cards=partial(_record_cards, kind)) for kind, view in VIEWS.items()]
+    every = sorted([overview.VIEW, *of_records, incident.VIEW], key=lambda view: view.order)
+    return {view.name: view for view in every}
 
 
-def views() -> dict[str, tuple[View, Cards]]:
-    """Find the pages: the overview, one for each kind of record that has a view, and that of an alert."""
-    found: list[tuple[View, Cards]] = [(overview.VIEW, overview.cards), (incident.VIEW, incident.cards)]
-    found += [(view, partial(_record_cards, kind)) for kind, view in VIEWS.items()]
-    return {view.name: (view, cards) for view, cards in sorted(found, key=lambda pair: pair[0].order)}
+def _record_cards(kind: type[Record], runs: Sequence[Shown], controls: Controls) -> Iterable[Card]:
+    named = controls.names_runs or len(runs) > 1
+    return cards_of(kind, [run.snapshots(kind, named=named) for run in runs], controls)
 
 
 def index(logs: Logs) -> dict[str, Any]:
     """Say what there is to see."""
-    had = {view for kind, view in VIEWS.items() if any(run.history.of(kind) for run in logs.runs)}
-    tabs = [view for view, _ in views().values() if (view.missing or view in had) and view is not incident.VIEW]
+    logged = {view.name for kind, view in VIEWS.items() if any(run.history.of(kind) for run in logs.runs)}
+    tabs = [view for view in views().values() if (view.missing or view.name in logged) and view is not incident.VIEW]
     return {
         "revision": logs.revision,
         "views": [[view.name, view.title] for view in tabs],
@@ -42,22 +42,48 @@ def index(logs: Logs) -> dict[str, Any]:
     }
 
 
-def page(name: str, runs: Sequence[Shown], query: Mapping[str, str]) -> dict[str, Any]:
-    """Give a view's controls and cards. With ``moved`` in the query, only cards that follow the slider have content."""
-    (view, make), choices = views()[name], Controls(query)
+def page(name: str, runs: Sequence[Shown], query: Mapping[str, str], *, own_cards: bool = True) -> dict[str, Any]:
+    """Give a view's controls and cards. With ``moved`` in the query, only cards that follow the slider have content.
+
+    Args:
+        own_cards: Whether to include the cards that are about one run alone.
+    """
+    view, controls = views()[name], Controls(query)
     try:
-        cards = list(make(runs, choices))
-        note = None if cards else (view.missing or "The ticked runs have none.") if runs else "Tick a run to see it."
+        cards = [card for card in view.cards(runs, controls) if own_cards or card.run is None]
+        note = None if cards else _why_no_cards(view, runs)
     except Exception as error:  # a record can pass its checksum and still make no sense
         cards, note = [], _failure(error)
-    controls = [
-        control | ({"options": [(key, visible(text)) for key, text in options]} if options else {})
-        for control in choices.controls
-        if len(options := control.get("options", ())) > 1 or "steps" in control
-    ]
-    boxes = [drawn(card, runs, card.moves or "moved" not in query) for card in cards]
-    notices = [visible(notice) for notice in dict.fromkeys(choices.notices)]
-    return {"guide": view.guide, "controls": controls, "cards": boxes, "note": note, "notices": notices}
+    offered = []
+    for control in controls.shown:
+        if control.get("steps"):
+            offered.append(control)
+        elif len(control.get("options", ())) > 1:
+            offered.append(control | {"options": [(key, visible(text)) for key, text in control["options"]]})
+    return {
+        "guide": view.guide,
+        "controls": offered,
+        "cards": [drawn(card, runs, card.moves or "moved" not in query) for card in cards],
+        "note": note,
+        "notices": [visible(notice) for notice in dict.fromkeys(controls.notices)],
+    }
+
+
+def chosen(controls: Controls) -> dict[str, str]:
+    """Return the query that gives the same page, also of fewer runs, whose defaults may be others."""
+    defaults = {control["name"]: control["value"] for control in controls.shown if "options" in control}
+    return {**controls.query, **defaults}
+
+
+def series_queries(view: View, runs: Sequence[Shown]) -> list[dict[str, str]]:
+    """Return a query for each split or axis of a view, the default first. A view without them has an empty one."""
+    controls = Controls({})
+    list(view.cards(runs, controls))
+    for control in controls.shown:
+        if control["name"] in SERIES_CONTROLS and len(control["options"]) > 1:
+            values = dict.fromkeys([control["value"], *(value for value, _ in control["options"])])
+            return [{control["name"]: value} for value in values]
+    return [{}]
 
 
 def drawn(card: Card, runs: Sequence[Shown], draw: bool = True) -> dict[str, Any]:
@@ -75,29 +101,20 @@ def drawn(card: Card, runs: Sequence[Shown], draw: bool = True) -> dict[str, Any
     return {"title": visible(card.title), "run": run, "wide": card.wide, "content": content or None}
 
 
-def export(name: str, runs: Sequence[Shown], query: Mapping[str, str]) -> bytes:
-    """Draw the ``card``-th card of a page as a file in ``format``, without the curves that are ``hidden``."""
-    choices, hidden = Controls(query), query.get("hidden", "").split(",")
-    card = list(views()[name][1](runs, choices))[int(query["card"])]
-    figure = card.figure()
-    panels = [
-        replace(panel, marks=[m for m in panel.marks if not (isinstance(m, Line) and legend_group(m) in hidden)])
-        for panel in figure.panels
-    ]
-    whose = [run.name for run in runs if run.key == card.run or len(runs) == 1]
-    figure = replace(figure, panels=panels, subtitle="; ".join(filter(None, [*whose, figure.subtitle])), note="")
-    width = static.PAGE if query.get("width") == "page" else static.COLUMN
-    return static.render(figure, query["format"], width=width, dpi=300)
+def _why_no_cards(view: View, runs: Sequence[Shown]) -> str:
+    if not runs and view is not incident.VIEW:
+        return "Tick a run to see it."
+    return view.missing or "The ticked runs have none."
 
 
 @lru_cache(maxsize=1)  # the tab asks on every poll
 def _table(runs: tuple[Shown, ...]) -> list[dict[str, Any]]:
-    ranked = sorted(runs, key=lambda run: (run.run is None, run.verdict.order))
+    ranked = sorted(runs, key=lambda run: run.order)
     rows = []
     for run in runs:
-        worst = next((incident.alert_key(e, a) for e, a, _ in run.alerts if str(a) == str(run.verdict.worst)), None)
+        worst = next((shown.key for shown in run.alerts if str(shown.alert) == str(run.verdict.worst)), None)
         own = {"abandoned": run.run is None, "alerts": len(run.history.of(Incident)), "rank": ranked.index(run)}
-        rows.append(_named(run) | own | summary.row(run) | {"worst": worst})
+        rows.append(_named(run) | own | summary.row(run) | {"worst": None if run.history.findings else worst})
     return rows
 
 

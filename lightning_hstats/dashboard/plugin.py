@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from importlib.resources import files
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorboard.backend.http_util import Respond
 from tensorboard.plugins.base_plugin import FrontendMetadata, TBPlugin
@@ -14,19 +14,26 @@ from werkzeug.wrappers import Request
 if TYPE_CHECKING:
     from lightning_hstats.dashboard.runs import Logs
 
-# Route: package, the files in it that are joined, type.
+
+class Asset(NamedTuple):
+    package: str
+    paths: list[str]  # of the files in it that are joined
+    content_type: str
+
+
+_SCRIPTS = [f"static/{name}.js" for name in ("cards", "export", "report", "index")]
 ASSETS = {
-    "index.js": ("lightning_hstats.dashboard", "static/cards.js static/export.js static/index.js", "text/javascript"),
-    "style.css": ("lightning_hstats.dashboard", "static/style.css", "text/css"),
-    "plotly.min.js": ("plotly", "package_data/plotly.min.js", "text/javascript"),
+    "index.js": Asset("lightning_hstats.dashboard", _SCRIPTS, "text/javascript"),
+    "style.css": Asset("lightning_hstats.dashboard", ["static/style.css"], "text/css"),
+    "plotly.min.js": Asset("plotly", ["package_data/plotly.min.js"], "text/javascript"),
 }
 _EXPORTS = {"svg": "image/svg+xml", "pdf": "application/pdf", "png": "image/png"}
 
 
 def asset(name: str) -> str:
     """Read a file that the tab serves and the report embeds."""
-    package, paths, _ = ASSETS[name]
-    return "\n".join(files(package).joinpath(path).read_text(encoding="utf-8") for path in paths.split())
+    package = files(ASSETS[name].package)
+    return "\n".join(package.joinpath(path).read_text(encoding="utf-8") for path in ASSETS[name].paths)
 
 
 class HStatsPlugin(TBPlugin):  # type: ignore[misc]
@@ -51,7 +58,7 @@ class HStatsPlugin(TBPlugin):  # type: ignore[misc]
         return {f"/{name}": Request.application(serve) for name, serve in routes.items()}
 
     def _serve_asset(self, name: str, request: Request) -> Any:
-        return Respond(request, asset(name), ASSETS[name][2], expires=3600 if name == "plotly.min.js" else 0)
+        return Respond(request, asset(name), ASSETS[name].content_type, expires=3600 if name == "plotly.min.js" else 0)
 
     def _serve_data(self, name: str, request: Request) -> Any:
         try:
@@ -61,7 +68,7 @@ class HStatsPlugin(TBPlugin):  # type: ignore[misc]
             return Respond(request, {"error": f"{type(error).__name__}: {error}"}, "application/json")
 
     def _answer(self, name: str, request: Request) -> tuple[str | bytes, str]:
-        from lightning_hstats.dashboard import pages, runs
+        from lightning_hstats.dashboard import export, pages, runs
         from lightning_hstats.figures.interactive import to_json
 
         with self._lock:
@@ -72,10 +79,10 @@ class HStatsPlugin(TBPlugin):  # type: ignore[misc]
         if name == "runs":
             return to_json(pages.index(self._logs)), "application/json"
         query, view = request.args, request.args.get("view", "overview")
-        names = dict(pair.partition("=")[::2] for pair in query.getlist("name"))
+        names = dict(pair.split("=", 1) for pair in query.getlist("name") if "=" in pair)
         chosen = [run.renamed(names.get(run.key)) for run in self._logs.runs if run.key in query.getlist("run")]
         if name == "page":
             return to_json(pages.page(view, chosen, query)), "application/json"
         kind = _EXPORTS[query["format"]]
         with self._drawing:  # matplotlib's settings are global
-            return pages.export(view, chosen, query), kind
+            return export.card_file(view, chosen, query), kind

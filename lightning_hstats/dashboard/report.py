@@ -1,57 +1,49 @@
-"""`lightning-hstats report`: a verdict per run, and the tab's pages in one HTML file."""
+"""`lightning-hstats report`: a verdict per run, as text or JSON, with an HTML file and files of the figures."""
 
 import json
 import math
 import os
 import sys
-import time
+from collections.abc import Iterator
 from typing import Any
 
 import fsspec
 
-from lightning_hstats.dashboard import incident, pages, summary
-from lightning_hstats.dashboard.plugin import asset
+from lightning_hstats.dashboard import export, summary
+from lightning_hstats.dashboard.report_page import html
 from lightning_hstats.dashboard.runs import Logs, Shown
-from lightning_hstats.figures.interactive import to_json
-from lightning_hstats.records.alerts import headline, plain
+from lightning_hstats.figures.style import counted
+from lightning_hstats.records.alerts import headline, outcome_of, plain
 from lightning_hstats.records.reading.verdict import severity
 
 DEFAULT_OUTPUT = "hstats_report.html"
 SUMMARY_VERSION = 1
 
-_KEPT_CONTROLS = ("split", "axis")  # they choose between records, so a run may show under one choice alone
 _PRINTED_ALERTS = 4
-_DRAWN_ALERTS = 100  # of each run; the later ones keep their text and their facts
-
-_PAGE = """<!DOCTYPE html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>HStats report</title>
-<link rel="icon" href="data:,">
-<style>{style}</style>
-<script>{plotly}</script>
-</head>
-<body>
-<script type="application/json" id="pages">{data}</script>
-<script type="module">{app}
-renderReport(JSON.parse(document.getElementById("pages").textContent));
-</script>
-</body>
-</html>
-"""
+_FILE_ERRORS = (OSError, ImportError, ValueError)  # the last two: a URL that fsspec has no driver for
 
 
-def write_report(logdir: str, output: str | None, as_json: bool) -> int:
-    """Print a verdict per run and write the HTML file; with ``as_json``, only if ``output`` names one.
+def write_report(
+    logdir: str,
+    output: str | None,
+    as_json: bool,
+    *,
+    figures: str | None = None,
+    figure_format: str = "pdf",
+    figure_width: str = "column",
+) -> int:
+    """Print a verdict per run and write the HTML file. With ``as_json`` or ``figures``, only ``output`` asks for it.
 
-    Returns the exit code: 0, or 1 if there is no run or the file cannot be written.
+    Args:
+        figures: A directory that gets a file for each figure.
+
+    Returns:
+        The exit code: 0, or 1 if there is no run or a file cannot be written.
     """
     try:
         logs = Logs({logdir: ""})
         logs.refresh()
-    except (OSError, ImportError, ValueError) as error:  # the last two: a URL that fsspec has no driver for
+    except _FILE_ERRORS as error:
         return _fail(f"{logdir} cannot be read: {error}")
     if not logs.runs:
         return _fail(logs.why_empty)
@@ -60,58 +52,57 @@ def write_report(logdir: str, output: str | None, as_json: bool) -> int:
         summaries = [summary.summarise(run) for run in runs]
         print(json.dumps(_finite({"version": SUMMARY_VERSION, "runs": summaries, "skipped": logs.skipped}), indent=2))
     else:
-        _print("\n\n".join([*map(_verdict, sorted(runs, key=lambda run: run.verdict.order)), *logs.skipped]))
-        output = output or DEFAULT_OUTPUT
+        verdicts = ["\n".join(map(plain, _lines(run))) for run in sorted(runs, key=lambda run: run.order)]
+        _print("\n\n".join([*verdicts, *logs.skipped]))
+    if output is None and figures is None and not as_json:
+        output = DEFAULT_OUTPUT
+    written = []
     if output:
         document = html(logs, logdir if "://" in str(logdir) else os.path.abspath(logdir))
-        try:
-            with fsspec.open(output, "w", encoding="utf-8") as file:
-                file.write(document)
-        except (OSError, ImportError, ValueError) as error:
-            return _fail(f"{output} cannot be written: {error}")
-        if not as_json:
-            _print(f"\nWrote {plain(output)}")
+        if not _write(output, document.encode()):
+            return 1
+        written.append(output)
+    if figures is not None:
+        count = 0
+        for name, content in export.all_files(runs, figure_format, figure_width):
+            if not _write(f"{figures}/{name}", content):
+                return 1
+            count += 1
+        written.append(f"{counted(count, 'figure')} in {figures}")
+    if not as_json:
+        _print(f"\nWrote {plain(', and '.join(written))}")
     return 0
 
 
-def html(logs: Logs, source: str) -> str:
-    """Every view of every run at its latest snapshot, with nothing left to fetch."""
-    runs = [run for run in logs.runs if run.run]
-    views = {}
-    index = pages.index(logs)
-    for name, _ in index["views"]:
-        views[name] = _still(name, runs, {})
-        for control in views[name]["controls"]:
-            others = [value for value, _ in control["options"] if value != control["value"]]
-            views |= {f"{name} {value}": _still(name, runs, {control["name"]: value}) for value in others}
-    incidents = {}
-    for run in runs:
-        for count, (entry, alert, abandoned) in enumerate(run.alerts):
-            card = incident.card(run, entry, alert, abandoned, brief=count >= _DRAWN_ALERTS)
-            incidents[incident.alert_key(entry, alert)] = {
-                "guide": incident.VIEW.guide,
-                "cards": [pages.drawn(card, runs)],
-            }
-    index["runs"] = [run for run in index["runs"] if not run["abandoned"]]
-    index["views"] = [view for view in index["views"] if views[view[0]]["cards"]]
-    bad = sum(run.verdict.level == "bad" for run in runs)
-    about = plain(f"Runs: {len(runs)}, of which {bad} went wrong. Made on {summary.moment(time.time())} from {source}")
-    data = to_json({"index": index, "views": views, "incidents": incidents, "about": about}).replace("<", "\\u003c")
-    return _PAGE.format(style=asset("style.css"), plotly=asset("plotly.min.js"), app=asset("index.js"), data=data)
+def _write(path: str, content: bytes) -> bool:
+    """Write a file, or say why that failed."""
+    try:
+        with fsspec.open(path, "wb") as file:
+            file.write(content)
+    except _FILE_ERRORS as error:
+        _fail(f"{path} cannot be written: {error}")
+        return False
+    return True
 
 
-def _still(name: str, runs: list[Shown], query: dict[str, str]) -> dict[str, Any]:
-    page = pages.page(name, runs, query)
-    return page | {"controls": [control for control in page["controls"] if control["name"] in _KEPT_CONTROLS]}
-
-
-def _verdict(run: Shown) -> str:
-    others = sorted((alert for _, alert, abandoned in run.alerts if not abandoned), key=severity, reverse=True)[1:]
-    lines = [f"{run.label}: {run.verdict.text}", *(f"  also {headline(alert)}" for alert in others[:_PRINTED_ALERTS])]
-    lines += [f"  and {len(others) - _PRINTED_ALERTS:,} more"] if len(others) > _PRINTED_ALERTS else []
-    if (worst := run.verdict.worst) and (worst.cause or worst.advice):
-        lines += [plain(f"  likely cause: {(worst.cause or 'unknown').replace('_', ' ')}. {worst.advice}")]
-    return "\n".join([*lines, *(f"  {label}: {value}" for label, value in summary.facts(summary.summarise(run)))])
+def _lines(run: Shown) -> Iterator[str]:
+    yield f"{run.label}: {run.verdict.text}"
+    for finding in summary.errors_first(run.history.findings):
+        first, *details = str(finding).splitlines()
+        yield f"  {first}"
+        yield from (f"    {line}" for line in details)
+    alerts = sorted((shown.alert for shown in run.alerts if not shown.abandoned), key=severity, reverse=True)
+    if alerts:
+        worst, *others = alerts
+        if worst.cause or worst.advice:
+            yield f"  likely cause: {(worst.cause or 'unknown').replace('_', ' ')}. {worst.advice}"
+        for alert in others[:_PRINTED_ALERTS]:
+            yield f"  also {headline(alert)}, which {outcome_of(alert) or 'was not seen to pass'}"
+        if len(others) > _PRINTED_ALERTS:
+            yield f"  and {len(others) - _PRINTED_ALERTS:,} more"
+    if run.history.checks.not_made:
+        yield f"  checks not made: {', '.join(run.history.checks.not_made)}"
+    yield from (f"  {label}: {value}" for label, value in summary.facts(run))
 
 
 def _finite(value: Any) -> Any:

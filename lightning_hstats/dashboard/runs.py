@@ -1,22 +1,45 @@
 """The runs on show, and quick access to their records."""
 
+import math
 import os
 import re
 import threading
+import time
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from lightning_hstats.figures.style import distinct_colour
-from lightning_hstats.records.alerts import Alert, Incident, Signals, plain
-from lightning_hstats.records.base import Record
+from lightning_hstats.records.alerts import Alert, Incident, Signals, headline, plain
+from lightning_hstats.records.base import Record, Start
+from lightning_hstats.records.reading.endings import InferredEndings
+from lightning_hstats.records.reading.facts import silent_from
 from lightning_hstats.records.reading.names import short_names
 from lightning_hstats.records.reading.runs import History, Run, join_runs, no_runs
 from lightning_hstats.records.reading.verdict import Verdict, judge
+from lightning_hstats.records.rewinds import RewindEvent
 from lightning_hstats.records.storage.events import Entry, LogDirectory
 from lightning_hstats.records.storage.fields import fields
 from lightning_hstats.records.views.cards import RunRecords
+
+_LONGEST_NAME = 40  # that a user may type
+
+
+@dataclass(frozen=True, eq=False)
+class ShownAlert:
+    """An alert with how it ended, and where it is stored."""
+
+    entry: Entry
+    alert: Alert
+    abandoned: bool  # by a rollback
+    rewind: RewindEvent | None  # that followed it
+
+    @cached_property
+    def key(self) -> str:
+        """Its name in links, the same wherever its logs are moved."""
+        identity = ascii((self.entry.origin, self.entry.step, headline(self.alert)))
+        return f"{self.alert.step}-{zlib.crc32(identity.encode()):x}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,21 +55,47 @@ class Shown:
     run: Run | None = None  # of a main history
 
     def renamed(self, name: str | None) -> "Shown":
-        return replace(self, name=plain(name[:40])) if name else self
+        return replace(self, name=plain(name[:_LONGEST_NAME])) if name else self
 
     def snapshots(self, kind: type[Record], named: bool = False) -> RunRecords:
-        return self.history.snapshots(kind, key=self.key, name=self.name * named, colour=self.colour)
+        return self.history.snapshots(kind, key=self.key, name=self.name if named else "", colour=self.colour)
+
+    @property
+    def abandoned(self) -> list[History]:
+        return list(self.run.abandoned.values()) if self.run else []
+
+    @property
+    def fits(self) -> list[Start]:
+        return [start for start in self.run.starts if start.stage == "fit"] if self.run else []
+
+    @property
+    def last_time(self) -> float:
+        return self.run.last_time if self.run else self.history.entries[-1].time
 
     @cached_property
-    def alerts(self) -> list[tuple[Entry, Alert, bool]]:
-        """Every alert by onset, with its record and whether a rollback abandoned it."""
-        histories = [self.history, *(self.run.abandoned.values() if self.run else ())]
-        found = [(e, a, each is not self.run) for each in histories for e, a in fields(each.of(Incident), "alert")]
-        return sorted(found, key=lambda item: item[1].step)
+    def alerts(self) -> list[ShownAlert]:
+        """Every alert by onset, also those that a rollback abandoned."""
+        found = []
+        for history in (self.history, *self.abandoned):
+            endings = InferredEndings(history)
+            for entry, stored in fields(history.of(Incident), "alert"):
+                events = (e for e in history.recovery_events if e.undoes(stored) or _same(e.alert, stored))
+                alert = endings.fill_in(history.as_ended(stored))
+                found.append(ShownAlert(entry, alert, abandoned=history is not self.run, rewind=next(events, None)))
+        return sorted(found, key=lambda shown: shown.alert.step)
 
     @cached_property
     def verdict(self) -> Verdict:
         return judge(self.history)
+
+    @property
+    def order(self) -> tuple[float, ...]:
+        """Sorts the worst run first, and what is no run of its own last."""
+        return self.run is None, *self.verdict.order
+
+
+def _same(first: Alert, second: Alert) -> bool:
+    return (first.raised_at, headline(first)) == (second.raised_at, headline(second))
 
 
 class Logs:
@@ -56,6 +105,7 @@ class Logs:
         self._directories = {LogDirectory(logdir): prefix for logdir, prefix in prefixes.items()}
         self._colours: dict[str, str] = {}  # a run keeps its colour when others appear
         self._sizes: object = None
+        self._next_silence = math.inf  # when a verdict changes, though no record comes
         self._lock = threading.Lock()
         self.runs: list[Shown] = []
         self.revision = 0
@@ -66,16 +116,23 @@ class Logs:
             for directory in self._directories:
                 directory.refresh()
             files = [file for directory in self._directories for file in directory.files]
-            if (sizes := [(file, len(file.entries), len(file.skipped)) for file in files]) != self._sizes:
-                found = [
-                    (run, number, plain(prefix + run.label))
-                    for number, (directory, prefix) in enumerate(self._directories.items())
-                    for run in join_runs(directory.files)
-                ]
-                names = short_names([label for _, _, label in found])
-                self.runs = [s for each, name in zip(found, names, strict=True) for s in self._histories(*each, name)]
+            sizes = [(file, len(file.entries), len(file.skipped)) for file in files]
+            if sizes != self._sizes or time.time() > self._next_silence:
+                self._join()
                 self._sizes = sizes
                 self.revision += 1
+
+    def _join(self) -> None:
+        runs, numbers, labels = [], [], []
+        for number, (directory, prefix) in enumerate(self._directories.items()):
+            for run in join_runs(directory.files):
+                runs.append(run)
+                numbers.append(number)
+                labels.append(plain(prefix + run.label))
+        described = zip(runs, numbers, labels, short_names(labels), strict=True)
+        self.runs = [shown for each in described for shown in self._histories(*each)]
+        now = time.time()
+        self._next_silence = min((at for at in map(silent_from, runs) if at >= now), default=math.inf)
 
     @property
     def skipped(self) -> list[str]:

@@ -1,112 +1,134 @@
 """A run in a few facts, for the overview and the report."""
 
+import math
 import time
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
+from lightning_hstats.dashboard.losses import LatestLoss, latest_losses
 from lightning_hstats.dashboard.runs import Shown
 from lightning_hstats.figures.style import number, visible
-from lightning_hstats.records.base import Start
+from lightning_hstats.records.base import End, Start
+from lightning_hstats.records.findings import Finding
 from lightning_hstats.records.jsd import JSDSnapshot
-from lightning_hstats.records.loss import LossCurve, PowerLaw
 from lightning_hstats.records.storage.fields import fields
+from lightning_hstats.records.views.jsd import ratio_in_words
 
 _LISTED_REWINDS = 8
+_DEPTH_FIELDS = ("deep_thinking_ratio", "settling_depth", "supervised_deep_thinking_ratio")
 
 
 def summarise(run: Shown) -> dict[str, Any]:
     """Gather what ``report --json`` prints for a run."""
-    history, verdict = run.history, run.verdict
-    jsd = fields(
-        history.of(JSDSnapshot)[-1:], "deep_thinking_ratio", "settling_depth", "supervised_deep_thinking_ratio"
-    )
-    starts = [start for start in run.run.starts if start.stage == "fit"] if run.run else []
+    history, verdict, origin = run.history, run.verdict, run.history.entries[0].origin
     return {
         "run": run.label,
-        "run_id": history.entries[0].origin.run_id,
-        "name": history.entries[0].origin.name,
+        "run_id": origin.run_id,
+        "name": origin.name,
         "status": verdict.status,
         "level": verdict.level,
         "verdict": verdict.text,
         "judged": verdict.judged,
         "ended": run.state,
-        "error": run.run.error if run.run else None,
-        "last_time": run.run.last_time if run.run else history.entries[-1].time,
-        "last_step": max((entry.step for entry in history.entries if entry.kind != Start.KIND), default=None),
-        "restarts": max(len(starts) - 1, 0),
-        "blocks": len(starts[-1].blocks) if starts else None,
-        "parameters": starts[-1].parameters if starts else None,
-        "alerts": [asdict(alert) for _, alert, abandoned in run.alerts if not (abandoned and run.run)],
-        "abandoned_alerts": [asdict(alert) for _, alert, abandoned in run.alerts if abandoned and run.run],
+        "error": history.end.error if history.end else None,
+        "silent": verdict.silent,
+        "last_time": run.last_time,
+        "last_step": _last_step(run),
+        "restarts": max(len(run.fits) - 1, 0),
+        "blocks": len(run.fits[-1].blocks) if run.fits else None,
+        "parameters": run.fits[-1].parameters if run.fits else None,
+        "findings": [asdict(finding) for finding in history.findings],
+        "checks": {"passed": history.checks.passed, "not_made": history.checks.not_made},
+        "alerts": [asdict(shown.alert) for shown in run.alerts if not shown.abandoned],
+        "abandoned_alerts": [asdict(shown.alert) for shown in run.alerts if shown.abandoned],
         "rewinds": [asdict(event) for event in history.rewinds],
         "gave_up": history.gave_up and asdict(history.gave_up),
         "non_finite_since": verdict.non_finite_since,
-        "loss": _losses(run),
-        "deep_thinking_ratio": jsd[0][1] if jsd else None,
-        "settling_depth": jsd[0][2] if jsd else None,
-        "supervised_deep_thinking_ratio": jsd[0][3] if jsd else None,
-        "jsd_step": jsd[0][0].step if jsd else None,
+        "loss": {split: asdict(loss) for split, loss in latest_losses(run).items()},
+        **_depth(run),
         "skipped": run.run.skipped if run.run else [],
     }
 
 
-def _losses(run: Shown) -> dict[str, Any]:
-    """Give each split's latest loss. A mean from before the loss broke, or of its finite part, is withheld."""
-    curves, since, found = run.snapshots(LossCurve), run.verdict.non_finite_since, {}
-    latest = {entry.series: entry for entry in curves.items}
-    for entry, mean, fit, no_fit, broken in fields(latest.values(), "mean", "fit", "no_fit", "non_finite"):
-        if broken or since is not None:
-            mean, fit, no_fit = None, None, "the loss is not finite"
-        over = curves.only("train").window(entry.step) if entry.series == "train" else f"step {entry.step:,}"
-        curve = {"mean": mean, "fit": fit and asdict(fit), "no_fit": no_fit}
-        found[entry.series] = {"step": entry.step, "over": over, "non_finite": broken, **curve}
-    return found
-
-
-def state(summary: dict[str, Any]) -> str:
-    """Say how a run ended."""
-    return visible(f"{summary['ended']} ({summary['error']})" if summary["error"] else summary["ended"])
+def errors_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: finding.severity != "error")
 
 
 def moment(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(seconds))
 
 
-def facts(summary: dict[str, Any]) -> list[tuple[str, str]]:
-    """Put the rest of a summary as labels and values."""
-    rows = [("state", state(summary)), ("last record", moment(summary["last_time"]))]
-    if summary["last_step"] is not None:
-        rows.append(("last step", f"{summary['last_step']:,}"))
-    rows.append(("judged", summary["judged"]))
-    if summary["restarts"]:
-        rows.append(("restarts", str(summary["restarts"])))
-    for event in summary["rewinds"][-_LISTED_REWINDS:]:
-        rate = f", rate × {event['lr_factor']:.3g}" * (event["lr_factor"] != 1)
-        rows.append((f"rewind at step {event['step']:,}", f"to step {event['to_step']:,}{rate}"))
-    if summary["blocks"]:
-        rows.append(("model", f"{summary['blocks']} blocks, {summary['parameters']:,} parameters"))
-    if summary["non_finite_since"] is not None:
-        return [*rows, ("loss", f"not finite since step {summary['non_finite_since']:,}")]
-    for split, curve in summary["loss"].items():
-        fit = f"L(T) = {PowerLaw(**curve['fit']).formula}" if curve["fit"] else "no fit"
-        value = f"{number(curve['mean'])} nats; {fit}, {'mean over' if split == 'train' else 'at'} {curve['over']}"
-        broken = f"not finite for {curve['non_finite']:,} predictions, {curve['over']}"
-        rows.append((visible(f"{split} loss"), broken if curve["non_finite"] else value))
-    if summary["deep_thinking_ratio"] is not None:
-        depth = f"settling depth {number(summary['settling_depth'])}, at step {summary['jsd_step']:,}"
-        ratio, supervised = number(summary["deep_thinking_ratio"]), summary["supervised_deep_thinking_ratio"]
-        ratio = ratio if supervised is None else f"{number(supervised)} over supervised tokens, {ratio} over all"
-        rows.append(("deep-thinking ratio", f"{ratio}; {depth}"))
+def facts(run: Shown) -> list[tuple[str, str]]:
+    """Put what the verdict does not say as labels and values."""
+    rows = [("state", _state(run)), ("last record", moment(run.last_time))]
+    last_step = _last_step(run)
+    if run.history.has_steps and last_step is not None:
+        rows.append(("last step", f"{last_step:,}"))
+    if run.history.trained:
+        rows.append(("judged", run.verdict.judged))
+    if len(run.fits) > 1:
+        rows.append(("restarts", str(len(run.fits) - 1)))
+    for event in run.history.rewinds[-_LISTED_REWINDS:]:
+        rate = "" if event.lr_factor == 1 else f", rate × {event.lr_factor:.3g}"
+        rows.append((f"rewind at step {event.step:,}", f"to step {event.to_step:,}{rate}"))
+    if run.fits:
+        rows.append(("model", f"{len(run.fits[-1].blocks)} blocks, {run.fits[-1].parameters:,} parameters"))
+    if run.verdict.non_finite_since is not None:
+        return [*rows, ("loss", f"not finite since step {run.verdict.non_finite_since:,}")]
+    rows += [(visible(f"{split} loss"), _loss_in_words(split, loss)) for split, loss in latest_losses(run).items()]
+    depth = _depth(run)
+    if depth["jsd_step"] is not None and math.isfinite(depth["deep_thinking_ratio"]):
+        ratio = ratio_in_words(depth["deep_thinking_ratio"], depth["supervised_deep_thinking_ratio"])
+        when = f", at step {depth['jsd_step']:,}" if run.history.has_steps else ""
+        rows.append(("deep-thinking ratio", f"{ratio}; settling depth {number(depth['settling_depth'])}{when}"))
     return rows
 
 
 def row(run: Shown) -> dict[str, Any]:
-    """Give a run's line in the table of all runs."""
-    summary = summarise(run)
-    split = next((name for name in ("train", *summary["loss"]) if name in summary["loss"]), "")
-    curve = summary["loss"].get(split)
-    loss = "–" if curve is None else visible(f"{number(curve['mean'])} ({split}, {curve['over']})")
-    broken = summary["non_finite_since"] is not None or (curve and curve["non_finite"])
-    last = "–" if summary["last_step"] is None else f"{summary['last_step']:,}"
-    cells = [state(summary), last, "not finite" if broken else loss, moment(summary["last_time"])]
-    return {"level": summary["level"], "verdict": summary["verdict"], "cells": cells}
+    """Give a run's line in the table of all runs: its cells, and for each what it is sorted by."""
+    losses, last_step = latest_losses(run), _last_step(run)
+    split = "train" if "train" in losses else next(iter(losses), None)
+    if run.verdict.non_finite_since is not None or (split and losses[split].mean is None):
+        loss, mean = "not finite", None
+    elif split is None:
+        loss, mean = "–", None
+    else:
+        mean = losses[split].mean
+        loss = visible(f"{number(mean)} ({', '.join(filter(None, [split, losses[split].over]))})")
+    step = f"{last_step:,}" if run.history.has_steps and last_step is not None else "–"
+    return {
+        "level": run.verdict.level,
+        "verdict": run.verdict.brief,
+        "cells": [_state(run), step, loss, moment(run.last_time)],
+        "sort_by": [_state(run), last_step, mean if mean is not None and math.isfinite(mean) else None, run.last_time],
+    }
+
+
+def _last_step(run: Shown) -> int | None:
+    return max((entry.step for entry in run.history.entries if entry.kind != Start.KIND), default=None)
+
+
+def _depth(run: Shown) -> dict[str, Any]:
+    """Read the latest JSD snapshot's headline values, and its step."""
+    for entry, *values in fields(run.history.of(JSDSnapshot)[-1:], *_DEPTH_FIELDS):
+        return dict(zip(_DEPTH_FIELDS, values, strict=True)) | {"jsd_step": entry.step}
+    return dict.fromkeys([*_DEPTH_FIELDS, "jsd_step"])
+
+
+def _state(run: Shown) -> str:
+    end: End | None = run.history.end
+    if run.verdict.silent:
+        return "silent"
+    return visible(f"{run.state} ({end.error})") if end and end.error else run.state
+
+
+def _loss_in_words(split: str, loss: LatestLoss) -> str:
+    if loss.non_finite:
+        return ", ".join(filter(None, [f"not finite for {loss.non_finite:,} predictions", loss.over]))
+    if loss.mean is None:
+        return f"not finite in {loss.over}"
+    fit = f"L(T) = {loss.fit.formula}" if loss.fit else "no fit"
+    if not loss.over:
+        return f"{number(loss.mean)} nats; {fit}"
+    return f"{number(loss.mean)} nats; {fit}, {'mean over' if split == 'train' else 'at'} {loss.over}"

@@ -13,6 +13,7 @@ from lightning_hstats.figures.style import GREY, distinct_colour
 Numbers = Annotated[Any, NDArray[Any]]  # given as a list, an array or a tensor; kept as an array
 DASHES = ("solid", "dash", "dot", "dashdot", "none")
 MARKERS = ("auto", "none", "dot", "ring", "square", "diamond", "cross")
+_MOST_DOTS = 20  # on a curve with markers of "auto"
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,9 @@ class Axis:
         label: The quantity and its unit.
         log: Use a logarithmic scale.
         range: The values at both ends. By default all data fit.
+        from_zero: Include zero in the range.
         whole: Put ticks on whole numbers only.
-        names: Labels for the places 0, 1, 2, ..., such as tokens.
+        names: Labels for the places 0, 1, 2, ..., such as tokens. Ticks, hovers and CSV files all show these.
     """
 
     label: str = ""
@@ -33,6 +35,7 @@ class Axis:
     range: tuple[float, float] | None = None
     whole: bool = False
     names: Sequence[str] = ()
+    from_zero: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +54,7 @@ class Line:
         text: What each point says under the mouse.
         key: Identifies the curve while its name changes. Curves with one key are hidden together.
         links: For each point, the alert that a click opens.
+        run: The key of its run, in a figure of several.
     """
 
     x: Numbers
@@ -66,6 +70,7 @@ class Line:
     text: Sequence[str] = ()
     key: str = ""
     links: Sequence[str] = ()
+    run: str = ""
 
     def __post_init__(self) -> None:
         _as_arrays(self, "x", "y", "error")
@@ -76,7 +81,9 @@ class Line:
 
     @property
     def shown_marker(self) -> str:
-        return self.marker if self.marker != "auto" else "dot" if len(self.x) <= 20 or self.dash == "none" else "none"
+        if self.marker != "auto":
+            return self.marker
+        return "dot" if len(self.x) <= _MOST_DOTS or self.dash == "none" else "none"
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,11 +122,20 @@ class Heatmap:
 
     def limits(self) -> tuple[float, float]:
         """Find the values at both ends of the colours. Outliers are left beyond them, or they would take them all."""
-        if self.kinds or self.bar.range:
-            return self.bar.range or (-0.5, len(self.kinds) - 0.5)
-        shown = self.z[np.isfinite(self.z) & ((self.z > 0) | (not self.bar.log))]
-        low, high = np.percentile(shown, [0.5, 99.5]).tolist() if shown.size else (1, 10)
-        return (low, high) if high - low > 1e-6 * abs(high) else (low - abs(low) / 10, high + (abs(high) / 10 or 1))
+        if self.bar.range:
+            return self.bar.range
+        if self.kinds:
+            return -0.5, len(self.kinds) - 0.5
+        shown = self.z[np.isfinite(self.z)]
+        if self.bar.log:
+            shown = shown[shown > 0]
+        if not shown.size:
+            return 1, 10
+        low, high = np.percentile(shown, [0.5, 99.5]).tolist()
+        if high - low > 1e-6 * abs(high):
+            return low, high
+        margin = abs(high) / 10 or 1  # around the one value
+        return low - abs(low) / 10, high + margin
 
 
 @dataclass(frozen=True)
@@ -132,6 +148,7 @@ class Guide:
     to: float | None = None
     axis: str = "x"
     colour: str = GREY
+    run: str = ""  # the key of its run, in a figure of several
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,6 +163,21 @@ class Panel:
     @property
     def axes(self) -> list[Axis]:
         return [Axis(axis) if isinstance(axis, str) else axis for axis in (self.x, self.y)]
+
+    def x_extent(self) -> tuple[float, float] | None:
+        """Return the least and the greatest x of the lines and heatmaps, if they have any."""
+        parts = [
+            mark.x if isinstance(mark, Line) else mark.columns for mark in self.marks if not isinstance(mark, Guide)
+        ]
+        values = np.concatenate([np.empty(0), *parts])
+        values = values[np.isfinite(values)]
+        return (float(values.min()), float(values.max())) if values.size else None
+
+    def least_x(self) -> float | None:
+        """Return the value below which the x axis must not reach. Margins would give a count of steps below zero."""
+        axis, extent = self.axes[0], self.x_extent()
+        counts = axis.whole and not axis.log and axis.range is None
+        return -0.5 if counts and extent is not None and extent[0] >= 0 else None
 
     def coloured(self) -> Iterator[tuple[Line | Heatmap | Guide, str]]:
         """Give each mark with its colour."""
@@ -188,7 +220,8 @@ class Figure:
 
 def _as_arrays(mark: object, *names: str) -> None:
     for name in names:
-        if (values := getattr(mark, name)) is not None:
+        values = getattr(mark, name)
+        if values is not None:
             # `tolist` reads a tensor of any device and type, and `array` copies, since drawing happens later.
             listed = values.tolist() if hasattr(values, "detach") else values
             object.__setattr__(mark, name, np.array(listed, dtype=float))

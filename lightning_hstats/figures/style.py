@@ -41,7 +41,9 @@ def token_label(text: str, most: int = 12) -> str:
     >>> print(*map(token_label, ["the", " the", ""]))
     the ␣the …
     """
-    return (text[:most] + "…" * (len(text) > most)).replace(" ", "␣") or "…"
+    if len(text) > most:
+        text = text[:most] + "…"
+    return text.replace(" ", "␣") or "…"
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -50,4 +52,15 @@ def number(value: float | None, digits: int = 3) -> str:
     >>> number(0.012345), number(12345.6), number(None)
     ('0.0123', '12,346', '–')
     """
-    return "–" if value is None else f"{value:,.0f}" if 999 < abs(value) < 1e7 else f"{value:.{digits}g}"
+    if value is None:
+        return "–"
+    return f"{value:,.0f}" if 999 < abs(value) < 1e7 else f"{value:.{digits}g}"
+
+
+def counted(count: int, noun: str) -> str:
+    """Put a count before a noun.
+
+    >>> counted(1, "step"), counted(1200, "step")
+    ('1 step', '1,200 steps')
+    """
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

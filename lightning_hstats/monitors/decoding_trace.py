@@ -154,6 +154,10 @@ class DecodingTrace(Monitor):
         record = replace(
             record,
             answers=tuple(vocabulary.decode(self._answers[i, a:b].tolist()) for i, (a, b) in enumerate(self._spans)),
+            given_answers=tuple(
+                vocabulary.decode([token for token in predictions[i, -1, a:b].tolist() if token != NO_PREDICTION])
+                for i, (a, b) in enumerate(self._spans)
+            ),
             answer_spans=torch.tensor(self._spans, device="cpu").numpy(),
             right=right.numpy(),
             settled=settled.numpy(),

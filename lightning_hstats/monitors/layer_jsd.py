@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_hstats.functional.jsd import deep_from, layer_jsd, settling_depth
 from lightning_hstats.metrics import DeepThinking
+from lightning_hstats.model.discovery.layers import unusual_layers
 from lightning_hstats.monitors.base import Monitor
 from lightning_hstats.records.base import Record
 from lightning_hstats.records.jsd import JSDSnapshot
@@ -34,7 +35,8 @@ class LayerJSD(Monitor):
         self._divergence(self.context.probe.states().values[-2:])
 
     def report(self, step: int) -> Iterable[Record]:
-        divergence, top_ids = self._divergence(self.context.probe.states().values)
+        states = self.context.probe.states()
+        divergence, top_ids = self._divergence(states.values)
         tokens = self.context.probe.tokens
         ids = tokens.ids[tokens.token_mask].cpu()
         summary = self._summary(divergence, None)
@@ -65,6 +67,7 @@ class LayerJSD(Monitor):
             supervised_mean=supervised["jsd"].reshape(-1).numpy() if supervised else None,
             top_ids=top_ids.numpy(),
             top_text={str(token): self._text(token) for token in top_ids.unique().tolist()},
+            layers=unusual_layers(states.order),
         )
         return [snapshot]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_hstats.errors import SetupError, whole_number
 from lightning_hstats.functional import paths
+from lightning_hstats.model.discovery.layers import unusual_layers
 from lightning_hstats.monitors.base import Context, Monitor
 from lightning_hstats.records.trajectories import Paths
 
@@ -101,6 +102,7 @@ class Trajectories(Monitor):
             text=self.context.probe.texts(self.context.vocabulary)[: len(ids)],
             last_move=paths.last_move(states),
             mean_cosine=paths.mean_cosine(states),
+            layers=unusual_layers(self.context.probe.states().order) if self.axis == "depth" else None,
         )
         return [record]
 

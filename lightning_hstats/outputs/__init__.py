@@ -1,4 +1,4 @@
-"""Where records go: the event file, TensorBoard's stock tabs, other loggers and still figures."""
+"""Where records go: the event file, TensorBoard's stock tabs, other loggers and images."""
 
 from lightning_hstats.outputs.dispatch import Outputs
 

@@ -17,8 +17,9 @@ from lightning_hstats.outputs.images import ImageWriter
 from lightning_hstats.outputs.loggers import LoggerFile, is_a, log_metrics, store_appends
 from lightning_hstats.outputs.summaries import image_summary, stock_summary
 from lightning_hstats.outputs.writer import Item, Writer
-from lightning_hstats.records.alerts import Incident
+from lightning_hstats.records.alerts import Ending, Incident
 from lightning_hstats.records.base import End, Origin, Record, Start
+from lightning_hstats.records.findings import Checked, Found
 from lightning_hstats.records.rewinds import Rewound
 from lightning_hstats.records.storage.codec import record_summary
 
@@ -65,7 +66,8 @@ class Outputs:
         for record in records:
             with self._warn_once.guard(f"A monitor's {type(record).__name__} is lost"):
                 self._queue(record)
-                self._closing.add(record, values := record.scalars())
+                self._closing.add(record)
+                values = record.scalars()
                 if self._loggers and values:
                     scalars.setdefault(record.step, {}).update({self._prefix + k: float(v) for k, v in values.items()})
         for logger in self._loggers:
@@ -115,8 +117,9 @@ class Outputs:
     def _queue(self, record: Record) -> None:
         if not isinstance(record, Record):
             raise TypeError("`report` must return records, such as `Scalars` or `Chart`; declare a `Signal` for alerts")
-        # Alerts are why one looks, and without its `Start` a resumed run cannot be joined to its past.
-        vital, name = isinstance(record, Incident | Rewound | Start | End), type(record).__name__
+        # Alerts and findings are why one looks, and without its `Start` a resumed run cannot be joined to its past.
+        vital = isinstance(record, Incident | Ending | Found | Checked | Rewound | Start | End)
+        name = type(record).__name__
         for what, make in (
             (f"A {name} record", partial(record_summary, record, self._origin)),
             (f"The charts of a {name} record", partial(stock_summary, record, self._prefix, self._writes_scalars)),

@@ -93,7 +93,8 @@ def all_or_nothing(path: str) -> Iterator[None]:
 
 def _new_path(folder: str, sorts_first: bool = False) -> str:
     maker = f"{socket.gethostname()}.{os.getpid()}.hstats{next(_numbers):05d}"
-    return f"{folder}/events.out.tfevents.{'0.' * sorts_first}{int(time.time()):010d}.{maker}"
+    prefix = "0." if sorts_first else ""
+    return f"{folder}/events.out.tfevents.{prefix}{int(time.time()):010d}.{maker}"
 
 
 def _header() -> bytes:

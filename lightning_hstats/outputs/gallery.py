@@ -24,9 +24,9 @@ class Subject(NamedTuple):
 def extended(history: Sequence[Record], record: Record) -> list[Record]:
     """Add a record to those of its kind and series. Of the older ones, only what figures over training need is kept."""
     slimmed = VIEWS[type(record)].slimmed
-    older = list(history[:-1])
-    if history and slimmed is not None:
-        older.append(slimmed(history[-1]))
+    older = list(history[-1:])
+    if slimmed is not None:
+        older = [*history[:-1], *map(slimmed, older)]
     kept = [*(old for old in older if old.step < record.step), record]
     if len(kept) > SNAPSHOTS:
         # Drop the one that leaves the smallest gap. The square root serves both linear and logarithmic step axes.
@@ -38,6 +38,6 @@ def extended(history: Sequence[Record], record: Record) -> list[Record]:
 def subjects(history: Sequence[Record]) -> list[Subject]:
     """List the images of one kind and series."""
     by_tag = defaultdict(list)
-    for card in VIEWS[type(history[-1])].cards([RunRecords(history)], Controls({}, still=True)):
+    for card in VIEWS[type(history[-1])].cards([RunRecords(history)], Controls({}, for_images=True)):
         by_tag[card.tag].append(card)
     return [Subject(tag, history[-1].step, cards) for tag, cards in by_tag.items() if tag]

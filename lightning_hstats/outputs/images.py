@@ -31,8 +31,8 @@ _ALERTS_IN_ALL = 200
 
 def draw(subject: Subject) -> bytes | None:
     """Draw a subject's cards as one PNG file; ``None`` if they are empty."""
-    figures = [figure for card in subject.cards if (figure := card.figure()).panels]
-    files = [render(figure) for figure in figures]
+    figures = [card.figure() for card in subject.cards]
+    files = [render(figure) for figure in figures if figure.panels]
     if len(files) < 2:
         return next(iter(files), None)
     images = [Image.open(io.BytesIO(file)) for file in files]

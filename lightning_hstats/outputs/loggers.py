@@ -84,8 +84,9 @@ class LoggerFile:
             self._shield.install(self._shield)
 
     def detach(self) -> None:
-        if (shield := self._shield) is not None:
-            self._shield, shield.users = None, shield.users - 1
+        shield, self._shield = self._shield, None
+        if shield is not None:
+            shield.users -= 1
             if not shield.users:
                 with suppress(Exception):  # it may be closed already
                     shield.queue.flush()  # our scalars may still wait there

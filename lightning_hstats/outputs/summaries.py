@@ -11,9 +11,10 @@ from tensorboard.compat.proto.types_pb2 import DT_STRING
 from tensorboard.plugins.custom_scalar import metadata as custom_scalars
 
 from lightning_hstats.outputs.layout import layout
-from lightning_hstats.outputs.text import alert_markdown, rewind_markdown
+from lightning_hstats.outputs.text import alert_markdown, checks_markdown, finding_markdown, rewind_markdown
 from lightning_hstats.records.alerts import Alert, Incident
 from lightning_hstats.records.base import Record, Start
+from lightning_hstats.records.findings import Checked, Found
 from lightning_hstats.records.jumps import Distribution, Jumps
 from lightning_hstats.records.layers import shown_layers
 from lightning_hstats.records.rewinds import Rewound
@@ -33,6 +34,11 @@ def stock_summary(record: Record, prefix: str, with_scalars: bool = True) -> Sum
     elif isinstance(record, Rewound):
         tag = f"{prefix}hstats_alerts/step_{record.event.step:07d}_rewind"
         values.append(_string(tag, "text", rewind_markdown(record.event).encode()))
+    elif isinstance(record, Found):
+        tag = f"{prefix}hstats_findings/{record.finding.check}"
+        values.append(_string(tag, "text", finding_markdown(record.finding).encode()))
+    elif isinstance(record, Checked):
+        values.append(_string(f"{prefix}hstats_checks", "text", checks_markdown(record).encode()))
     elif isinstance(record, Start):
         values.append(_string(custom_scalars.CONFIG_SUMMARY_TAG, custom_scalars.PLUGIN_NAME, layout()))
     return Summary(value=values)

@@ -1,9 +1,10 @@
-"""An alert or a rewind in TensorBoard's Markdown, in which users' text stays text."""
+"""Alerts, rewinds and findings in TensorBoard's Markdown, in which users' text stays text."""
 
 import re
 
 from lightning_hstats.figures.style import visible
 from lightning_hstats.records.alerts import Alert, place
+from lightning_hstats.records.findings import Checked, Finding
 from lightning_hstats.records.rewinds import RewindEvent
 
 
@@ -41,6 +42,23 @@ def alert_markdown(alert: Alert) -> str:
 def rewind_markdown(event: RewindEvent) -> str:
     """The rewind as Markdown, with its details in a code block."""
     return "\n".join([f"### Rewind {event.title}", "", *(f"    {visible(line)}" for line in str(event).splitlines())])
+
+
+def finding_markdown(finding: Finding) -> str:
+    """The finding as Markdown."""
+    lines = [f"### {_plain(finding.title[0].upper() + finding.title[1:])}", _plain(finding.summary)]
+    if finding.evidence:
+        lines.append(f"**Evidence:** {_plain(finding.evidence)}")
+    if finding.advice:
+        lines.append(f"**Advice:** {_plain(finding.advice)}")
+    return "\n\n".join(lines)
+
+
+def checks_markdown(checks: Checked) -> str:
+    """Which checks passed, and why the others were not made, as Markdown."""
+    lines = [f"**Passed:** {_plain(', '.join(checks.passed)) or 'none'}", ""]
+    lines += [f"- {_plain(f'{name} was not made: {why}')}" for name, why in checks.not_made.items()]
+    return "\n".join(lines)
 
 
 def _plain(text: str) -> str:

@@ -68,7 +68,8 @@ class Writer(Worker):
             self._changed.notify_all()
         for item in items:
             with self._warn_once.guard(f"{item.name} could not be stored"):
-                if (summary := item.make()).value:
+                summary = item.make()
+                if summary.value:
                     event = Event(wall_time=item.time, step=item.step, summary=summary)
                     self._unwritten.append((framed(event.SerializeToString()), item.vital))
         if last or time.monotonic() >= (self._next_try or 0):
@@ -76,7 +77,8 @@ class Writer(Worker):
         if last:
             self._next_try = None
         while len(self._unwritten) > _ROOM or sum(len(frame) for frame, _ in self._unwritten) > _KEPT_BYTES:
-            del self._unwritten[next((i for i, (_, vital) in enumerate(self._unwritten) if not vital), -1)]
+            oldest_not_vital = (index for index, (_, vital) in enumerate(self._unwritten) if not vital)
+            del self._unwritten[next(oldest_not_vital, -1)]
 
     def _store(self) -> None:
         try:

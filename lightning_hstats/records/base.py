@@ -61,7 +61,9 @@ class Record(Brief):
         return record_figures(self, choices)
 
     def _repr_html_(self) -> str | None:
-        parts = (f.to_html(full_html=False, include_plotlyjs=not i) for i, f in enumerate(self.figures()))
+        parts = [
+            figure.to_html(full_html=False, include_plotlyjs=index == 0) for index, figure in enumerate(self.figures())
+        ]
         return "".join(parts) or None
 
 
@@ -150,7 +152,9 @@ class Chart(Record):
 
 def _one_number(tag: str, value: Any) -> float:
     try:
-        return float(value.item() if hasattr(value, "item") else value + 0)
+        if isinstance(value, str | bytes):  # which `float` would parse
+            raise TypeError("it is text")
+        return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise SetupError(f"The scalar {tag!r} must be one number, but is {value!r:.60}.") from error
 

@@ -23,6 +23,7 @@ class Decoding(Record):
     settled_at: float | None = None  # mean s / steps over the prompts that end right
     first_match: float | None = None  # likewise, of the first step at which the span is right
     committed_at: float | None = None  # likewise, of the step that commits the span's last token
+    given_answers: tuple[str, ...] | None = None  # the text in each answer's span at the end
 
     def scalars(self) -> dict[str, float]:
         values = {name: getattr(self, name) for name in ("accuracy", "settled_at", "first_match", "committed_at")}

@@ -6,6 +6,8 @@ from math import isfinite
 from lightning_hstats.records.base import Array, Record
 from lightning_hstats.records.layers import shown_layers
 
+_LOGGED_LAYERS = 16  # as scalars; the record holds all
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class JSDSnapshot(Record):
@@ -29,19 +31,23 @@ class JSDSnapshot(Record):
     supervised_mean: Array | None = None  # [layers]
     top_ids: Array | None = None  # [layers, tokens]: what each block would predict
     top_text: dict[str, str] | None = None  # str(id) -> text, for those ids
+    layers: tuple[tuple[int, int], ...] | None = None  # (block, call) of each row; None where row == block
 
     def top_tokens(self, tokens: slice = slice(None)) -> list[list[str]]:
         """Return the text that each block would predict, by block and token. Records of 0.1.0 have none."""
-        rows = [] if self.top_ids is None else self.top_ids[:, tokens].tolist()
-        return [[(self.top_text or {}).get(str(token), f"<{token}>") for token in row] for row in rows]
+        if self.top_ids is None:
+            return []
+        texts = self.top_text or {}
+        return [[texts.get(str(token), f"<{token}>") for token in row] for row in self.top_ids[:, tokens].tolist()]
 
     def scalars(self) -> dict[str, float]:
-        values = {f"layer_{layer:02d}": self.mean[layer] for layer in shown_layers(len(self.mean), 16)}
+        values = {f"layer_{layer:02d}": self.mean[layer] for layer in shown_layers(len(self.mean), _LOGGED_LAYERS)}
         for name in ("deep_thinking_ratio", "settling_depth"):
             values |= {name: getattr(self, name), f"supervised_{name}": getattr(self, f"supervised_{name}")}
         return {f"hstats_jsd/{name}": float(v) for name, v in values.items() if v is not None and isfinite(v)}
 
     def block_values(self) -> dict[str, Array]:
-        return {"hstats_jsd/mean": self.mean} | (
-            {} if self.supervised_mean is None else {"hstats_jsd/supervised_mean": self.supervised_mean}
-        )
+        values = {"hstats_jsd/mean": self.mean}
+        if self.supervised_mean is not None:
+            values["hstats_jsd/supervised_mean"] = self.supervised_mean
+        return values

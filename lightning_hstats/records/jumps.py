@@ -12,6 +12,8 @@ BINS_PER_DECADE = 128
 LOWEST_DECADE = -12
 BINS = 24 * BINS_PER_DECADE
 
+_LOGGED_LAYERS = 8  # as scalars; the record holds all
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Distribution(Brief):
@@ -78,7 +80,7 @@ class Jumps(Record):
 
     def scalars(self) -> dict[str, float]:
         values = {tag: value for prefix, each in self._groups().items() for tag, value in each.headline(prefix).items()}
-        for layer in shown_layers(len(self.norm.count), 8):
+        for layer in shown_layers(len(self.norm.count), _LOGGED_LAYERS):
             if self.norm.count[layer]:
                 values[f"hstats_norm/layer_{layer:02d}"] = float(self.norm.p50[layer])
         if self.rounding_floor is not None:
@@ -92,15 +94,21 @@ class Jumps(Record):
 
     def levels(self, measure: str) -> dict[str, Distribution]:
         """Return the distributions of "distance", "norm_change", "norm" or "token_distance", by level."""
+        if measure == "norm":
+            return {"norm": self.norm}
         if measure != "token_distance":
-            return {"norm": self.norm} if measure == "norm" else dict(getattr(self, measure))
+            return dict(getattr(self, measure))
         parts = {"later_pairs": self.later_pairs, "first_pairs": self.first_pairs}
         return {name: part for name, part in parts.items() if part is not None}
 
     def _groups(self) -> dict[str, Distribution]:
-        prefixes = {"distance": "hstats_jump", "token_distance": "hstats_jump", "norm_change": "hstats_norm_change"}
-        found = {f"{prefixes[m]}/{level}": each for m in prefixes for level, each in self.levels(m).items()}
-        return {"hstats_norm": self.norm} | found
+        """Return every distribution by the prefix of its tags."""
+        groups = {"hstats_norm": self.norm}
+        for level, values in (self.distance | self.levels("token_distance")).items():
+            groups[f"hstats_jump/{level}"] = values
+        for level, values in self.norm_change.items():
+            groups[f"hstats_norm_change/{level}"] = values
+        return groups
 
     @property
     def row_names(self) -> list[str]:

@@ -8,15 +8,25 @@ import numpy as np
 Layers = Sequence[tuple[int, int]] | None  # (block, call) of each row; None where the rows are the blocks
 
 
+def row_name(block: int, call: int | None) -> str:
+    """Name a row by its block, and from the second call on by that too. ``call`` counts from 0, and names from 1."""
+    return f"{block} (call {call + 1})" if call else str(block)
+
+
 def row_names(rows: int, layers: Layers = None) -> list[str]:
-    """Name each row by its block, and by its call where a block runs several times.
+    """Name the first ``rows`` rows.
 
     >>> row_names(2), row_names(2, [(0, 0), (0, 1)])
     (['0', '1'], ['0', '0 (call 2)'])
     """
-    return [
-        f"{block} (call {call + 1})" if call else str(block) for block, call in layers or [(i, 0) for i in range(rows)]
-    ]
+    if not layers:
+        return [str(block) for block in range(rows)]
+    return [row_name(block, call) for block, call in layers[:rows]]
+
+
+def all_names(each: Sequence[Sequence[str]]) -> list[str]:
+    """Join the row names of several records, in the order of the deepest."""
+    return list(dict.fromkeys(name for names in sorted(each, key=len, reverse=True) for name in names))
 
 
 def shown_layers(layers: int, most: int) -> list[int]:
@@ -32,11 +42,16 @@ def shown_layers(layers: int, most: int) -> list[int]:
 
 def aligned(parts: Sequence[Any], layers: Sequence[Layers] | None = None) -> tuple[Any, list[str]]:
     """Join ``[steps, rows]`` arrays of a model whose depth may change. Return them, with NaN gaps, and row names."""
-    shapes = [(part.shape[1], each) for part, each in zip(parts, layers or [None] * len(parts), strict=True)]
-    own = {shape: row_names(*shape)[: shape[0]] for shape in dict.fromkeys(shapes)}
-    names = list(dict.fromkeys(name for each in sorted(own.values(), key=len, reverse=True) for name in each))
-    places = {shape: [names.index(name) for name in each] for shape, each in own.items()}
-    joined, start = np.full((sum(map(len, parts)), len(names)), np.nan), 0
+    if layers is None:
+        layers = [None] * len(parts)
+    shapes = [(part.shape[1], each) for part, each in zip(parts, layers, strict=True)]
+    names_by_shape = {shape: row_names(*shape) for shape in dict.fromkeys(shapes)}  # a long run has few shapes
+    names = all_names(list(names_by_shape.values()))
+    columns_by_shape = {shape: [names.index(name) for name in own] for shape, own in names_by_shape.items()}
+    joined = np.full((sum(map(len, parts)), len(names)), np.nan)
+    start = 0
     for part, shape in zip(parts, shapes, strict=True):
-        joined[start : (start := start + len(part)), places[shape]] = part[:, : len(places[shape])]
+        columns = columns_by_shape[shape]
+        joined[start : start + len(part), columns] = part[:, : len(columns)]
+        start += len(part)
     return joined, names

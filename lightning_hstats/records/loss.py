@@ -6,6 +6,8 @@ import numpy as np
 
 from lightning_hstats.records.base import Array, Record
 
+_STEEP_POSITIONS = 4
+
 
 @dataclass(frozen=True, kw_only=True)
 class PowerLaw:
@@ -70,8 +72,26 @@ class LossCurve(Record):
         """The standard deviation of one prediction's loss, in nats: `spread`, or an estimate from the curve."""
         return estimated_spread(self.loss, self.counts) if self.spread is None else self.spread
 
+    @property
+    def in_context_error(self) -> float | None:
+        """The standard error of `in_context`, in nats."""
+        if self.in_context_positions is None:
+            return None
+        return in_context_error(self.positions, self.counts, self.token_spread, self.in_context_positions)
+
 
 def estimated_spread(loss: Array, counts: Array) -> float:
-    """Past its steep start the curve is smooth, so neighbouring positions differ by noise alone."""
-    squares = (np.diff(loss) ** 2 / (1 / counts[1:] + 1 / counts[:-1]))[min(4, len(loss) // 4) :]
+    """Estimate the standard deviation of one prediction's loss from a curve.
+
+    Past its steep start the curve is smooth, so neighbouring positions differ by noise alone.
+    """
+    steep = min(_STEEP_POSITIONS, len(loss) // 4)
+    squares = np.diff(loss[steep:]) ** 2 / (1 / counts[steep + 1 :] + 1 / counts[steep:-1])
     return float(np.sqrt(squares.mean())) if squares.size else np.nan
+
+
+def in_context_error(positions: Array, counts: Array, spread: float, compared: tuple[int, int]) -> float:
+    """Return the standard error of the difference between the mean losses around two positions."""
+    reach = min(compared) // 10  # as the score itself averages
+    early, late = (counts[np.abs(positions - centre) <= reach].sum() for centre in compared)
+    return float(spread * np.sqrt(1 / early + 1 / late)) if early and late else np.nan

@@ -1,6 +1,6 @@
 """Rewinds: a run's weights went back to a snapshot, while its steps went on."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lightning_hstats.records.alerts import Alert, Ending, headline, plain, with_ending
@@ -75,26 +75,6 @@ class Rewound(Record):
     def scalars(self) -> dict[str, float]:
         event = self.event
         return {"hstats_rewind/steps_undone": event.step - event.to_step, "hstats_rewind/lr_factor": event.lr_factor}
-
-
-def outcome(events: Sequence[RewindEvent]) -> str:
-    """Say in a few words what recovery did; nothing if it never acted.
-
-    >>> outcome([RewindEvent(step=225, to_step=150, alert=Alert(step=200, kind="spike", signal="loss"), lr_factor=1,
-    ...                      onset=200)])
-    'rewound at step 225 to step 150'
-    """
-    done = [event for event in events if event.stop_reason is None]
-    said = []
-    if done:
-        times = f"{len(done):,} times, last " if len(done) > 1 else ""
-        rate = f", with the rate × {done[-1].lr_factor:.3g}" if done[-1].lr_factor != 1 else ""
-        said.append(f"rewound {times}at step {done[-1].step:,} to step {done[-1].to_step:,}{rate}")
-    if events and events[-1].stop_reason:
-        last = events[-1]
-        restored = f"restored step {last.to_step:,} and " if last.restored else ""
-        said.append(f"recovery {restored}stopped the run, since {last.stop_reason}")
-    return plain("; ".join(said))
 
 
 def as_ended(alert: Alert, endings: Iterable[Ending], events: Iterable[RewindEvent]) -> Alert:

@@ -21,6 +21,7 @@ class Paths(Record):
     last_move: float
     mean_cosine: float  # between the last states of different tokens
     block: int | None = None  # the block that is followed, where the axis or the user singles one out
+    layers: tuple[tuple[int, int], ...] | None = None  # along "depth", each point's (block, call), if not its block
 
     def scalars(self) -> dict[str, float]:
         values = {

@@ -74,7 +74,7 @@ def test_the_report_gives_a_verdict_and_json(tmp_path, capsys):
     assert cli.main(["report", str(tmp_path), "-o", str(tmp_path / "out.html")]) == 0
     printed = capsys.readouterr().out
     for part in (
-        "bad: 1 alert: spike at step 150: norm of block 2.",
+        "bad: Trouble at step 150, not seen to pass: the typical norm of block 2 had a spike.",
         r"good\x1b[2J: No alerts.",
         "T^−0.47",
         "ratio: 0.2",

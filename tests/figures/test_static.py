@@ -120,7 +120,7 @@ def test_the_cdf_reaches_one_half_at_the_median_that_it_shows():
 
 def test_the_legend_gives_the_fit_or_the_note_says_why_there_is_none():
     made = drawn(figures(made_up.loss(9, fitted=False), made_up.loss(80))["hstats_loss/val/by_position"])
-    assert legend(made) == ["step 9: no fit", "step 80: 4.00 + 3.20·T^−0.47 (α ± 0.05)"]
+    assert legend(made) == ["step 9: no fit", "step 80: 4.00 + 3.20·T⁻ᵅ, α = 0.47 ± 0.05"]
     assert "No fit at step 9: flat." in made.texts[1].get_text().replace("\n", " ")
 
 

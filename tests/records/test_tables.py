@@ -40,6 +40,27 @@ def test_tables_of_a_looped_model_and_of_an_empty_run(tmp_path):
     assert read_run(tmp_path).to_pandas("blocks").index.tolist() == [(49, 0, 0), (49, 0, 1)]
 
 
+def test_the_table_of_signals_leaves_out_what_only_the_rules_need(tmp_path):
+    record = logs.signals(49)
+    facts = dict.fromkeys(["checksum", "saved_rate", "mid_epoch", "epoch"], np.zeros(50))
+    logs.write(tmp_path, [logs.start(), replace(record, per_layer={}, per_step=record.per_step | facts)])
+    assert list(read_run(tmp_path).to_pandas("signals")) == ["loss", "grad_norm", "learning_rate", "epoch"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "telling"),
+    [
+        (["a_long_name_of_a_sweep_lr_1_wd_2", "a_long_name_of_a_sweep_lr_2_wd_1"], ["lr 1 wd 2", "lr 2 wd 1"]),
+        ([f"{'x' * 30}{seed}{'y' * 30}" for seed in (17, 28)], ["17", "28"]),
+        ([f"{kind}_on_all_of_the_web_seed={seed}" for kind in ("gpt", "big_llama") for seed in (1, 2)], ["gpt"] * 2 + ["big"] * 2),
+        ([f"llama_small_cosine_warmup=2000_batch=512_rate={r}_decay=0.1_seed=0" for r in (1, 2)] + ["z" * 40], ["rate=1", "rate=2", "z"]),
+    ],
+)
+def test_a_name_is_never_cut_at_what_tells_it_apart(labels, telling):
+    names = short_names(labels)
+    assert all(part in name and "#" not in name for part, name in zip(telling, names, strict=True)), names
+
+
 def test_pandas_is_optional_and_unknown_words_are_refused(sweep, monkeypatch):
     with pytest.raises(SetupError, match="'blocks'"):
         sweep["small"].to_pandas("layers")

@@ -1,6 +1,8 @@
 """Green means that the steps were judged and were healthy."""
 
 import json
+import time
+from pathlib import Path
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +11,12 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_hstats import HStats, PositionLoss, SpikeAlerts, cli, read_run
 from lightning_hstats.records.base import End
+from lightning_hstats.records.alerts import Alert, Ending
+from lightning_hstats.records.findings import Checked, Finding, Found
+from lightning_hstats.records.rewinds import RewindEvent, Rewound
+from lightning_hstats.dashboard import summary
+from lightning_hstats.dashboard.runs import Logs
+from tests.dashboard.test_pages import runs_in
 from lightning_hstats.records.reading.verdict import judge
 from tests.outputs import made_up
 from tests.support import logs
@@ -24,7 +32,42 @@ def ended(step, status="finished", error=None):
     return End(step=step, status=status, error=error, time=2.0)
 
 
+def alert(step=60, ending=None, **fields):
+    """An alert's records. The signals of `healthy` never move, so nothing can be inferred from them."""
+    yield made_up.incident(step, raised_at=step, value=90.0, baseline=15.0, **fields)
+    if ending:
+        yield Ending(step=step + 30, raised_at=step, kind="spike", ended=ending, ended_after=2)
+
+
+def rewound(step, to_step, onset, **fields):
+    called = Alert(step=onset, raised_at=onset, kind="spike", signal="norm", layer=2)
+    event = RewindEvent(step=step, to_step=to_step, alert=called, lr_factor=1.0, onset=onset, **fields)
+    return Rewound(step=step - 1, event=event)
+
+
+def found(severity, check="future_leak", step=0):
+    finding = Finding(check=check, severity=severity, step=step, summary="It is <b>wrong</b>.", advice="Mend it.")
+    return Found(step=step, finding=finding)
+
+
+CHECKED = Checked(step=0, passed=("double_bos", "eval_mode"), not_made={"replicas_differ": "there is one process"})
+
 CASES = {
+    "passed": ([*healthy(), *alert(60, "passed")], "unsure", "alerts", "Trouble at step 60 passed after 2 steps: the"),
+    "lasted": ([*healthy(), *alert(60, "lasted")], "bad", "alerts", "Unstable since step 60: the typical norm of"),
+    "new data": ([*healthy(), *alert(60, "data")], "unsure", "alerts", "The data changed at step 60"),
+    "undone": ([*healthy(), *alert(60, "lasted"), rewound(75, 50, 60)], "unsure", "alerts", "step 60 was undone"),
+    "one of two lasts": ([*healthy(), *alert(60, "passed"), *alert(110, "lasted")], "bad", "alerts", "since step 110"),
+    "given up": (
+        [*healthy(), *alert(140), rewound(150, 100, 140, stop_reason="it recurs"), ended(149, "stopped")],
+        "bad",
+        "alerts",
+        "Given up at step 150: recovery restored step 100 and stopped the run, since it recurs.",
+    ),
+    "an error": ([*healthy(), found("error")], "bad", "alerts", "Error (future_leak): It is <b>wrong</b>."),
+    "a warning": ([*healthy(), found("warning")], "unsure", "healthy", "Warning (future_leak)"),
+    "checked": ([*healthy(), CHECKED], "good", "healthy", "No alerts. 2 checks passed: double_bos, eval_mode."),
+    "short and checked": ([*healthy(49), CHECKED], "unsure", "warming_up", "2 checks passed"),
     "healthy": ([*healthy(), ended(149)], "good", "healthy", "No alerts."),
     "live": ([*healthy(), made_up.loss(160)], "good", "healthy", "No alerts."),
     "too short": ([*healthy(49), ended(49)], "unsure", "warming_up", "judged from the 100th step on"),
@@ -38,18 +81,18 @@ CASES = {
         "incomplete",
         "Failed with KeyError after step 149",
     ),
-    "unwatched and NaN": ([made_up.jumps(49, count=9, factor=np.nan)], "bad", "unwatched", "not finite by step 49"),
+    "unwatched and NaN": ([made_up.jumps(49, count=9, factor=np.nan)], "bad", "unwatched", "Not finite since step 49"),
     "the worst comes late": (
         [*healthy(), *(made_up.incident(step, value=value, baseline=1.0) for step, value in ((60, 2.0), (70, 0.01)))],
         "bad",
         "alerts",
-        "2 alerts. The worst: spike at step 70",
+        "step 70, not seen to pass: the typical norm of block 2 fell from 1 to 0.01. It is the worst of 2 alerts.",
     ),
     "non-finite is worst": (
         [*healthy(), made_up.incident(60, value=1e9, baseline=1.0), made_up.incident(70, kind="non_finite")],
         "bad",
         "alerts",
-        "The worst: non_finite at step 70",
+        "step 70, not seen to pass: the typical norm of block 2 was not finite",
     ),
 }
 
@@ -62,6 +105,92 @@ def test_the_verdict(tmp_path, case):
     assert (verdict.level, verdict.status) == (level, status)
     assert text in verdict.text
     assert ("No alerts." in verdict.text) == (level == "good")
+
+
+def with_loss(losses):
+    """Signals of 150 steps, with `losses` by step in place of a loss of 3."""
+    for record in healthy():
+        loss = np.array([losses.get(step, 3.0) for step in record.steps.tolist()])
+        yield replace(record, per_step=record.per_step | {"loss": loss})
+
+
+@pytest.mark.parametrize(
+    ("losses", "level", "text"),
+    [
+        ({60: 9.0, 61: 6.0}, "unsure", "Trouble at step 60 passed after 2 steps: the loss rose from 3 to 9."),
+        (dict.fromkeys(range(60, 150), 9.0), "bad", "Unstable since step 60"),
+        ({60: 9.0} | dict.fromkeys(range(100, 150), 56.0), "bad", "Unstable since step 60"),
+    ],
+)
+def test_an_alert_without_a_stored_ending_is_judged_by_its_signal(tmp_path, losses, level, text):
+    incident = made_up.incident(60, signal="loss", layer=None, value=9.0, baseline=3.0)
+    logs.write(tmp_path, [logs.start(), *with_loss(losses), incident, ended(149)])
+    verdict = judge(read_run(tmp_path))
+    assert (verdict.level, verdict.text[: len(text)]) == (level, text)
+
+
+@pytest.mark.parametrize(
+    ("sample", "text"), [("v1", "Trouble at step 105 passed after 1 step"), ("v2/rewound", "was undone")]
+)
+def test_the_verdict_on_what_earlier_releases_stored(sample, text):
+    verdict = judge(read_run(Path(__file__).parents[1] / "samples" / sample))
+    assert (verdict.level, verdict.silent) == ("unsure", False)
+    assert text in verdict.text
+
+
+def test_a_rescued_runs_loss_is_of_the_steps_since(tmp_path):
+    losses = dict.fromkeys(range(110, 125), np.inf) | dict.fromkeys(range(125, 150), 2.7)
+    curves = [made_up.loss(99, split="train"), replace(made_up.loss(149, split="train"), non_finite=7)]
+    undone_validation = replace(made_up.loss(120), non_finite=7)
+    records = [*with_loss(losses), *curves, made_up.loss(80), undone_validation, *alert(110), rewound(125, 100, 110)]
+    logs.write(tmp_path, [logs.start(), *records, ended(149)])
+    [run] = runs_in(tmp_path)
+    loss = summary.summarise(run)["loss"]
+    assert (run.verdict.level, loss["train"]["over"], loss["val"]["step"]) == ("unsure", "steps 125–149", 80)
+    assert loss["train"]["mean"] == pytest.approx(2.7)
+
+
+def test_the_loss_of_a_run_with_signals_alone(tmp_path):
+    logs.write(tmp_path, [logs.start(), *with_loss({149: 8.0})])
+    assert summary.row(runs_in(tmp_path)[0])["cells"][2] == "3.1 (train, steps 100–149)"
+
+
+@pytest.mark.parametrize(("pause", "age", "silent"), [(1, 60, False), (1, 600, True), (600, 3000, False)])
+def test_a_run_is_silent_once_it_is_long_overdue_by_its_own_pace(tmp_path, monkeypatch, pause, age, silent):
+    now = time.time()
+    for index, record in enumerate([logs.start(), *healthy()]):
+        logs.write(tmp_path, [record], time=now - (3 - index) * pause)
+    found_logs = Logs({str(tmp_path): ""})
+    found_logs.refresh()
+    assert found_logs.runs[0].verdict.level == "good"
+    monkeypatch.setattr(time, "time", lambda: now + age)
+    found_logs.refresh()
+    verdict = found_logs.runs[0].verdict
+    assert (verdict.silent, verdict.level) == (silent, "unsure" if silent else "good")
+
+
+def test_a_resume_names_the_failure_before_it(tmp_path):
+    logs.write(tmp_path / "version_0", [logs.start(), *healthy(), ended(149, "failed", "KeyError")])
+    logs.write(tmp_path / "version_1", [logs.start(100, "first", 5.0), *healthy(149), ended(149)], branch="second")
+    run, branch = runs_in(tmp_path)
+    assert (run.verdict.level, run.verdict.text) == ("unsure", "Resumed after it failed with KeyError after step 149.")
+    assert (branch.verdict.level, summary.row(branch)["cells"][0]) == ("bad", "abandoned (KeyError)")
+
+
+def test_a_run_that_was_given_up_and_resumed_is_no_longer_stopped(tmp_path):
+    gave_up = [*alert(140), rewound(150, 100, 140, stop_reason="it recurs"), ended(149, "stopped")]
+    logs.write(tmp_path / "version_0", [logs.start(), *healthy(), *gave_up])
+    logs.write(tmp_path / "version_1", [logs.start(150, "first", 5.0), *healthy(199), ended(199)], branch="second")
+    run = read_run(tmp_path)
+    assert (run.gave_up, judge(run).level) == (None, "unsure")
+    assert "stopped" not in judge(run).text.lower()
+
+
+def test_a_sweep_is_sorted_by_how_its_runs_stand(tmp_path):
+    names = ["given up", "failed", "lasted", "an error", "a warning", "undone", "too short", "healthy"]
+    for name in sorted(names):
+        logs.write(tmp_path / name, [logs.start(), *CASES[name][0]], name)
+    assert [run.label for run in sorted(runs_in(tmp_path), key=lambda run: run.order)] == names
 
 
 class Ruined(Lit):

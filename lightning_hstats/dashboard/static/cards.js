@@ -1,12 +1,12 @@
-// Cards and their charts. This file is served, and embedded, as one module with index.js and export.js.
+// Cards and their charts. This file is served, and embedded, as one module with the other scripts.
 
 const THEMES = {
   light: { paper: "#ffffff", ink: "#1f2328", grid: "#e6e8eb" },
   dark: { paper: "#262626", ink: "#e8eaed", grid: "#3d3f42" },
 };
 const LEVELS = { bad: "is-alerts", unsure: "is-unsure", good: "is-healthy" };
-const ALERT_COLUMNS = ["Onset", "Kind", "Signal", "Block", "Rank", "Value", "Baseline", "Cause", "Text"];
-const PARTS = ["export", "heading", "verdict", "advice", "text", "facts", "alerts", "subtitle", "chart", "note"];
+const ALERT_COLUMNS = ["Onset", "Kind", "Signal", "Block", "Rank", "Value", "Baseline", "Cause", "Ended", "Text"];
+const PARTS = ["export", "heading", "verdict", "findings", "checks", "advice", "text", "facts", "alerts", "subtitle", "chart", "note"];
 
 function showCards(parent, cards, actions) {
   const create = (card) => make("section", { className: card.wide ? "card wide" : "card" }, ...PARTS.map((className) => make("div", { className })));
@@ -27,6 +27,9 @@ async function fill(box, card, place, actions) {
   part("heading", [title, run, run && actions.name(run)], () => make("h2", {}, title, run && runName(run, actions.name(run))));
   part("export", Boolean(content.figure), () => exportButtons(box));
   part("verdict", content.verdict, ({ level, text }) => make("p", { className: LEVELS[level] }, text));
+  part("findings", content.findings, (findings) => make("ul", { ariaLabel: "Findings" }, ...findings.map(findingItem)));
+  const anyChecks = content.checks && content.checks.passed.length + content.checks.not_made.length > 0;
+  part("checks", anyChecks ? content.checks : null, checkList);
   part("text", content.text, (text) => make("blockquote", {}, ...marked(text)));
   part("facts", content.facts, (facts) =>
     make("dl", {}, ...facts.map(([name, value]) => make("div", {}, make("dt", {}, name), make("dd", {}, value)))),
@@ -50,7 +53,23 @@ async function fill(box, card, place, actions) {
     showSendToCloud: false, // figures hold training text
     modeBarButtons: [["zoom2d", "pan2d", "zoomIn2d", "zoomOut2d", "resetScale2d"]],
   });
-  if (fresh) chart.on("plotly_click", ({ points: [point] }) => point.data.meta === "alerts" && open(point.customdata));
+  if (fresh) chart.on("plotly_click", ({ points: [point] }) => point.data.meta.opens_alerts && point.customdata && open(point.customdata));
+}
+
+function findingItem({ level, title, summary, evidence, advice }) {
+  const labelled = (label, text) => text && make("p", {}, make("span", { className: "label" }, `${label} `), text);
+  const first = make("p", {}, make("strong", { className: LEVELS[level] }, `${title}: `), summary);
+  return make("li", {}, first, labelled("Evidence:", evidence), labelled("Advice:", advice));
+}
+
+function checkList({ passed, not_made: notMade }) {
+  const reasons = make("ul", {}, ...notMade.map((text) => make("li", {}, text)));
+  return make(
+    "div",
+    {},
+    passed.length && make("p", {}, `Checks passed: ${passed.join(", ")}`),
+    notMade.length && make("details", {}, make("summary", {}, `Checks not made (${notMade.length})`), reasons),
+  );
 }
 
 function alertRow({ key, abandoned, headline, cells: [onset, ...cells], text }, open) {

@@ -5,6 +5,7 @@ const POLL_MS = 3000;
 const PATIENCE_MS = 120_000;
 const TICKED_AT_FIRST = 4;
 const RUN_COLUMNS = ["Run", "Verdict", "State", "Last step", "Loss", "Last record"];
+const VERDICT_COLUMN = 1;
 const NOT_CHOICES = ["view", "runs", "names", "alert", "of"];
 
 /** The tab. TensorBoard calls this inside an iframe. */
@@ -36,31 +37,12 @@ export async function render() {
   }
 }
 
-/** The report, which holds its pages. */
-export function renderReport({ index, views, incidents, about }) {
-  const dark = matchMedia("(prefers-color-scheme: dark)");
-  dark.onchange = () => setTheme(dark.matches);
-  setTheme(dark.matches);
-  const page = async (query) => {
-    if (query.has("alert")) return incidents[query.get("alert")] ?? { cards: [], note: "This report has no such alert." };
-    const view = query.get("view");
-    const found = structuredClone(views[`${view} ${query.get(views[view].controls[0]?.name)}`] ?? views[view]);
-    const traces = found.cards.flatMap((card) => card.content.figure?.data ?? []);
-    for (const [key, name] of query.getAll("name").map((pair) => pair.split(/=(.*)/))) {
-      const old = `${escaped(index.runs.find((run) => run.key === key)?.name ?? "")}: `;
-      for (const trace of traces) if (trace.name.startsWith(old)) trace.name = `${escaped(name)}: ${trace.name.slice(old.length)}`;
-    }
-    return found;
-  };
-  document.body.append(make("div", { className: "about" }, make("h1", {}, document.title), make("p", {}, about)));
-  return new App({ live: false, index: async () => index, page }, window).refresh();
-}
-
 class App {
   ticked = new Map();
   flagged = new Set();
   runs = [];
   views = [];
+  sorting = { column: VERDICT_COLUMN, direction: 1 };
 
   /** `owner` is the window whose address keeps what is chosen. */
   constructor(source, owner) {
@@ -70,7 +52,8 @@ class App {
     const copy = make("button", { className: "plain", onclick: (event) => this.copyLink(event.target) }, "Copy link");
     const tools = make("div", { className: "tools" }, make("label", {}, "Export width ", this.width), copy);
     this.runList = make("fieldset", { className: "runs", hidden: true, ariaLabel: "Runs" });
-    const head = make("tr", {}, ...RUN_COLUMNS.map((name) => make("th", { scope: "col" }, name)));
+    const heading = (name, column) => make("th", { scope: "col" }, make("button", { onclick: () => this.sortBy(column) }, name));
+    const head = make("tr", {}, ...RUN_COLUMNS.map(heading));
     this.runTable = make("table", { className: "sweep", hidden: true, ariaLabel: "Runs" }, make("thead", {}, head), make("tbody"));
     this.banner = make("p", { className: "banner", role: "alert" });
     this.status = make("p", { className: "status", role: "status" }, "Reading the logs…");
@@ -80,9 +63,11 @@ class App {
     this.notices = make("p", { className: "notices" });
     this.cards = make("div", { className: "cards" });
     this.dialog = make("dialog", { ariaLabel: "Alert" });
-    this.dialog.onclick = (event) => event.target === this.dialog && this.dialog.close();
+    // The second click of a double click lands on the backdrop of the alert that the first has opened.
+    this.dialog.onclick = (event) => event.target === this.dialog && event.detail < 2 && this.dialog.close();
     this.dialog.onclose = () => this.alert && !this.dialog.open && this.go({ alert: null });
-    const parts = [this.skipped, this.runTable, this.guide, this.controls, this.notices, this.status, this.cards];
+    this.missing = make("p", { className: "notices" });
+    const parts = [this.skipped, this.missing, this.runTable, this.guide, this.controls, this.notices, this.status, this.cards];
     document.body.append(this.banner, make("header", {}, this.tabs, tools, this.runList), make("main", {}, ...parts), this.dialog);
     this.readAddress();
     owner.addEventListener("popstate", () => this.readAddress() && this.showAll());
@@ -97,14 +82,14 @@ class App {
     this.alert = address.has("alert") ? { run: address.get("of"), alert: address.get("alert") } : null;
     this.names = new Map(new URLSearchParams(address.get("names") ?? ""));
     this.choices = new Map([...address].filter(([name]) => !NOT_CHOICES.includes(name)));
-    this.linked = address.get("runs")?.split(",");
+    this.linked = address.get("runs")?.split(",").filter(Boolean);
     this.ticked.clear();
     return true;
   }
 
   address(choices = this.choices) {
     const runs = this.runs.filter((run) => this.ticked.get(run.key)).map((run) => run.key);
-    const pairs = [["view", this.view], ...(this.source.live ? [["runs", runs.join()]] : []), ...choices];
+    const pairs = [["view", this.view], ["runs", runs.join()], ...choices];
     if (this.names.size) pairs.push(["names", new URLSearchParams([...this.names])]);
     if (this.alert) pairs.push(["of", this.alert.run], ["alert", this.alert.alert]);
     return new URL(`#hstats&${pairs.map((pair) => pair.map(encodeURIComponent).join("=")).join("&")}`, this.owner.location.href).href;
@@ -119,10 +104,13 @@ class App {
 
   change(moved = false) {
     clearTimeout(this.rewriting); // browsers refuse more than a few rewrites a second, and a slider makes many
-    const rewrite = () => this.owner.history.replaceState(this.owner.history.state, "", this.address());
-    if (moved) this.rewriting = setTimeout(rewrite, 150);
-    else rewrite();
+    if (moved) this.rewriting = setTimeout(() => this.rewriteAddress(), 150);
+    else this.rewriteAddress();
     return this.draw(moved);
+  }
+
+  rewriteAddress() {
+    this.owner.history.replaceState(this.owner.history.state, "", this.address());
   }
 
   /** The link names the step on show, which the address leaves open while the slider follows the run. */
@@ -205,7 +193,8 @@ class App {
       this.source.file(new URLSearchParams([...query, ...Object.entries({ card, format, hidden, width: this.width.value })]));
     return {
       name: (run) => this.names.get(run.key) ?? run.name,
-      open: (run, alert) => this.go({ alert: { run, alert } }),
+      open: (run, alert) => this.alert?.alert !== alert && this.go({ alert: { run, alert } }),
+      runs: () => this.runs.map((run) => ({ ...run, shownAs: this.names.get(run.key) ?? run.name })),
       width: () => this.width.value,
       file: this.source.file && file,
     };
@@ -218,21 +207,50 @@ class App {
     });
   }
 
-  /** The overview has a table of all runs, worst first. The other views have only their tick boxes. */
-  showRuns() {
+  /** A run is ticked when it is first seen, if it is new or bad, and when it turns bad: the overview hides none unasked. */
+  tickRuns() {
     const main = this.runs.filter((run) => !run.abandoned);
     const newest = this.source.live ? main.slice(-TICKED_AT_FIRST) : main;
-    const linked = this.runs.some((run) => this.linked?.includes(run.key)) && this.linked;
+    const missing = this.linked?.filter((key) => !this.runs.some((run) => run.key === key)) ?? [];
+    const linked = missing.length < this.linked?.length && this.linked;
+    const hadTicks = this.ticked.size > 0;
+    const before = this.address();
     for (const run of this.runs) {
-      // A run is ticked when it is first seen to be bad, so that the overview hides none unasked.
       const bad = run.level === "bad" && !run.abandoned;
       if (!this.ticked.has(run.key)) this.ticked.set(run.key, linked ? linked.includes(run.key) : bad || newest.includes(run));
       else if (bad && !this.flagged.has(run.key)) this.ticked.set(run.key, true);
       if (bad) this.flagged.add(run.key);
     }
+    if (this.linked) {
+      const count = missing.length === 1 ? "a run that is" : `${missing.length} runs that are`;
+      this.missing.textContent = missing.length ? `The link names ${count} not in these logs.` : "";
+    }
     if (linked) this.linked = undefined;
+    // An address that lists the runs must list this one too, or a reload would untick it.
+    const listsRuns = this.owner.location.hash.startsWith("#hstats&");
+    if (hadTicks && listsRuns && this.address() !== before) this.rewriteAddress();
+  }
+
+  sortBy(column) {
+    this.sorting = { column, direction: column === this.sorting.column ? -this.sorting.direction : 1 };
+    this.showRuns();
+  }
+
+  /** A run that has no value in the column comes last, in either direction. */
+  sortedRuns() {
+    const { column, direction } = this.sorting;
+    const valueOf = (run) => [this.names.get(run.key) ?? run.name, run.rank, ...run.sort_by][column];
+    const compare = (a, b) => (typeof a === "string" ? a.localeCompare(b, "en", { numeric: true }) : a - b);
+    const known = this.runs.filter((run) => valueOf(run) !== null);
+    known.sort((a, b) => direction * compare(valueOf(a), valueOf(b)) || a.rank - b.rank);
+    return [...known, ...this.runs.filter((run) => valueOf(run) === null)];
+  }
+
+  /** The overview has a table of all runs, at first the worst on top. The other views have only their tick boxes. */
+  showRuns() {
+    this.tickRuns();
     const box = (run) => {
-      const input = make("input", { type: "checkbox", hidden: !this.source.live, ariaLabel: run.label });
+      const input = make("input", { type: "checkbox", ariaLabel: run.label });
       input.onchange = () => this.ticked.set(run.key, input.checked) && this.change();
       return input;
     };
@@ -250,14 +268,18 @@ class App {
     const overview = this.view === "overview";
     this.runTable.hidden = !overview || this.runs.length < (this.source.live ? 2 : 1);
     this.runList.hidden = overview || this.runs.length < 2;
-    const ranked = this.runTable.hidden ? [] : this.runs.toSorted((a, b) => a.rank - b.rank);
+    const ranked = this.runTable.hidden ? [] : this.sortedRuns();
+    [...this.runTable.tHead.rows[0].cells].forEach((cell, column) => {
+      const direction = this.sorting.direction > 0 ? "ascending" : "descending";
+      cell.ariaSort = column === this.sorting.column ? direction : null;
+    });
     const { name, open } = this.actions();
     sync(this.runTable.tBodies[0], ranked, (run) => run.key, row).forEach((tr, i) => {
       const run = ranked[i];
       const [[tick, , input], [verdict], ...cells] = [...tr.cells].map((td, at) => (at < 2 ? td.children : td));
       tick.checked = this.ticked.get(run.key);
-      if (changed(input, name(run))) Object.assign(input, { value: name(run), title: run.label });
-      Object.assign(verdict, { textContent: run.verdict, title: run.verdict, className: LEVELS[run.level] });
+      if (changed(input, name(run))) Object.assign(input, { value: name(run), title: run.label, size: name(run).length + 2 });
+      Object.assign(verdict, { textContent: run.verdict, className: LEVELS[run.level] });
       verdict.onclick = async () => {
         if (run.worst) return open(run.key, run.worst);
         this.ticked.set(run.key, (tick.checked = true));

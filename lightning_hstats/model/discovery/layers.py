@@ -22,6 +22,11 @@ def layers_of(order: Iterable[int]) -> list[Layer]:
     return layers
 
 
+def unusual_layers(order: Sequence[int]) -> tuple[Layer, ...] | None:
+    """Return the layers of a pass as records store them: ``None`` if blocks 0, 1, 2, ... each ran once."""
+    return None if list(order) == list(range(len(order))) else tuple(layers_of(order))
+
+
 @dataclass(frozen=True)
 class Layers:
     """Gives each call of each block a row, the same on every rank.

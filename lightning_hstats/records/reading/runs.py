@@ -7,28 +7,31 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import inf
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 
 from lightning_hstats.errors import SetupError
-from lightning_hstats.figures.style import distinct_colour
+from lightning_hstats.figures.style import BLUE, distinct_colour
 from lightning_hstats.records.alerts import Alert, Ending, Incident, Signals
-from lightning_hstats.records.base import Array, Chart, Record, Start
+from lightning_hstats.records.base import Array, Chart, End, Record, Start
 from lightning_hstats.records.decoding import Decoding
+from lightning_hstats.records.findings import Checked, Finding, Found
 from lightning_hstats.records.jsd import JSDSnapshot
 from lightning_hstats.records.jumps import Jumps
+from lightning_hstats.records.layers import Layers
 from lightning_hstats.records.loss import LossCurve
 from lightning_hstats.records.reading import restarts, tables
 from lightning_hstats.records.reading.names import numbered, short_names
 from lightning_hstats.records.rewinds import RewindEvent, Rewound, as_ended
 from lightning_hstats.records.storage.events import Entry, LogDirectory, ScannedFile
-from lightning_hstats.records.storage.fields import fields
+from lightning_hstats.records.storage.fields import field, fields
 from lightning_hstats.records.trajectories import Paths
 from lightning_hstats.records.views.cards import RunRecords
 from lightning_hstats.records.views.catalogue import VIEWS, plotly_figures
 
 R = TypeVar("R", bound=Record)
+_LISTED_RUNS = 20  # in a repr
 
 
 class Records(Sequence[R]):
@@ -49,17 +52,24 @@ class Records(Sequence[R]):
 
     def __eq__(self, other: object) -> bool:
         # Records compare by identity, so only an empty list can be equal.
-        return self._entries == other._entries if isinstance(other, Records) else not self and other == []
+        if isinstance(other, Records):
+            return self._entries == other._entries
+        return len(self) == 0 and other == []
 
     def __repr__(self) -> str:
         return f"<{len(self)} records, steps {self._entries[0].step} to {self._entries[-1].step}>" if self else "[]"
 
 
 class History:
-    """Records by kind, in step order."""
+    """Records by kind, in step order.
 
-    def __init__(self, entries: Iterable[Entry]) -> None:
+    Attributes:
+        end: How the last start of these records ended, if it said so.
+    """
+
+    def __init__(self, entries: Iterable[Entry], end: End | None = None) -> None:
         self.entries = sorted(entries, key=lambda entry: entry.step)
+        self.end = end
         self._by_kind: dict[str, list[Entry]] = {}
         for entry in self.entries:
             self._by_kind.setdefault(entry.kind, []).append(entry)
@@ -75,24 +85,68 @@ class History:
         """Where the records of one kind are."""
         return self._by_kind.get(kind.KIND, [])
 
-    def snapshots(self, kind: type[Record], **shown: str) -> RunRecords:
-        """Give one kind's records as figures take them. ``shown`` is the run's ``key``, ``name`` and ``colour``."""
-        first = self.entries[0].step if self.entries and self.entries[0].kind == Start.KIND else None
-        return RunRecords(self.of(kind), fields, first_step=first, trained=self.trained, **shown)
+    def snapshots(self, kind: type[Record], *, key: str = "", name: str = "", colour: str = BLUE) -> RunRecords:
+        """Give one kind's records as figures take them."""
+        begins_with_start = bool(self.entries) and self.entries[0].kind == Start.KIND
+        return RunRecords(
+            self.of(kind),
+            fields,
+            key=key,
+            name=name,
+            colour=colour,
+            first_step=self.entries[0].step if begins_with_start else None,
+            trained=self.trained,
+            has_steps=self.has_steps,
+            layers=self._layers,
+        )
 
     @cached_property
     def trained(self) -> bool:
         """False for a model that was only validated, tested or inspected."""
-        stages = {stage for _, stage in fields(self.of(Start), "stage")}
+        stages = set(field(self.of(Start), "stage"))
         return "fit" in stages or not stages
+
+    @property
+    def has_steps(self) -> bool:
+        """False for one inspected model, whose step 0 says nothing about its training."""
+        return self.trained or self.entries[-1].step > 0
+
+    @cached_property
+    def _layers(self) -> Layers:
+        return next(iter(field(self.of(Jumps)[-1:] or self.of(Signals)[-1:], "layers")), None)
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """The mistakes that `Checks` has proved, in step order. One that a resume proves again is listed once."""
+        first: dict[object, Finding] = {}
+        for finding in field(self.of(Found), "finding"):
+            first.setdefault((finding.check, finding.severity, finding.layer, finding.parameters), finding)
+        return list(first.values())
+
+    @cached_property
+    def checks(self) -> Checked:
+        """The checks without a finding: ``passed`` names those that were made, and ``not_made`` says why not."""
+        passed: dict[str, None] = {}
+        not_made: dict[str, str] = {}
+        # Each start has its own latest word. What passed before a resume stands, if it could not be tried after it.
+        latest = {entry.origin.branch: entry for entry in self.of(Checked)}
+        for record in field(latest.values()):
+            passed |= dict.fromkeys(record.passed)
+            not_made |= record.not_made
+        found = {finding.check for finding in self.findings}
+        return Checked(
+            step=max((entry.step for entry in latest.values()), default=0),
+            passed=tuple(name for name in passed if name not in found),
+            not_made={name: why for name, why in not_made.items() if name not in found and name not in passed},
+        )
 
     @cached_property
     def incidents(self) -> list[Incident]:
-        return [replace(each, alert=self.as_ended(each.alert)) for _, each in fields(self.of(Incident), "")]
+        return [replace(each, alert=self.as_ended(each.alert)) for each in field(self.of(Incident))]
 
     @cached_property
     def endings(self) -> list[Ending]:
-        return [record for _, record in fields(self.of(Ending), "")]
+        return field(self.of(Ending))
 
     def as_ended(self, alert: Alert) -> Alert:
         """Return a stored alert with how it ended, and the advice that follows from that."""
@@ -100,12 +154,12 @@ class History:
 
     @property
     def alerts(self) -> list[Alert]:
-        return sorted((incident.alert for incident in self.incidents), key=lambda alert: alert.step)
+        return sorted(map(self.as_ended, field(self.of(Incident), "alert")), key=lambda alert: alert.step)
 
     @cached_property
     def recovery_events(self) -> list[RewindEvent]:
         """All that recovery did: the `rewinds`, and each time that it gave up."""
-        return [event for _, event in fields(self.of(Rewound), "event")]
+        return field(self.of(Rewound), "event")
 
     @property
     def rewinds(self) -> list[RewindEvent]:
@@ -114,8 +168,12 @@ class History:
 
     @property
     def gave_up(self) -> RewindEvent | None:
-        """The latest rewind at which recovery stopped training, with its `stop_reason`."""
-        return next((event for event in self.recovery_events[::-1] if event.stop_reason), None)
+        """The rewind at which recovery stopped training, with its `stop_reason`, unless training was resumed."""
+        fits = [entry for entry, stage in fields(self.of(Start), "stage") if stage == "fit"]
+        for entry, event in fields(self.of(Rewound)[-1:], "event"):
+            if event.stop_reason and (not fits or fits[-1].origin == entry.origin):
+                return cast(RewindEvent, event)
+        return None
 
     @cached_property
     def scalars(self) -> dict[str, tuple[Array, Array]]:
@@ -135,9 +193,18 @@ class History:
         Args:
             values: "scalars" for a row per step and a column per tag. "blocks" for a row per step and block, with
                 every block's jumps, norms and mean JSD. "signals" for a row per step, with a column per signal and,
-                as in ``norm/block_3``, per block.
+                as in ``norm/block_3``, per block; and the step's ``tokens`` and ``epoch``. "findings" for a row per
+                finding.
         """
-        return tables.table(values, self._records())
+        if values == "scalars":
+            return tables.scalars(self._records())
+        if values == "blocks":
+            return tables.blocks(self._records())
+        if values == "signals":
+            return tables.signals(field(self.of(Signals)))
+        if values == "findings":
+            return tables.findings(self.findings)
+        raise SetupError(f"`values` takes 'scalars', 'blocks', 'signals' or 'findings', but is {values!r:.60}.")
 
     def figures(self, view: str, **choices: object) -> list[Any]:
         """Draw a view of the tab as Plotly figures.
@@ -149,7 +216,7 @@ class History:
         return _figures({"": self}, view, choices)
 
     def _records(self) -> Iterator[Record]:
-        return (record for entry in self.entries for _, record in fields([entry], ""))
+        return (record for entry in self.entries for record in field([entry]))
 
 
 class Run(History):
@@ -159,32 +226,38 @@ class Run(History):
         status: How its latest fit ended: "finished", "stopped" early, "failed", or "open" for a run that
             goes on, was killed, or was stored by 0.1.0.
         inspections: By branch, what `validate` and `test` logged outside the fit.
+        earlier_failures: The `End` of each start that failed and was resumed.
         error: The type of the exception, if it failed.
         last_time: When its last record was written, in seconds since 1970.
     """
 
-    def __init__(self, line: restarts.RunBranches, files: Sequence[ScannedFile]) -> None:
-        kept, left = line.divide()
-        super().__init__(kept)
-        self.abandoned = {branch: History(entries) for branch, entries in left.items()}
-        self.inspections = {branch: History(entries) for branch, entries in line.inspections().items()}
-        every = [*line.fits, *line.others]
-        own = [branch for branch in every if branch not in line.borrowed]
-        started = sorted(((b.name, b.start) for b in every if b.start), key=lambda pair: pair[1].time)
+    def __init__(self, branches: restarts.RunBranches, files: Sequence[ScannedFile]) -> None:
+        kept, abandoned = branches.divide()
+        every = [*branches.fits, *branches.others]
+        own = [branch for branch in every if branch not in branches.borrowed]
+        latest = list(branches.fits)[-1] if branches.fits else branches.others[-1]
+        super().__init__(kept, latest.end)
+        ends = {branch.name: branch.end for branch in every}
+        self.abandoned = {name: History(entries, ends[name]) for name, entries in abandoned.items()}
+        self.inspections = {name: History(entries, ends[name]) for name, entries in branches.inspections().items()}
+        earlier = [branch.end for branch in branches.fits if branch in own and branch is not latest]
+        self.earlier_failures = [end for end in earlier if end is not None and end.status == "failed"]
+        started = [(branch.name, branch.start) for branch in every if branch.start]
         #: The `Start` of each branch, oldest first.
-        self.branches: dict[str, Start] = dict(started)
+        self.branches: dict[str, Start] = dict(sorted(started, key=lambda pair: pair[1].time))
         self.starts = sorted(self.branches.values(), key=lambda start: start.step)
         first = own[0].entries[0]
         self.run_id, self.name, self.first_branch = first.origin.run_id, first.origin.name, own[0].name
-        self.label = posixpath.dirname(first.file.name) or posixpath.basename(own[0].folder)
-        self.label += f" ({self.name})" if self.name else ""
-        end = [*(line.fits or line.others)][-1].end
-        self.status: str = end.status if end else "open"
-        self.error: str | None = end.error if end else None
+        folder = posixpath.dirname(first.file.name) or posixpath.basename(own[0].folder)
+        self.label = f"{folder} ({self.name})" if self.name else folder
+        self.status: str = self.end.status if self.end else "open"
+        self.error: str | None = self.end.error if self.end else None
         self.last_time = max(entry.time for branch in own for entry in branch.entries)
+        used = {entry.file for branch in every for entry in branch.entries}
+        folders = {branch.folder for branch in every}
         # A file in which nothing can be read may be anyone's in its folder.
-        used, folders = {entry.file for b in every for entry in b.entries}, {branch.folder for branch in every}
-        self._files = [f for f in files if f in used or (not f.entries and posixpath.dirname(f.path) in folders)]
+        unread = {file for file in files if not file.entries and posixpath.dirname(file.path) in folders}
+        self._files = [file for file in files if file in used or file in unread]
 
     @property
     def skipped(self) -> list[str]:
@@ -209,7 +282,9 @@ class Runs(dict[str, Run]):
 
     def __repr__(self) -> str:
         rows = [f"  {name}: {run.status}, {len(run.of(Incident))} alerts" for name, run in self.items()]
-        return "\n".join([f"<{len(self)} runs>", *rows[:20], *["  …"] * (len(rows) > 20)])
+        if len(rows) > _LISTED_RUNS:
+            rows = [*rows[:_LISTED_RUNS], "  …"]
+        return "\n".join([f"<{len(self)} runs>", *rows])
 
 
 def read_runs(folder: str | os.PathLike[str]) -> Runs:
@@ -256,7 +331,7 @@ def join_runs(files: Sequence[ScannedFile]) -> list[Run]:
         for entry in file.entries:
             same = entry.origin.branch, entry.kind, entry.step, entry.checksum
             groups[entry.origin.run_id, entry.origin.name].setdefault(same, entry)
-    runs = [Run(line, files) for entries in groups.values() for line in restarts.lines(entries.values())]
+    runs = [Run(each, files) for entries in groups.values() for each in restarts.runs_of(entries.values())]
     runs.sort(key=lambda run: (getattr(run.branches.get(run.first_branch), "time", inf), run.label))
     for run, label in zip(runs, numbered([run.label for run in runs]), strict=True):
         run.label = label

@@ -1,14 +1,18 @@
 """A run's records as pandas tables. pandas is optional, and loads on first use."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
 
-from lightning_hstats.errors import SetupError
 from lightning_hstats.records.alerts import Signals
 from lightning_hstats.records.base import Record
+from lightning_hstats.records.findings import Finding
 from lightning_hstats.records.layers import aligned
+from lightning_hstats.records.views.signals import LABELS
+
+_TELLING_FACTS = ("tokens", "epoch")  # of what is stored beside the signals; the rest serves the alerts' rules alone
 
 
 def load_pandas() -> Any:
@@ -19,43 +23,47 @@ def load_pandas() -> Any:
     return pandas
 
 
-def table(values: str, records: Iterable[Record]) -> Any:
-    """Make one of the tables that `History.to_pandas` describes."""
-    if values not in _TABLES:
-        raise SetupError(f"`values` takes one of {', '.join(map(repr, _TABLES))}, but is {values!r:.60}.")
-    return _TABLES[values](load_pandas(), records)
-
-
-def _scalars(pandas: Any, records: Iterable[Record]) -> Any:
+def scalars(records: Iterable[Record]) -> Any:
+    """Make a table with a row per step and a column per tag."""
+    pandas = load_pandas()
     rows: dict[int, dict[str, float]] = {}
     for record in records:
-        if scalars := record.scalars():
-            rows.setdefault(record.step, {}).update(scalars)
+        if values := record.scalars():
+            rows.setdefault(record.step, {}).update(values)
     return pandas.DataFrame(list(rows.values()), pandas.Index(list(rows), int, name="step"), dtype=float)
 
 
-def _blocks(pandas: Any, records: Iterable[Record]) -> Any:
+def blocks(records: Iterable[Record]) -> Any:
+    """Make a table with a row per step and block, and per call in a model that loops."""
+    pandas = load_pandas()
     rows: dict[tuple[int, ...], dict[str, float]] = {}
     for record in records:
-        layers = getattr(record, "layers", None)
         for name, values in record.block_values().items():
-            for place, value in zip(layers or [(i, 0) for i in range(len(values))], values.tolist(), strict=False):
-                rows.setdefault((record.step, *place), {})[name] = value
+            layers = getattr(record, "layers", None) or [(block, 0) for block in range(len(values))]
+            for (block, call), value in zip(layers, values.tolist(), strict=False):
+                rows.setdefault((record.step, block, call), {})[name] = value
     index = pandas.MultiIndex.from_tuples(list(rows), names=["step", "block", "call"])
-    found = pandas.DataFrame(list(rows.values()), index, dtype=float).sort_index()
-    return found if any(call for _, _, call in rows) else found.droplevel("call")
+    table = pandas.DataFrame(list(rows.values()), index, dtype=float).sort_index()
+    loops = any(call for _, _, call in rows)
+    return table if loops else table.droplevel("call")
 
 
-def _signals(pandas: Any, records: Iterable[Record]) -> Any:
-    windows = [record for record in records if isinstance(record, Signals)]
+def signals(windows: Sequence[Signals]) -> Any:
+    """Make a table with a row per step, and a column per signal and block."""
+    pandas = load_pandas()
+    shown = {*LABELS, *_TELLING_FACTS, *(signal.name for window in windows for signal in window.declared)}
     columns = {}
-    for name in dict.fromkeys(name for each in windows for name in each.per_step):
-        columns[name] = np.concatenate([each.per_step.get(name, np.full(len(each.steps), np.nan)) for each in windows])
-    for name in dict.fromkeys(name for each in windows for name in each.per_layer):
-        parts = [each.per_layer.get(name, np.empty((len(each.steps), 0))) for each in windows]
-        values, blocks = aligned(parts, [each.layers for each in windows])
-        columns |= {f"{name}/block_{block}": column for block, column in zip(blocks, values.T, strict=True)}
-    return pandas.DataFrame(columns, pandas.Index([s for each in windows for s in each.steps], int, name="step"))
+    for name in dict.fromkeys(name for window in windows for name in window.per_step if name in shown):
+        parts = [window.per_step.get(name, np.full(len(window.steps), np.nan)) for window in windows]
+        columns[name] = np.concatenate(parts)
+    for name in dict.fromkeys(name for window in windows for name in window.per_layer if name in shown):
+        parts = [window.per_layer.get(name, np.empty((len(window.steps), 0))) for window in windows]
+        values, names = aligned(parts, [window.layers for window in windows])
+        columns |= {f"{name}/block_{block}": column for block, column in zip(names, values.T, strict=True)}
+    steps = [step for window in windows for step in window.steps]
+    return pandas.DataFrame(columns, pandas.Index(steps, int, name="step"))
 
 
-_TABLES = {"scalars": _scalars, "blocks": _blocks, "signals": _signals}
+def findings(found: Sequence[Finding]) -> Any:
+    """Make a table with a row per finding."""
+    return load_pandas().DataFrame(map(asdict, found), columns=[field.name for field in fields(Finding)])

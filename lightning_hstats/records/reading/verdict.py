@@ -1,18 +1,42 @@
-"""Whether a run is healthy, as far as its records can tell."""
+"""How a run stands now, in a colour and a few sentences that each begin with the outcome."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
 
-import numpy as np
+from lightning_hstats.figures.style import counted, number
+from lightning_hstats.records.alerts import ARMED_AT, Alert, plain
+from lightning_hstats.records.reading.facts import RunFacts, facts_of
+from lightning_hstats.records.reading.non_finite import LOSS
+from lightning_hstats.records.reading.runs import History
+from lightning_hstats.records.views.signals import LABELS
 
-from lightning_hstats.records.alerts import ARMED_AT, Alert, Incident, Signals, headline, plain
-from lightning_hstats.records.base import Array, Start
-from lightning_hstats.records.jumps import Jumps
-from lightning_hstats.records.loss import LossCurve
-from lightning_hstats.records.reading import History, Run
-from lightning_hstats.records.rewinds import outcome
-from lightning_hstats.records.storage.events import Entry
-from lightning_hstats.records.storage.fields import fields
+_SETTLED = ("passed", "undone", "data")  # the endings of an alert after which a run is sound
+_NAMED_FINDINGS = 2  # of one severity, with their sentences; the others are only listed
+# What an alert about a resume names instead of a signal.
+_RESUMED = {"optimizer_state": "optimizer's state", "data_position": "place in the data"}
+
+
+class Rank(IntEnum):
+    """What a sentence of a verdict is about, worst first. Runs are sorted by their first."""
+
+    NOT_FINITE = 0
+    GAVE_UP = 1
+    FAILED = 2
+    UNSTABLE = 3
+    ERROR = 4
+    SILENT = 5  # the first that is amber
+    WARNING = 6
+    RECOVERED = 7
+    UNSURE = 8
+    FINE = 9  # green
+
+
+class Sentence(NamedTuple):
+    rank: Rank
+    text: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,116 +45,192 @@ class Verdict:
 
     level: str  # "bad", "unsure" or "good"
     status: str  # as in the report's JSON: "alerts", "healthy", "warming_up", "incomplete" or "unwatched"
+    brief: str  # `text` without the names of the checks that passed
     text: str
     order: tuple[float, ...]  # sorts the worst run first
     worst: Alert | None
     judged: str  # which steps, in words
     non_finite_since: int | None  # the step from which the training loss has stayed non-finite
-
-
-def severity(alert: Alert) -> tuple[bool, float, int]:
-    """Rank an alert: a non-finite value is worst, then the largest factor, then the earliest."""
-    ratio = abs(alert.value / alert.baseline) if alert.value and alert.baseline else 1.0
-    broken = alert.kind == "non_finite"
-    return broken, 0.0 if broken or not 0 < ratio < math.inf else abs(math.log(ratio)), -alert.step
+    silent: bool
 
 
 def judge(history: History) -> Verdict:
     """Give the verdict on a run, or on a branch that it abandoned."""
-    run = history if isinstance(history, Run) else None
-    alerts = [alert for _, alert in fields(history.of(Incident), "alert")]
-    rows = fields(history.of(Signals), "steps", "judged", "ignored", "per_step.loss", "per_layer.norm")
-    steps = np.concatenate([np.empty(0, int), *(row[1] for row in rows)])
-    # Records of 0.1.0 do not say how far a step was judged.
-    levels = np.concatenate([np.empty(0), *(np.full(len(r[1]), np.nan) if r[2] is None else r[2] for r in rows)])
-    levels = np.where(np.isnan(levels), 1 + (np.arange(len(steps)) + 1 >= ARMED_AT), levels)
-    judged, ignored = steps[levels > 0], sorted({name for row in rows for name in row[3] or ()})
-    missed = _missed(run, judged) if run and judged.size else np.empty(0)
+    return verdict_of(facts_of(history))
 
-    losses = {entry.step: bool(count) for entry, count in fields(_unjudged(history, LossCurve, judged), "non_finite")}
-    broken = {step for step, bad in losses.items() if bad}
-    broken |= {e.step for e, counts in fields(_unjudged(history, Jumps, judged), "norm.non_finite") if counts.any()}
-    training = {e.step: losses[e.step] for e in history.of(LossCurve) if e.series == "train" and e.step in losses}
-    for _, at, _, _, loss, norm in rows:
-        broken.update(at[np.isinf(norm).any(1)].tolist() if norm is not None else ())
-        if loss is not None:
-            broken.update(at[np.isinf(loss)].tolist())
-            training |= zip(at[~np.isnan(loss)].tolist(), np.isinf(loss[~np.isnan(loss)]).tolist(), strict=True)
-    last_finite = max((step for step, bad in training.items() if not bad), default=-1)
 
-    worst = max(alerts, key=severity, default=None)
-    ended, last = run.status if run else "open", max((entry.step for entry in history.entries), default=0)
-    bad = [f"Failed with {run.error or 'an exception'} after step {last:,}."] if run and ended == "failed" else []
-    if worst:
-        bad += [f"{'1 alert' if len(alerts) == 1 else f'{len(alerts):,} alerts. The worst'}: {headline(worst)}."]
-    if broken and not (worst and worst.kind == "non_finite"):
-        bad.insert(0, f"Values were not finite by step {min(broken):,}.")
-    if recovered := outcome(history.recovery_events):
-        bad.append(f"{recovered[0].upper()}{recovered[1:]}.")
-    doubts = {
-        "Not judged: SpikeAlerts has logged nothing.": not judged.size and history.trained,
-        "Inspected, not trained: there are no steps to judge.": not history.trained,
-        f"Not judged: {_spans(missed)}.": missed.size,
-        "Some records could not be read.": run and run.skipped,
-        f"Ignored: {', '.join(ignored)}.": ignored,
-    }
-    unsure = [text for text, holds in doubts.items() if holds]
-    short = bool(judged.size) and not (levels == 2).any()
-    if short and not bad:
-        unsure.insert(0, f"No non-finite values. Spikes, drops and drift are judged from the {ARMED_AT}th step on.")
-    left = sum(len(each.of(Incident)) for each in run.abandoned.values()) if run else 0
-    stopped = [f"Stopped after step {last:,}."] if ended == "stopped" else []
-    said = [*(bad + unsure or ["No alerts."]), *stopped, *([f"{left:,} abandoned by a rollback."] if left else [])]
-    statuses = {
-        "alerts": alerts,
-        "incomplete": (run and run.skipped) or (judged.size and (bad or missed.size)),
-        "unwatched": not judged.size,
-        "warming_up": short,
-        "healthy": True,
-    }
-    size = severity(worst) if worst else (False, -1.0)
-    order = bool(broken) or size[0], ended == "failed", bool(bad), size[1], bool(unsure)
-    partly = (
-        f" ({_spans(steps[levels == 1])} only in part)" if (levels == 1).any() and not short else " in part" * short
-    )
+def verdict_of(facts: RunFacts) -> Verdict:
+    """Put a run's facts into a verdict."""
+    sentences = [
+        *_about_values(facts),
+        *_about_the_end(facts),
+        *_about_alerts(facts),
+        *_about_recovery(facts),
+        *_about_findings(facts),
+        *_doubts(facts),
+    ]
+    sentences.sort(key=lambda sentence: sentence.rank)
+    rank = sentences[0].rank if sentences else Rank.FINE
+    said = [sentence.text for sentence in sentences] or ["No alerts."]
+    if facts.end is not None and facts.end.status == "stopped" and facts.gave_up is None:
+        said.append(f"Stopped early, after step {facts.last_step:,}.")
+    if facts.abandoned_alerts:
+        said.append(f"{facts.abandoned_alerts:,} abandoned by a rollback.")
+    brief = text = " ".join(said)
+    if facts.checks.passed:
+        passed = f"{counted(len(facts.checks.passed), 'check')} passed"
+        brief, text = f"{brief} {passed}.", f"{brief} {passed}: {', '.join(facts.checks.passed)}."
+    worst = max(facts.alerts, key=severity, default=None)
     return Verdict(
-        level="bad" if bad else "unsure" if unsure else "good",
-        status=next(status for status, holds in statuses.items() if holds),
-        text=plain(" ".join(said)),
-        order=tuple(-float(part) for part in order),
+        level=_level(rank),
+        status=_status(facts, rank),
+        brief=plain(brief),
+        text=plain(text),
+        order=(rank, -_size(worst) if worst else 0.0),
         worst=worst,
-        judged=_spans(judged) + partly,
-        non_finite_since=min((step for step in training if step > last_finite), default=None),
+        judged=facts.judged,
+        non_finite_since=facts.non_finite.ongoing(facts.recovery_events).get(LOSS),
+        silent=facts.silent,
     )
 
 
-def _unjudged(history: History, kind: type[LossCurve | Jumps], judged: Array) -> list[Entry]:
-    """List the records that could show a non-finite value which the signals do not."""
-    covered = set(judged.tolist())
-    return [entry for entry in history.of(kind) if entry.step not in covered or entry.series not in ("", "train")]
+def severity(alert: Alert) -> tuple[bool, float, int]:
+    """Rank an alert: one that has not settled is worst, then the largest, then the earliest."""
+    return not has_settled(alert), _size(alert), -alert.step
 
 
-def _missed(run: Run, judged: Array) -> Array:
-    """Find the steps that were trained and not judged. A live run's last few are only waiting."""
-    fits = {branch: start for branch, start in run.branches.items() if start.stage == "fit"}
-    trained = [entry for entry in run.entries if entry.origin.branch in fits and entry.kind != Start.KIND]
-    if not trained:
-        return np.empty(0)
-    last, windows = trained[-1].step, run.of(Signals)
-    period = np.diff([judged[0] - 1, *(entry.step for entry in windows)]).max()
-    if run.status == "open" and windows[-1].origin == trained[-1].origin and last - judged[-1] <= period:
-        last = int(judged[-1])
-    return np.setdiff1d(np.arange(min(start.step for start in fits.values()), last + 1), judged)
+def has_settled(alert: Alert) -> bool:
+    """Tell whether an alert has passed, was undone or was a change of data."""
+    return alert.ended in _SETTLED
 
 
-def _spans(steps: Array) -> str:
-    """Put sorted steps into words.
+def _size(alert: Alert) -> float:
+    """Return the logarithm of the factor by which an alert's signal moved."""
+    if alert.kind == "non_finite":
+        return math.inf
+    if not alert.value or not alert.baseline:
+        return 0.0
+    factor = abs(alert.value / alert.baseline)
+    return abs(math.log(factor)) if 0 < factor < math.inf else 0.0
 
-    >>> _spans(np.array([0, 1, 2, 7]))
-    'steps 0–2, 7'
-    """
-    parts = np.split(steps, np.flatnonzero(np.diff(steps) > 1) + 1) if steps.size else []
-    spans = [f"{part[0]:,}–{part[-1]:,}" if len(part) > 1 else f"{part[0]:,}" for part in parts]
-    return (
-        f"step{'s' * (steps.size > 1)} {', '.join(spans[:4])}{' and more' * (len(spans) > 4)}" if spans else "no step"
-    )
+
+def _level(rank: Rank) -> str:
+    if rank < Rank.SILENT:
+        return "bad"
+    return "good" if rank == Rank.FINE else "unsure"
+
+
+def _status(facts: RunFacts, rank: Rank) -> str:
+    if facts.alerts or any(finding.severity == "error" for finding in facts.findings):
+        return "alerts"
+    if facts.unreadable:
+        return "incomplete"
+    if not facts.any_judged:
+        return "unwatched"
+    if rank <= Rank.SILENT or facts.missed or facts.non_finite.first is not None:
+        return "incomplete"
+    return "healthy" if facts.all_rules_applied else "warming_up"
+
+
+def _about_values(facts: RunFacts) -> Iterator[Sentence]:
+    ongoing, first = facts.non_finite.ongoing(facts.recovery_events), facts.non_finite.first
+    if ongoing:
+        since = min(ongoing.values())
+        yield Sentence(Rank.NOT_FINITE, f"Not finite since step {since:,}: the {' and the '.join(ongoing)}.")
+    elif first is not None and not any(alert.kind == "non_finite" for alert in facts.alerts):
+        yield Sentence(Rank.RECOVERED, f"Finite again: values were not finite by step {first:,}.")
+
+
+def _about_the_end(facts: RunFacts) -> Iterator[Sentence]:
+    end = facts.end
+    if end is not None and end.status == "failed":
+        yield Sentence(Rank.FAILED, f"Failed with {end.error or 'an exception'} after step {end.step:,}.")
+    if facts.silent:
+        yield Sentence(Rank.SILENT, f"Silent since step {facts.last_step:,}: its next record is long overdue.")
+    if facts.earlier_failures:
+        last, count = facts.earlier_failures[-1], len(facts.earlier_failures)
+        times = "" if count == 1 else f" {count:,} times, last"
+        failure = f"{times} with {last.error or 'an exception'} after step {last.step:,}"
+        yield Sentence(Rank.RECOVERED, f"Resumed after it failed{failure}.")
+
+
+def _about_alerts(facts: RunFacts) -> Iterator[Sentence]:
+    if not facts.alerts:
+        return
+    worst = max(facts.alerts, key=severity)
+    if worst.ended == "passed":
+        after = "" if worst.ended_after is None else f" after {counted(worst.ended_after, 'step')}"
+        outcome = f"Trouble at step {worst.step:,} passed{after}"
+    elif worst.ended == "undone":
+        outcome = f"Trouble at step {worst.step:,} was undone"
+    elif worst.ended == "data":
+        outcome = f"The data changed at step {worst.step:,}"
+    elif worst.ended == "lasted":
+        outcome = f"Unstable since step {worst.step:,}"
+    else:
+        outcome = f"Trouble at step {worst.step:,}, not seen to pass"
+    text = f"{outcome}: {_what_moved(worst, facts.labels)}."
+    if len(facts.alerts) > 1:
+        text += f" It is the worst of {len(facts.alerts):,} alerts."
+    yield Sentence(Rank.RECOVERED if has_settled(worst) else Rank.UNSTABLE, text)
+
+
+def _what_moved(alert: Alert, labels: dict[str, str]) -> str:
+    names = LABELS | _RESUMED | labels
+    subject = f"the {names.get(alert.signal, alert.signal.replace('_', ' '))}"
+    if alert.layer is not None:
+        subject += f" of block {alert.layer}"
+    if alert.kind == "non_finite":
+        return f"{subject} was not finite"
+    if alert.kind == "resume":
+        return f"{subject} did not carry over a resume"
+    if alert.value is None or alert.baseline is None:
+        return f"{subject} had a {alert.kind}"
+    moved = "rose" if alert.value > alert.baseline else "fell"
+    return f"{subject} {moved} from {number(alert.baseline)} to {number(alert.value)}"
+
+
+def _about_recovery(facts: RunFacts) -> Iterator[Sentence]:
+    rewinds = [event for event in facts.recovery_events if event.stop_reason is None]
+    stops = [event for event in facts.recovery_events if event.stop_reason is not None]
+    if facts.gave_up is not None:
+        event = facts.gave_up
+        action = f"restored step {event.to_step:,} and stopped" if event.restored else "stopped"
+        text = f"Given up at step {event.step:,}: recovery {action} the run, since {event.stop_reason}."
+        yield Sentence(Rank.GAVE_UP, text)
+    elif stops:
+        yield Sentence(Rank.RECOVERED, f"Resumed after recovery gave up at step {stops[-1].step:,}.")
+    if rewinds:
+        last = rewinds[-1]
+        times = "" if len(rewinds) == 1 else f" {len(rewinds):,} times, last"
+        rate = "" if last.lr_factor == 1 else f", with the rate × {last.lr_factor:.3g}"
+        if last.max_lr is not None:
+            rate += f", at a rate of at most {last.max_lr:.3g}"
+        yield Sentence(Rank.RECOVERED, f"Rewound{times} at step {last.step:,} to step {last.to_step:,}{rate}.")
+
+
+def _about_findings(facts: RunFacts) -> Iterator[Sentence]:
+    for rank, name in ((Rank.ERROR, "error"), (Rank.WARNING, "warning")):
+        findings = [finding for finding in facts.findings if finding.severity == name]
+        for finding in findings[:_NAMED_FINDINGS]:
+            yield Sentence(rank, f"{name.capitalize()} ({finding.check}): {finding.summary}".rstrip(":. ") + ".")
+        others = [finding.check for finding in findings[_NAMED_FINDINGS:]]
+        if others:
+            yield Sentence(rank, f"{counted(len(others), f'more {name}')}: {', '.join(others)}.")
+
+
+def _doubts(facts: RunFacts) -> Iterator[Sentence]:
+    """Say what trouble could have been missed."""
+    if not facts.trained:
+        yield Sentence(Rank.UNSURE, "Inspected, not trained: there are no steps to judge.")
+    elif not facts.any_judged:
+        yield Sentence(Rank.UNSURE, "Not judged: SpikeAlerts has logged nothing.")
+    elif not facts.all_rules_applied and not facts.alerts and facts.non_finite.first is None:
+        rules = f"spikes, drops and drift are judged from the {ARMED_AT}th step on"
+        yield Sentence(Rank.UNSURE, f"Too short to judge in full: no value was non-finite, and {rules}.")
+    if facts.missed:
+        yield Sentence(Rank.UNSURE, f"Not judged: {facts.missed}.")
+    if facts.unreadable:
+        yield Sentence(Rank.UNSURE, "Some records could not be read.")
+    if facts.ignored:
+        yield Sentence(Rank.UNSURE, f"Ignored: {', '.join(facts.ignored)}.")

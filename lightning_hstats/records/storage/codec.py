@@ -26,7 +26,7 @@ from lightning_hstats.records.storage import arrays
 PLUGIN = "hstats"
 TAG_PREFIX = "hstats_record/"
 VERSION = 1
-RELEASE = "0.2"  # in each header, so that a reader can mend what a release got wrong; 0.1 wrote none
+RELEASE = "0.3"  # in each header, so that a reader can mend what a release got wrong; 0.1 wrote none
 MAX_BYTES = 128 << 20  # of a blob, and of its arrays once they are decoded
 MAX_HEADER_BYTES = 16 << 20  # of all that is not an array, as JSON
 
@@ -145,20 +145,18 @@ class Packed:
         if hint is Any or (value is None and NoneType in get_args(hint)):
             return value
         hint = _required(hint)
-        if get_origin(hint) in (Union, UnionType):  # the dataclass that has most of the fields, or else a plain type
-            keys = set(value) if isinstance(value, dict) else set()
-            shared = {kind: len(keys & set(getattr(kind, "__dataclass_fields__", ()))) for kind in get_args(hint)}
-            hint = max(shared, key=lambda kind: (shared[kind], not is_dataclass(kind)))
+        if get_origin(hint) in (Union, UnionType):
+            hint = _best_option(value, hint)
         if get_origin(hint) is Annotated or hint == Array:
             return self._array(*value)
         container, inner = _parts(hint)
         if container in (dict, Mapping):
             return {inner[0](key): self._build(item, inner[1]) for key, item in value.items()}
         if container in (tuple, list, Sequence):
-            each = inner if container is tuple and inner[-1] is not ... else inner[:1] * len(value)
-            return (list if container is list else tuple)(
-                self._build(item, kind) for item, kind in zip(value, each, strict=True)
-            )
+            has_fixed_length = container is tuple and inner[-1] is not ...
+            hints = inner if has_fixed_length else [inner[0]] * len(value)
+            items = [self._build(item, kind) for item, kind in zip(value, hints, strict=True)]
+            return items if container is list else tuple(items)
         if isinstance(hint, type) and is_dataclass(hint):
             # A field that this version does not know is left out, and one that the blob lacks takes its default.
             known = _hints(hint)
@@ -174,6 +172,16 @@ class Packed:
         self._decoded_size += prod(shape) * max(kind.itemsize for kind in types)
         check_size(self._decoded_size)
         return arrays.unpack(self._chunks[start:stop], dtype, stored, shape)
+
+
+def _best_option(value: Any, union: Any) -> Any:
+    """Choose of a union's types the dataclass that has most of a value's fields, or else a plain type."""
+    keys = set(value) if isinstance(value, dict) else set()
+
+    def fit(option: Any) -> float:
+        return len(keys & set(_hints(option))) if is_dataclass(option) else 0.5  # beats a dataclass with none
+
+    return max(get_args(union), key=fit)
 
 
 @cache

@@ -25,7 +25,8 @@ from lightning_hstats.records.storage.codec import (
 from lightning_hstats.records.storage.frames import HEAD, TAIL, checksum
 
 # One flipped byte cannot hide both marks of a record.
-_OURS = TAG_PREFIX.encode(), MAGIC + VERSION.to_bytes(2, "little")
+_TAG_MARK, _BLOB_MARK = TAG_PREFIX.encode(), MAGIC + VERSION.to_bytes(2, "little")
+_EVENT_BYTES = 4096  # at most, of an event beside its record
 _LIKE_A_FRAME = re.compile(rb"(?=.{4}\0{4}.{4}\x09)", re.DOTALL)  # an Event begins with its time
 _SEARCH_BYTES = 1 << 20
 _MOST_MESSAGES = 100  # for one file
@@ -106,9 +107,20 @@ class ScannedFile:
                 blob = b"".join(value.tensor.string_val[:1])
                 packed = Packed(blob)
                 at = start + data.index(blob[:64])
-                kept = blob if self.keep else None
-                facts = packed.origin, packed.kind, packed.series, packed.step, packed.checksum, packed.release
-                self.entries.append(Entry(*facts, event.wall_time, self, at, at + len(blob), kept))
+                entry = Entry(
+                    origin=packed.origin,
+                    kind=packed.kind,
+                    series=packed.series,
+                    step=packed.step,
+                    checksum=packed.checksum,
+                    release=packed.release,
+                    time=event.wall_time,
+                    file=self,
+                    start=at,
+                    stop=at + len(blob),
+                    blob=blob if self.keep else None,
+                )
+                self.entries.append(entry)
 
     def _our_events(self, stream: IO[bytes], size: int) -> Iterator[tuple[int, bytes]]:
         stream.seek(self.offset)
@@ -122,15 +134,17 @@ class ScannedFile:
             end = start + length + TAIL.size
             if end > size:
                 return  # cut off, or still being written
-            if length > MAX_BYTES + 4096:
+            if length > MAX_BYTES + _EVENT_BYTES:
                 try:
-                    if _OURS[0] in stream.read(4096):
+                    if _TAG_MARK in stream.read(_EVENT_BYTES):
                         check_size(length)
                 except RecordError as error:
                     self.skip(f"byte {start:,}", error)
                 stream.seek(end)
-            elif _OURS[0] in (data := stream.read(end - start)) or _OURS[1] in data:
-                yield start, data
+            else:
+                data = stream.read(end - start)
+                if _TAG_MARK in data or _BLOB_MARK in data:
+                    yield start, data
             self.offset = end
 
 
@@ -150,13 +164,7 @@ class LogDirectory:
         """Read what is new."""
         self.fs.invalidate_cache()
         files = {}
-        # A file that is reached by several paths is read once, under the one that has no link if there is such.
-        paths = {path: os.path.realpath(path) for path in sorted(self._event_files(self.root, ()))}
-        root = os.path.realpath(self.root)
-        direct = [
-            path for path, real in paths.items() if os.path.relpath(real, root) == os.path.relpath(path, self.root)
-        ]
-        for path in sorted({paths[path]: path for path in [*reversed(paths), *direct]}.values()):
+        for path in self._distinct_files():
             fresh = ScannedFile(self.fs, path, posixpath.relpath(path, self.root), self._keep)
             files[path] = self._files.get(path, fresh)
             try:
@@ -168,6 +176,17 @@ class LogDirectory:
             except OSError as error:
                 files[path].skip("the whole file", f"it cannot be read ({error.strerror or error})")
         self._files = files
+
+    def _distinct_files(self) -> list[str]:
+        """List each file once. Of several paths to it, take the one that has no link, or else the first."""
+        real_root = os.path.realpath(self.root)
+        chosen: dict[str, str] = {}  # by real path
+        for path in sorted(self._event_files(self.root, ())):
+            real = os.path.realpath(path)
+            has_no_link = os.path.relpath(real, real_root) == os.path.relpath(path, self.root)
+            if has_no_link or real not in chosen:
+                chosen[real] = path
+        return sorted(chosen.values())
 
     def _event_files(self, directory: str, above: tuple[str, ...]) -> Iterator[str]:
         # fsspec's `find` does not follow links, and linking runs into one directory is a usual way to compare them.

@@ -8,34 +8,39 @@ from typing import Any
 from lightning_hstats.records.storage.codec import RecordError
 from lightning_hstats.records.storage.events import Entry
 
+WHOLE = ""  # the path of the record itself
 _CACHE_BYTES = 256 << 20
+_BYTES_PER_VALUE = 512  # roughly, beside an array's data
 
 
-class _Cache(dict[Any, tuple[Any, ...]]):
+class _Cache:
     """Forgets everything when it is full: what is on screen comes back with the next page."""
 
-    size = 0
+    def __init__(self) -> None:
+        self.values: dict[tuple[Entry, tuple[str, ...]], tuple[Any, ...]] = {}
+        self._bytes = 0
 
-    def add(self, key: Any, values: tuple[Any, ...]) -> None:
-        if self.size > _CACHE_BYTES:
-            self.clear()
-            self.size = 0
-        parts = (part for value in values for part in (value.values() if isinstance(value, dict) else [value]))
-        self.size += sum(getattr(part, "nbytes", 0) + 512 for part in parts)
-        self[key] = values
+    def add(self, entry: Entry, paths: tuple[str, ...], values: tuple[Any, ...]) -> None:
+        if self._bytes > _CACHE_BYTES:
+            self.values, self._bytes = {}, 0
+        for value in values:
+            parts = value.values() if isinstance(value, dict) else [value]
+            self._bytes += sum(getattr(part, "nbytes", 0) + _BYTES_PER_VALUE for part in parts)
+        self.values[entry, paths] = values
 
 
 _cache = _Cache()
 
 
 def fields(entries: Iterable[Entry], *paths: str) -> list[tuple[Any, ...]]:
-    """Give a row per readable record: its entry, then its values at dotted paths. The path "" is the whole record."""
+    """Give a row per readable record: its entry, then its values at dotted paths such as "norm.p50"."""
     rows = []
     for file, together in groupby(entries, lambda entry: entry.file):
         with ExitStack() as streams:
             stream = None
             for entry in together:
-                if (values := _cache.get((entry, paths))) is None:
+                values = _cache.values.get((entry, paths))
+                if values is None:
                     try:
                         if stream is None and entry.blob is None:
                             # Opening costs more than reading a record. Read-ahead would fetch a remote file whole.
@@ -45,7 +50,12 @@ def fields(entries: Iterable[Entry], *paths: str) -> list[tuple[Any, ...]]:
                     except (RecordError, OSError) as error:
                         entry.skip(error)
                         continue
-                    if "" not in paths and entry.blob is None:
-                        _cache.add((entry, paths), values)
+                    if WHOLE not in paths and entry.blob is None:
+                        _cache.add(entry, paths, values)
                 rows.append((entry, *values))
     return rows
+
+
+def field(entries: Iterable[Entry], path: str = WHOLE) -> list[Any]:
+    """Give one value per readable record: by default the record itself."""
+    return [value for _, value in fields(entries, path)]

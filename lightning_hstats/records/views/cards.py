@@ -1,18 +1,16 @@
-"""What a view's `cards` function is given and returns. The tab, the report, images and notebooks all call it."""
+"""What a view's ``cards`` function is given and returns. The tab, the report, images and notebooks all call it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from lightning_hstats.errors import SetupError
-from lightning_hstats.figures import Axis, Figure, Line, Panel
-from lightning_hstats.figures.style import BLUE, GREY
-from lightning_hstats.records.layers import row_names
+from lightning_hstats.figures import Figure, Line
+from lightning_hstats.figures.style import BLUE
+from lightning_hstats.records.layers import Layers, row_names
 
-STEP = Axis("step", whole=True)
 MOST_SNAPSHOTS = 400  # in a curve over training
 
 
@@ -27,16 +25,19 @@ class View:
     missing: str = ""  # how to get such records; without it, the page is offered only where there are some
     _: KW_ONLY
     cards: Callable[..., Iterable["Card"]]  # given the runs and the `Controls`
-    slimmed: Callable[[Any], Any] | None = None  # what the Images tab's figures over training need of an older record
+    # What the Images tab's figures over training need of an older record. Without it, only the latest two are kept.
+    slimmed: Callable[[Any], Any] | None = None
 
 
 def values_of(records: Iterable[Any], *paths: str) -> list[tuple[Any, ...]]:
     """Give a row per record: itself, then its values at dotted paths, or ``None``. The path "" is the whole record."""
+    return [(record, *(_value_at(record, path) for path in paths)) for record in records]
 
-    def into(value: Any, key: str) -> Any:
-        return value.get(key) if isinstance(value, dict) else getattr(value, key, None) if key else value
 
-    return [(record, *(reduce(into, path.split("."), record) for path in paths)) for record in records]
+def _value_at(value: Any, path: str) -> Any:
+    for key in filter(None, path.split(".")):
+        value = value.get(key) if isinstance(value, dict) else getattr(value, key, None)
+    return value
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,33 +51,55 @@ class RunRecords:
     colour: str = BLUE
     first_step: int | None = None  # of the run, if `items` leaves no record out
     trained: bool = True  # False for a model that was only inspected
+    has_steps: bool = True  # False for one inspected model, of whose training nothing is known
+    layers: Layers = None  # the model's, for the records of 0.1.0 and 0.2.0 that do not name their rows
 
     def only(self, series: str) -> "RunRecords":
         return replace(self, items=[item for item in self.items if item.series == series])
 
     def at(self, step: int) -> Any:
         """Load the last record up to ``step``; ``None`` if there is none."""
-        return next((row[1] for row in self.read([item for item in self.items if item.step <= step][-1:], "")), None)
+        earlier = [item for item in self.items if item.step <= step]
+        return next((record for _, record in self.read(earlier[-1:], "")), None)
 
     def fields(self, *paths: str, most: int | None = MOST_SNAPSHOTS) -> list[tuple[Any, ...]]:
         """Read a row of step and values from every record, or every 2nd, 4th, ... to stay within ``most``."""
         stride = 1  # as a run grows the choice stays the same, and so stays cached
         while most and len(self.items) > most * stride:
             stride *= 2
-        return [(item.step, *rest) for item, *rest in self.read([*self.items[:-1:stride], *self.items[-1:]], *paths)]
+        chosen = [*self.items[:-1:stride], *self.items[-1:]]
+        return [(item.step, *values) for item, *values in self.read(chosen, *paths)]
+
+    def layers_of(self, rows: int, own: Layers) -> Layers:
+        """Return the block and call of each of a record's ``rows``, given those that it names itself."""
+        if own is None and self.layers is not None and len(self.layers) == rows:
+            return self.layers
+        return own
+
+    def row_names(self, rows: int, own: Layers) -> list[str]:
+        return row_names(rows, self.layers_of(rows, own))
+
+    def moment(self, step: int) -> str:
+        """Say at which step a record was taken, if that means anything."""
+        return f"step {step:,}" if self.has_steps else ""
+
+    def window_start(self, step: int) -> int:
+        """Return the first step that the record at ``step`` may cover, if it covers all since the one before."""
+        return max((item.step + 1 for item in self.items if item.step < step), default=0)
 
     def window(self, step: int) -> str:
-        """Say which steps the record at ``step`` covers, for a kind that covers all since the one before."""
+        """Say which steps that record covers."""
         if not self.trained:
-            return f"step {step:,}"
-        first = max((item.step + 1 for item in self.items if item.step < step), default=0)
+            return self.moment(step)
+        first = self.window_start(step)
         if self.first_step is None or first < self.first_step:  # a resumed window began before the restart
             return f"the steps up to {step:,}"
         return f"steps {first:,}–{step:,}" if first < step else f"step {step:,}"
 
     def line(self, x: Any, y: Any, name: str, role: str = "", **style: Any) -> Line:
         """Make a curve in the run's colour. ``role`` identifies it if ``name`` holds values that change."""
-        return Line(x, y, self.says(name) if name else "", self.colour, key=f"{self.key} {role or name}", **style)
+        legend = self.says(name) if name else ""
+        return Line(x, y, legend, self.colour, key=f"{self.key} {role or name}", run=self.key, **style)
 
     def says(self, text: str) -> str:
         """Put the run's name before a text. It has none where it is shown alone."""
@@ -93,7 +116,7 @@ class Card:
     moves: bool = False  # with the step slider
     wide: bool = False
     tag: str = ""  # in the Images tab; cards with one tag are stacked, and those without are left out
-    extras: Callable[[], dict[str, Any]] = dict  # for the tab: any of "verdict", "alerts", "text" and "facts"
+    extras: Callable[[], dict[str, Any]] = dict  # what the tab shows beside the figure, such as "verdict" or "facts"
 
     def figure(self) -> Figure:
         with np.errstate(all="ignore"):  # a broken run's zeros and NaNs become gaps
@@ -105,85 +128,55 @@ class Controls:
     """Gives a view what the user chose, and notes the controls and notices that its page needs."""
 
     query: Mapping[str, str]
-    still: bool = False  # for the Images tab, which has no controls
-    controls: list[dict[str, Any]] = field(default_factory=list)
+    for_images: bool = False  # the Images tab has no controls
+    names_runs: bool = False  # in legends, even if there is only one
+    shown: list[dict[str, Any]] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
     def pick(self, name: str, label: str, options: Mapping[str, str], default: str | None = None) -> str:
         """Return one of the keys of ``options``: the user's, else ``default``, else the first."""
-        value = next((key for key in (self.query.get(name), default, *options) if key in options), "0")
-        self.controls.append({"name": name, "label": label, "value": value, "options": list(options.items())})
-        return str(value)
+        if self.query.get(name) in options:
+            value = self.query[name]
+        elif default is not None and default in options:
+            value = default
+        else:
+            value = next(iter(options), "0")
+        self.shown.append({"name": name, "label": label, "value": value, "options": list(options.items())})
+        return value
 
     def series(self, name: str, label: str, runs: Sequence[RunRecords], best: str = "") -> list[RunRecords]:
         """Choose among splits or axes, by default the one that most runs have. Return the runs that have it."""
-        had = [{item.series for item in run.items} for run in runs]
-        options = sorted(set().union(*had))
-        usual = max(options, key=lambda series: (sum(series in each for each in had), series == best))
+        had = {run: sorted({item.series for item in run.items}) for run in runs}
+        options = sorted({series for own in had.values() for series in own})
+        usual = max(options, key=lambda series: (sum(series in own for own in had.values()), series == best))
         chosen = self.pick(name, label, {series: series for series in options}, usual)
-        for run, each in zip(runs, had, strict=True):
-            if chosen not in each:
-                self.notices.append(run.says(f"not drawn, since it has no “{chosen}”, only {', '.join(sorted(each))}."))
-        return [run.only(chosen) for run, each in zip(runs, had, strict=True) if chosen in each]
+        for run, own in had.items():
+            if chosen not in own:
+                self.notices.append(run.says(f"not drawn, since it has no “{chosen}”, only {', '.join(own)}."))
+        return [run.only(chosen) for run, own in had.items() if chosen in own]
 
     def snapshot(self, runs: Sequence[RunRecords]) -> dict[RunRecords, Any]:
         """Choose a step, by default the latest. Return each run's last record up to it."""
-        steps, asked = sorted({item.step for run in runs for item in run.items}), self.query.get("step", "")
+        steps = sorted({item.step for run in runs for item in run.items})
+        asked = self.query.get("step", "")
         step = min(steps, key=lambda step: abs(step - int(asked))) if asked.isdecimal() else steps[-1]
-        self.controls.append({"name": "step", "label": "Step", "value": step, "steps": steps})
-        records = {run: run.at(step) for run in runs}
-        late = [run for run, record in records.items() if record is None]
-        self.notices += [run.says(f"not drawn, since it has no snapshot up to step {step:,}.") for run in late]
-        return {run: record for run, record in records.items() if record is not None}
+        offered = steps if any(run.has_steps for run in runs) else []
+        self.shown.append({"name": "step", "label": "Step", "value": step, "steps": offered})
+        records = {}
+        for run in runs:
+            record = run.at(step)
+            if record is None:
+                self.notices.append(run.says(f"not drawn, since it has no snapshot up to step {step:,}."))
+            else:
+                records[run] = record
+        return records
 
     def refuse_unknown(self) -> None:
         """Raise `SetupError` for a choice that no control took."""
-        known = {control["name"]: dict(control.get("options", ())) for control in self.controls}
+        known = {control["name"]: dict(control.get("options", ())) for control in self.shown}
         for name, value in self.query.items():
             if name not in known:
                 raise SetupError(f"These figures have no choice `{name}`. They have: {', '.join(known) or 'none'}.")
-            if not (value.isdecimal() if name == "step" else value in known[name]):
+            valid = value.isdecimal() if name == "step" else value in known[name]
+            if not valid:
                 raise SetupError(f"`{name}` cannot be {value}. It takes {', '.join(known[name]) or 'a step':.200}.")
-
-
-def over_training(title: str, runs: Sequence[RunRecords], y: Axis | str, note: str = "", **names: str) -> Card:
-    """Make a card with up to four fields of each run's records against the step. ``names`` gives their legend."""
-
-    def draw() -> Figure:
-        lines = []
-        for run in runs:
-            steps, *columns = np.array(run.fields(*names), dtype=float).reshape(-1, len(names) + 1).T
-            for values, name, dash in zip(columns, names.values(), ("solid", "dash", "dot", "dashdot"), strict=False):
-                lines += [run.line(steps, values, name, dash=dash)] if np.isfinite(values).any() else []
-        return (
-            Figure([Panel(lines, STEP, y)], note=note + thinning(runs))
-            if lines
-            else Figure([], note="None was logged.")
-        )
-
-    return Card(title, draw)
-
-
-def legend_key(name: str, marker: str) -> Line:
-    """Make an entry of the legend that explains a marker which several curves use."""
-    return Line([np.nan], [np.nan], name, GREY, dash="none", marker=marker)
-
-
-def thinning(runs: Iterable[RunRecords]) -> str:
-    """Word a note for a figure that leaves snapshots out."""
-    thin = any(len(run.items) > MOST_SNAPSHOTS for run in runs)
-    return " Evenly spaced snapshots are drawn here. The slider reaches all of them." if thin else ""
-
-
-def shown_steps(records: Mapping[RunRecords, Any], windows: bool = False) -> str:
-    """Say of which step each run's record is, or which steps it covers."""
-    said = {run: run.window(r.step) if windows else f"step {r.step:,}" for run, r in records.items()}
-    usual = max(said.values(), key=list(said.values()).count, default="")
-    others = "; ".join(run.says(text) for run, text in said.items() if text != usual)
-    return f"{usual} (but {others})" if others else usual
-
-
-def block_axis(names: Sequence[str], top: float = 0.0) -> Axis:
-    """Make an axis of rows, with room for ``top`` more."""
-    plain = list(names) == row_names(len(names))
-    return Axis("block", whole=True, range=(-0.5, max(len(names), 1) - 0.5 + top), names=() if plain else names)

@@ -26,27 +26,31 @@ VIEWS: dict[type[Record], View] = {
 }
 
 
-def cards_of(kind: type[Record], runs: Sequence[RunRecords], choices: Controls) -> Iterable[Card]:
+def cards_of(kind: type[Record], runs: Sequence[RunRecords], controls: Controls) -> Iterable[Card]:
     """Describe a kind's figures for the runs that have such records, and note those that have none."""
-    if not any(run.items for run in runs) or (kind not in VIEWS and kind is not Incident):
+    with_records = [run for run in runs if run.items]
+    if not with_records:
         return ()
-    choices.notices += [run.says("not drawn, since it has logged none.") for run in runs if not run.items]
-    make = incident.cards if kind is Incident else VIEWS[kind].cards
-    return make([run for run in runs if run.items], choices)
+    controls.notices += [run.says("not drawn, since it has logged none.") for run in runs if not run.items]
+    if kind is Incident:
+        return incident.cards(with_records, controls)
+    return VIEWS[kind].cards(with_records, controls) if kind in VIEWS else ()
 
 
 def plotly_figures(kind: type[Record], runs: list[RunRecords], asked: dict[str, Any], *, one_record: bool) -> list[Any]:
     """Draw a kind's cards for a notebook. One record has no figures over training."""
-    choices, names = Controls({name: str(value) for name, value in asked.items()}), {run.key: run for run in runs}
-    cards = list(cards_of(kind, runs, choices))
-    cards = [card for card in cards if card.moves and one_record] or cards
+    controls = Controls({name: str(value) for name, value in asked.items()})
+    cards = list(cards_of(kind, runs, controls))
     if cards:
-        choices.refuse_unknown()
-    drawn = []
+        controls.refuse_unknown()
+    if one_record and any(card.moves for card in cards):
+        cards = [card for card in cards if card.moves]
+    by_key, drawn = {run.key: run for run in runs}, []
     for card in cards:
-        if (figure := card.figure()).panels:
-            title = names[card.run].says(card.title) if card.run else card.title
-            subtitle = " ".join([figure.subtitle, *choices.notices])
+        figure = card.figure()
+        if figure.panels:
+            title = by_key[card.run].says(card.title) if card.run else card.title
+            subtitle = " ".join([figure.subtitle, *controls.notices])
             drawn.append(plotly_figure(replace(figure, title=title, subtitle=subtitle)))
     return drawn
 

@@ -3,22 +3,22 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
 from lightning_hstats.figures import Axis, Figure, Guide, Heatmap, Line, Panel
 from lightning_hstats.figures.style import GREY, MAGENTA, ORANGE, number, token_label
 from lightning_hstats.records.jsd import JSDSnapshot
-from lightning_hstats.records.layers import aligned, row_names, shown_layers
-from lightning_hstats.records.views.cards import (
+from lightning_hstats.records.layers import aligned, all_names, shown_layers
+from lightning_hstats.records.views.cards import Card, Controls, RunRecords, View
+from lightning_hstats.records.views.common import (
     STEP,
-    Card,
-    Controls,
-    RunRecords,
-    View,
     block_axis,
+    caption,
     legend_key,
+    not_finite_cells,
     over_training,
     shown_steps,
     thinning,
@@ -26,111 +26,170 @@ from lightning_hstats.records.views.cards import (
 
 _TOKENS = 32  # whose labels fit side by side in a column of a paper
 _LENS_BLOCKS = 12
+_LENS_ROWS_PER_PANEL = 13
+_LETTERS_IN_A_CELL, _LETTERS_ON_HOVER = 10, 80
 _BITS = Axis("JSD, bits", range=(0, 1))
+_NO_PASSAGE = Figure([], note="This run's probe has no such passage.")
 
 
-def cards(runs: Sequence[RunRecords], choices: Controls) -> Iterator[Card]:
-    records = choices.snapshot(runs)
+class _Passage(NamedTuple):
+    name: str
+    tokens: slice
+    masked: bool
+
+
+def cards(runs: Sequence[RunRecords], controls: Controls) -> Iterator[Card]:
+    records = controls.snapshot(runs)
     most = max(map(_passages, records.values()), key=len, default=[])
-    passage = int(choices.pick("passage", "Probe text", {str(i): name for i, (name, _) in enumerate(most)}))
+    passage = int(controls.pick("passage", "Probe text", {str(i): each.name for i, each in enumerate(most)}))
     yield Card("Mean JSD by block", partial(_by_block, records), moves=True, tag="hstats_jsd/by_block")
     shares = {"deep_thinking_ratio": "deep-thinking ratio", "settling_depth": "mean settling depth c / n"}
-    supervised = {f"supervised_{field}": f"{name}, supervised tokens" for field, name in shares.items()}
-    masked = any(record.supervised_deep_thinking_ratio is not None for record in records.values())
-    yield over_training("Depth of thinking over training", runs, "share", **(supervised if masked else {}) | shares)
+    if any(record.supervised_deep_thinking_ratio is not None for record in records.values()):
+        shares = {f"supervised_{path}": f"{name}, supervised tokens" for path, name in shares.items()} | shares
+    yield from over_training("Depth of thinking over training", runs, "share", shares)
     for run, record in records.items():
-        tokens, steps = partial(_by_token, record, passage), partial(_by_step, run)
-        yield Card("JSD by token and block", tokens, run.key, moves=True, wide=True, tag="hstats_jsd/by_token")
+        card = partial(Card, run=run.key, wide=True)
+        yield card(
+            "JSD by token and block", partial(_by_token, run, record, passage), moves=True, tag="hstats_jsd/by_token"
+        )
         if record.top_ids is not None:
-            yield Card("What each block predicts", partial(_lens, record, passage), run.key, moves=True, wide=True)
-        yield Card("Mean JSD by block over training", steps, run.key, wide=True, tag="hstats_jsd/by_step")
+            yield card("What each block predicts", partial(_lens, run, record, passage), moves=True)
+        if run.has_steps:
+            yield card("Mean JSD by block over training", partial(_by_step, run), tag="hstats_jsd/by_step")
 
 
 def _slimmed(record: JSDSnapshot) -> JSDSnapshot:
     return replace(record, jsd=np.empty((len(record.mean), 0)), text=(), top_ids=None, top_text=None)
 
 
+def _rows(run: RunRecords, record: JSDSnapshot) -> list[str]:
+    return run.row_names(len(record.mean), record.layers)
+
+
 def _by_block(records: Mapping[RunRecords, JSDSnapshot]) -> Figure:
+    names = all_names([_rows(run, record) for run, record in records.items()])
     marks: list[Line | Guide] = []
     notes = ["A block has settled if it is at or below the threshold. Early blocks usually have not yet."]
+    deep = {}
     for run, record in records.items():
-        masked, blocks = record.supervised_mean is not None, np.arange(len(record.mean))
-        mean = record.mean if record.supervised_mean is None else record.supervised_mean
-        marks.append(run.line(blocks, mean, "supervised tokens" if masked else "mean JSD", "mean JSD", marker="none"))
-        marks += [run.line(blocks, record.mean, "all tokens", dash="dot", marker="none")] if masked else []
-        settled = mean <= record.threshold
-        for which, marker, size, state in ((settled, "dot", 1.5, "settled"), (~settled, "ring", 1, "not settled yet")):
-            style = {"dash": "none", "marker": marker, "size": size, "text": [state] * int(which.sum())}
-            marks.append(run.line(blocks[which], mean[which], "", "mean JSD", **style))
-        ratio, supervised = number(record.deep_thinking_ratio), record.supervised_deep_thinking_ratio
-        ratio = ratio if supervised is None else f"{number(supervised)} over supervised tokens, {ratio} over all"
-        notes.append(run.says(f"Deep-thinking ratio {ratio}."))
+        places = np.array([names.index(name) for name in _rows(run, record)])
+        marks += _mean_curves(run, record, places)
+        if np.isfinite(record.deep_thinking_ratio):
+            ratio = ratio_in_words(record.deep_thinking_ratio, record.supervised_deep_thinking_ratio)
+            notes.append(run.says(f"Deep-thinking ratio {ratio}."))
+        if record.deep_from <= len(places):
+            deep[run] = places[record.deep_from - 1] - 0.5, places[-1] + 0.5
     marks += [legend_key("settled", "dot"), legend_key("not settled yet", "ring")]
     # Runs that agree share one threshold line and one band.
     marks += [Guide(at, f"threshold {at:g}", axis="y") for at in {record.threshold for record in records.values()}]
-    regimes = {(record.deep_from, len(record.mean)): run.colour for run, record in records.items()}
-    for (first, count), colour in regimes.items():
-        marks.append(Guide(first - 1.5, "deep", to=count - 0.5, colour=colour if len(regimes) > 1 else GREY))
-    x = block_axis(row_names(max((count for _, count in regimes), default=0)))
-    panel = Panel(marks, x, replace(_BITS, range=(-0.04, 1.04)))
-    return Figure([panel], subtitle=f"probe; {shown_steps(records)}", note=" ".join(notes))
+    if len(set(deep.values())) == 1:
+        first, last = next(iter(deep.values()))
+        marks.append(Guide(first, "deep", to=last, colour=GREY))
+    else:
+        for run, (first, last) in deep.items():
+            marks.append(Guide(first, run.says("deep"), to=last, colour=run.colour, run=run.key))
+    panel = Panel(marks, block_axis(names), replace(_BITS, range=(-0.04, 1.04)))
+    return Figure([panel], subtitle=caption("probe", shown_steps(records)), note=" ".join(notes))
 
 
-def _passages(record: JSDSnapshot) -> list[tuple[str, slice]]:
+def _mean_curves(run: RunRecords, record: JSDSnapshot, places: np.ndarray) -> list[Line]:
+    """Draw the mean by block, with a marker that says whether it has settled."""
+    role = "mean JSD"
+    if not np.isfinite(record.mean).any():
+        return [run.line(places, record.mean, "not finite", role, marker="none")]
+    if record.supervised_mean is None:
+        mean = record.mean
+        lines = [run.line(places, mean, "mean JSD", role, marker="none")]
+    else:
+        mean = record.supervised_mean
+        lines = [
+            run.line(places, mean, "supervised tokens", role, marker="none"),
+            run.line(places, record.mean, "all tokens", dash="dot", marker="none"),
+        ]
+    settled = mean <= record.threshold
+    for which, marker, size, state in ((settled, "dot", 1.5, "settled"), (~settled, "ring", 1, "not settled yet")):
+        text = [state] * int(which.sum())
+        lines.append(run.line(places[which], mean[which], "", role, dash="none", marker=marker, size=size, text=text))
+    return lines
+
+
+def ratio_in_words(ratio: float, supervised: float | None) -> str:
+    """Give the deep-thinking ratio, and where prompts are masked that of the answers first."""
+    if supervised is None:
+        return number(ratio)
+    return f"{number(supervised)} over supervised tokens, {number(ratio)} over all"
+
+
+def _passages(record: JSDSnapshot) -> list[_Passage]:
     """Cut the probe's rows into pieces that fit a figure. Where prompts are masked, the answers come first."""
-    passages = []
     masked = np.zeros(len(record.rows), bool) if record.supervised is None else ~record.supervised
-    edges = np.flatnonzero(np.diff(2 * record.rows + masked, prepend=-1))
-    for start, stop in sorted(pairwise([*edges, len(record.rows)]), key=lambda span: masked[span[0]]):
-        row, part = (
-            record.rows[start],
-            "" if record.supervised is None else " (masked)" if masked[start] else " (answer)",
-        )
-        for first in range(start, stop, _TOKENS):
-            last, before = min(first + _TOKENS, stop), np.searchsorted(record.rows, row)
-            passages.append((f"row {row}, tokens {first - before}–{last - before - 1}{part}", slice(first, last)))
-    return passages
+    passages = []
+    for (row, is_masked), alike in groupby(range(len(masked)), lambda token: (record.rows[token], masked[token])):
+        tokens, row_start = list(alike), np.searchsorted(record.rows, row)
+        for first in tokens[::_TOKENS]:
+            stop = min(first + _TOKENS, tokens[-1] + 1)
+            name = f"row {row}, tokens {first - row_start}–{stop - 1 - row_start}"
+            if record.supervised is not None:
+                name += " (masked)" if is_masked else " (answer)"
+            passages.append(_Passage(name, slice(first, stop), bool(is_masked)))
+    return sorted(passages, key=lambda passage: passage.masked)
 
 
-def _by_token(record: JSDSnapshot, passage: int) -> Figure:
-    if passage >= len(passages := _passages(record)):
-        return Figure([], note="This run's probe has no such passage.")
-    name, span = passages[passage]
-    words, depth = [f"“{token_label(word, 80)}”" for word in record.text[span]], record.depth[span]
-    tops = record.top_tokens(span)
-    hover = [[f"{word} → “{token_label(top, 80)}”" for word, top in zip(words, row, strict=True)] for row in tops]
-    marks: list[Line | Heatmap] = [Heatmap(record.jsd[:, span], _BITS, text=hover or [words] * len(record.mean))]
+def _by_token(run: RunRecords, record: JSDSnapshot, index: int) -> Figure:
+    passages = _passages(record)
+    if index >= len(passages):
+        return _NO_PASSAGE
+    passage = passages[index]
+    words, jsd, depth = record.text[passage.tokens], record.jsd[:, passage.tokens], record.depth[passage.tokens]
+    hover = [
+        [f"predicts “{token_label(top, _LETTERS_ON_HOVER)}”" for top in row]
+        for row in record.top_tokens(passage.tokens)
+    ]
+    marks: list[Line | Heatmap] = [Heatmap(jsd, _BITS, text=hover), *not_finite_cells(~np.isfinite(jsd))]
     deep = depth >= record.deep_from
-    for which, kind, colour in (((depth > 0) & ~deep, "settles here", ORANGE), (deep, "deep-thinking", MAGENTA)):
-        at = np.flatnonzero(which)
-        text = [f"{words[index]} settles" for index in at]
-        marks.append(Line(at, depth[at] - 1, kind, colour, dash="none", marker="diamond", size=0.8, text=text))
-    x = Axis(range=(-0.5, len(words) - 0.5), names=[token_label(word) for word in record.text[span]])
+    for which, name, colour in (((depth > 0) & ~deep, "settles here", ORANGE), (deep, "deep-thinking", MAGENTA)):
+        if which.any():
+            at = np.flatnonzero(which)
+            marks.append(Line(at, depth[at] - 1, name, colour, dash="none", marker="diamond", size=0.8))
+    x = Axis("token", range=(-0.5, len(words) - 0.5), names=[token_label(word) for word in words])
     note = "A column is the prediction made at its token. ␣ is a space."
-    panel = Panel(marks, x, block_axis(row_names(len(record.mean))))
-    return Figure([panel], subtitle=f"probe {name}; step {record.step:,}", note=note)
+    subtitle = caption(f"probe {passage.name}", run.moment(record.step))
+    return Figure([Panel(marks, x, block_axis(_rows(run, record)))], subtitle=subtitle, note=note)
 
 
 def _by_step(run: RunRecords) -> Figure:
-    rows = run.fields("mean", "supervised_mean")
-    masked = all(row[2] is not None for row in rows)
-    means, names = aligned([row[1 + masked][None] for row in rows])
-    panel = Panel([Heatmap(means.T, _BITS, x=[row[0] for row in rows])], STEP, block_axis(names))
-    return Figure([panel], subtitle=f"mean over the probe's {'supervised ' * masked}tokens", note=thinning([run]))
+    rows = run.fields("mean", "supervised_mean", "layers")
+    steps, means, supervised_means, own_layers = zip(*rows, strict=True)
+    tokens = "tokens"
+    if all(mean is not None for mean in supervised_means):
+        means, tokens = supervised_means, "supervised tokens"
+    layers = [run.layers_of(len(mean), own) for mean, own in zip(means, own_layers, strict=True)]
+    # Infinity tells a value that is not finite from a block that did not run.
+    z, names = aligned([np.where(np.isfinite(mean), mean, np.inf)[None] for mean in means], layers)
+    marks = [Heatmap(z.T, _BITS, x=steps), *not_finite_cells(np.isinf(z.T), steps)]
+    subtitle = f"mean over the probe's {tokens}"
+    return Figure([Panel(marks, STEP, block_axis(names))], subtitle=subtitle, note=thinning([run]))
 
 
-def _lens(record: JSDSnapshot, passage: int) -> Figure:
-    if passage >= len(passages := _passages(record)):
-        return Figure([], note="This run's probe has no such passage.")
-    (name, span), blocks = passages[passage], shown_layers(len(record.mean), _LENS_BLOCKS)
-    words = [token_label(word) for word in record.text[span]]
-    tops = record.top_tokens(span)
-    text = [[token_label(tops[block][token], 10) for block in blocks] for token in range(len(words))]
-    cells = Heatmap(record.jsd[blocks, span].T, _BITS, text=text, printed=True)
-    x, y = Axis("block", names=list(map(str, blocks))), Axis(range=(len(words) - 0.5, -0.5), names=words)
+def _lens(run: RunRecords, record: JSDSnapshot, index: int) -> Figure:
+    passages = _passages(record)
+    if index >= len(passages):
+        return _NO_PASSAGE
+    passage, rows = passages[index], shown_layers(len(record.mean), _LENS_BLOCKS)
+    words, tops = record.text[passage.tokens], record.top_tokens(passage.tokens)
+    jsd = record.jsd[rows, passage.tokens].T  # [tokens, blocks]
+    finite = np.isfinite(jsd)  # elsewhere the top token is arbitrary
+    text = [
+        [token_label(tops[row][token], _LETTERS_IN_A_CELL) if finite[token, at] else "" for at, row in enumerate(rows)]
+        for token in range(len(words))
+    ]
+    names = _rows(run, record)
+    x = Axis("block", names=[names[row] for row in rows])
+    y = Axis("token", range=(len(words) - 0.5, -0.5), names=[token_label(word) for word in words])
+    marks = [Heatmap(jsd, _BITS, text=text, printed=True), *not_finite_cells(~finite)]
     note = "A row is a token of the probe, and a cell the token that the block would predict there, as in a logit lens."
-    panel = Panel([cells], x, y, max(len(words) / 13, 0.8))
-    return Figure([panel], subtitle=f"probe {name}; step {record.step:,}", note=note)
+    panel = Panel(marks, x, y, max(len(words) / _LENS_ROWS_PER_PANEL, 0.8))
+    return Figure([panel], subtitle=caption(f"probe {passage.name}", run.moment(record.step)), note=note)
 
 
 VIEW = View(

@@ -1,127 +1,187 @@
 """Figures of norms and jumps."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from lightning_hstats.figures import Axis, Figure, Panel
+from lightning_hstats.figures import Axis, Figure, Line, Panel
 from lightning_hstats.figures.style import number
-from lightning_hstats.records.jumps import Jumps
-from lightning_hstats.records.layers import aligned
-from lightning_hstats.records.views.cards import (
+from lightning_hstats.records.base import Array
+from lightning_hstats.records.jumps import Distribution, Jumps
+from lightning_hstats.records.layers import aligned, all_names
+from lightning_hstats.records.views.cards import Card, Controls, RunRecords, View
+from lightning_hstats.records.views.common import (
     STEP,
-    Card,
-    Controls,
-    RunRecords,
-    View,
     block_axis,
+    caption,
     legend_key,
     shown_steps,
     thinning,
+    with_steps,
 )
 
-_DASHES = {"token": "solid", "segment": "dash", "step": "dot"}
+Records = Mapping[RunRecords, Jumps]
+
+_LEVELS = ("token", "segment", "step")
+_DASHES = {"segment": "dash", "step": "dot", "first_pairs": "dash"}  # the others are solid
+_LAST_BLOCK = "-1"
+_CDF_TAG = "hstats_jump/cdf"
+_MEDIAN = Axis("median distance", log=True)
 
 
-def cards(runs: Sequence[RunRecords], choices: Controls) -> Iterator[Card]:
-    records = choices.snapshot(runs)
-    names = [name for record in records.values() for name in record.row_names]
-    block = choices.pick("block", "Block", {"-1": "last"} | {name: name for name in names})
+def cards(runs: Sequence[RunRecords], controls: Controls) -> Iterator[Card]:
+    records = {run: _with_step_level(run, record) for run, record in controls.snapshot(runs).items()}
+    block = controls.pick("block", "Block", {_LAST_BLOCK: "last"} | {name: name for name in _all_rows(records)})
     for title, measure in (("Distance ‖b − a‖", "distance"), ("Norm change |‖b‖ − ‖a‖|", "norm_change")):
-        yield Card(title, partial(_cdfs, records, measure, block), moves=True, tag="hstats_jump/cdf")
+        yield Card(title, partial(_cdfs, records, measure, block), moves=True, tag=_CDF_TAG)
     if any(record.first_pairs for record in records.values()):
         apart = partial(_cdfs, records, "token_distance", block)
-        yield Card("Token distance, with the first token's apart", apart, moves=True, tag="hstats_jump/cdf")
+        yield Card("Token distance, with the first token's apart", apart, moves=True, tag=_CDF_TAG)
     if any(record.since_start is not None for record in records.values()):
-        change = partial(_since_start, records)
-        yield Card("Change since the start, by block", change, moves=True, tag="hstats_jump/cdf")
+        yield Card("Change since the start, by block", partial(_since_start, records), moves=True, tag=_CDF_TAG)
     yield Card("Norm ‖h‖", partial(_cdfs, records, "norm", block), moves=True)
     yield Card("Median distance by block", partial(_by_block, records), moves=True)
-    yield Card("Median distance over training", partial(_over_training, runs, block), wide=True)
+    if with_steps(runs):
+        yield Card("Median distance over training", partial(_over_training, with_steps(runs), block), wide=True)
 
 
-def _cdfs(records: Mapping[RunRecords, Jumps], measure: str, block: str) -> Figure:
-    lines, notes, blocks = [], list[str](), set()
+def _with_step_level(run: RunRecords, record: Jumps) -> Jumps:
+    """A window that the end of training cut short has no step jumps, so it shows those of the window before."""
+    if "step" in record.distance:
+        return record
+    before = run.at(record.step - 1)
+    if before is None or "step" not in before.distance or before.row_names != record.row_names:
+        return record
+    return replace(
+        record,
+        distance=record.distance | {"step": before.distance["step"]},
+        norm_change=record.norm_change | {"step": before.norm_change["step"]},
+        rounding_floor=before.rounding_floor,
+        update_step=before.step if before.update_step is None else before.update_step,
+    )
+
+
+def _level_name(record: Jumps, level: str) -> str:
+    if level == "step" and record.update_step not in (None, record.step):
+        return f"step (at step {record.update_step:,})"
+    return level.replace("_", " ")
+
+
+def _row_of(record: Jumps, block: str) -> int | None:
+    """Find a block's row, if it has values."""
+    if block == _LAST_BLOCK:
+        return record.norm.last_layer
+    if block not in record.row_names:
+        return None
+    row = record.row_names.index(block)
+    return row if record.norm.count[row] + record.norm.non_finite[row] else None
+
+
+def _cdfs(records: Records, measure: str, block: str) -> Figure:
+    lines, notes, blocks = list[Line](), [], []
     for run, record in records.items():
-        names = record.row_names
-        row = record.norm.last_layer if block == "-1" else names.index(block) if block in names else None
-        if row is None or not record.norm.count[row] + record.norm.non_finite[row]:
+        row = _row_of(record, block)
+        if row is None:
             notes.append(run.says("no values for this block."))
             continue
-        blocks.add(names[row])
+        blocks.append(record.row_names[row])
         for level, values in record.levels(measure).items():
             if row >= len(values.count):
                 continue
-            apart = {"not finite": values.non_finite[row], "zero": values.zeros[row]}
-            notes += [run.says(f"{n:,} {level} values are {what}.") for what, n in apart.items() if n]
-            name = f"{level.replace('_', ' ')}, median {number(values.p50[row])}"
-            name += f", p99 {number(values.p99[row])}" * (measure == "token_distance")
-            name += f" at step {record.update_step}" * (
-                level == "step" and record.update_step not in (None, record.step)
-            )
-            dash = _DASHES.get(level, "dash" if level == "first_pairs" else "solid")
-            lines.append(
-                run.line(*values.cdf(row), f"{name} (n = {values.count[row]:,})", level, dash=dash, marker="none")
-            )
-            lines.append(run.line([values.p50[row] or np.nan], [0.5], "", level, dash="none", marker="ring"))
-        floor = 0 if record.rounding_floor is None or measure != "distance" else record.rounding_floor[row]
-        if floor > 0:
+            name = f"{_level_name(record, level)}, median {number(values.p50[row])}"
+            if measure == "token_distance":
+                name += f", p99 {number(values.p99[row])}"
+            lines += _cdf(run, values, row, name, level)
+            if values.non_finite[row]:
+                notes.append(run.says(f"{values.non_finite[row]:,} {level} values are not finite."))
+            if values.zeros[row]:
+                notes.append(run.says(f"{values.zeros[row]:,} {level} values are zero."))
+        if measure == "distance" and record.rounding_floor is not None and record.rounding_floor[row] > 0:
+            floor = record.rounding_floor[row]
             name = f"16-bit rounding floor of step, {number(floor)}"
-            lines.append(run.line([floor] * 2, [0, 1], name, "floor", dash="dashdot", marker="none", size=0.5))
-    lines += [legend_key("median", "ring")] if lines else []
+            lines.append(run.line([floor, floor], [0, 1], name, "floor", dash="dashdot", marker="none", size=0.5))
+    if lines:
+        lines.append(legend_key("median", "ring"))
     x, y = Axis(measure.replace("_", " "), log=True), Axis("share of values below", range=(-0.02, 1.02))
-    subtitle = f"{_source(records)}block {' or '.join(sorted(blocks)) or '–'}; {shown_steps(records, windows=True)}"
+    shown_blocks = f"block {' or '.join(dict.fromkeys(blocks)) or '–'}"
+    subtitle = caption(_source(records), shown_blocks, shown_steps(records, windows=True))
     return Figure([Panel(lines, x, y)], subtitle=subtitle, note=" ".join(notes))
 
 
-def _by_block(records: Mapping[RunRecords, Jumps]) -> Figure:
+def _cdf(run: RunRecords, values: Distribution, row: int, name: str, level: str) -> list[Line]:
+    """Draw one distribution, and a ring at its median."""
+    if values.non_finite[row] and not values.count[row]:
+        name = f"{level.replace('_', ' ')}, not finite"
+    else:
+        name += f" (n = {values.count[row]:,})"
+    median = values.p50[row] if values.p50[row] > 0 else np.nan  # zero has no place on a log axis
+    return [
+        run.line(*values.cdf(row), name, level, dash=_DASHES.get(level, "solid"), marker="none"),
+        run.line([median], [0.5], "", level, dash="none", marker="ring"),
+    ]
+
+
+def _by_block(records: Records) -> Figure:
     lines, names = [], _all_rows(records)
     for run, record in records.items():
         for level, found in record.distance.items():
             x = [names.index(name) for name in record.row_names[: len(found.p50)]]
             text = [f"p99 {number(p99)}, max {number(most)}" for p99, most in zip(found.p99, found.max, strict=True)]
-            lines.append(run.line(x, found.p50[: len(x)], level, dash=_DASHES.get(level, "solid"), text=text))
-    panel = Panel(lines, block_axis(names), Axis("median distance", log=True))
+            name, dash = _level_name(record, level), _DASHES.get(level, "solid")
+            lines.append(run.line(x, found.p50[: len(x)], name, level, dash=dash, text=text))
+    subtitle = caption(_source(records), shown_steps(records, windows=True))
     note = "Hover for the 99th percentile and the maximum."
-    return Figure([panel], subtitle=_source(records) + shown_steps(records, windows=True), note=note)
+    return Figure([Panel(lines, block_axis(names), _MEDIAN)], subtitle=subtitle, note=note)
 
 
 def _over_training(runs: Sequence[RunRecords], block: str) -> Figure:
     lines = []
     for run in runs:
-        table = run.fields("layers", *(f"distance.{level}.p50" for level in _DASHES))
-        for column, (level, dash) in enumerate(_DASHES.items(), 2):
-            if rows := [row for row in table if row[column] is not None]:
-                medians, names = aligned([row[column][None] for row in rows], [row[1] for row in rows])
-                if block == "-1":  # the last one that ran, which may change
-                    y = [next(iter(row[~np.isnan(row)][::-1]), np.nan) for row in medians]
-                    lines.append(run.line([row[0] for row in rows], y, level, dash=dash))
-                elif block in names:
-                    lines.append(run.line([row[0] for row in rows], medians[:, names.index(block)], level, dash=dash))
-    subtitle = "training data; " + ("last block" if block == "-1" else f"block {block}")
-    return Figure([Panel(lines, STEP, Axis("median distance", log=True))], subtitle=subtitle, note=thinning(runs))
+        rows = run.fields("layers", *(f"distance.{level}.p50" for level in _LEVELS))
+        for index, level in enumerate(_LEVELS):
+            steps, parts, all_layers = [], [], []
+            for step, layers, *by_level in rows:
+                if by_level[index] is not None:
+                    steps.append(step)
+                    parts.append(by_level[index][None])
+                    all_layers.append(layers)
+            medians, names = aligned(parts, all_layers)
+            dash = _DASHES.get(level, "solid")
+            if block in names:
+                lines.append(run.line(steps, medians[:, names.index(block)], level, dash=dash))
+            elif steps and block == _LAST_BLOCK:
+                lines.append(run.line(steps, [_last_measured(row) for row in medians], level, dash=dash))
+    subtitle = caption(_source(runs), "last block" if block == _LAST_BLOCK else f"block {block}")
+    return Figure([Panel(lines, STEP, _MEDIAN)], subtitle=subtitle, note=thinning(runs))
 
 
-def _since_start(records: Mapping[RunRecords, Jumps]) -> Figure:
-    names = _all_rows(records)
-    lines = [
-        run.line([names.index(name) for name in r.row_names], r.since_start, f"since step {r.start_step:,}", "change")
-        for run, r in records.items()
-        if r.since_start is not None
-    ]
+def _last_measured(by_row: Array) -> float:
+    """Return the value of the last block that ran, which may change in a run."""
+    measured = by_row[~np.isnan(by_row)]
+    return float(measured[-1]) if measured.size else np.nan
+
+
+def _since_start(records: Records) -> Figure:
+    lines, names = [], _all_rows(records)
+    for run, record in records.items():
+        if record.since_start is not None:
+            x, legend = [names.index(name) for name in record.row_names], f"since step {record.start_step:,}"
+            if not np.isfinite(record.since_start).any():
+                legend += ", not finite"
+            lines.append(run.line(x, record.since_start, legend, "change"))
     note = "The median distance of the probe's states from where they began, as a share of their norm then."
-    most = max(line.y[np.isfinite(line.y)].max(initial=0) for line in lines) or 1
-    panel = Panel(lines, block_axis(names), Axis("distance / norm at the start", range=(0, 1.05 * most)))
-    return Figure([panel], subtitle=f"probe; {shown_steps(records)}", note=note)
+    panel = Panel(lines, block_axis(names), Axis("distance / norm at the start", from_zero=True))
+    return Figure([panel], subtitle=caption("probe", shown_steps(records)), note=note)
 
 
-def _source(records: Mapping[RunRecords, Jumps]) -> str:
-    return "training data; " if all(run.trained for run in records) else ""
+def _source(runs: Records | Sequence[RunRecords]) -> str:
+    return "training data" if all(run.trained for run in runs) else ""
 
 
-def _all_rows(records: Mapping[RunRecords, Jumps]) -> list[str]:
-    return aligned([r.norm.count[None] for r in records.values()], [r.layers for r in records.values()])[1]
+def _all_rows(records: Records) -> list[str]:
+    return all_names([record.row_names for record in records.values()])
 
 
 VIEW = View(

@@ -2,64 +2,102 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import product
 
 import numpy as np
 
 from lightning_hstats.figures import Axis, Figure, Heatmap, Line, Panel
 from lightning_hstats.figures.style import GREY, RED, number, ramp, token_label
 from lightning_hstats.records.trajectories import Paths
-from lightning_hstats.records.views.cards import Card, Controls, RunRecords, View, over_training
+from lightning_hstats.records.views.cards import Card, Controls, RunRecords, View
+from lightning_hstats.records.views.common import block_axis, caption, height_for, not_finite_cells, over_training
 
-_ROWS = 4
+_ROWS = 4  # tokens in one figure
+_PANEL_HEIGHT = 0.62
 _POINT = {"recurrence": "call", "depth": "block", "training": "step"}
+_PARTS = {"1": "the whole path", "2": "its last half", "4": "its last quarter"}
 _LAST_MOVE = "The last move is the length of a path's last step over that of its last state; near 0, it has converged."
 
 
-def cards(runs: Sequence[RunRecords], choices: Controls) -> Iterator[Card]:
-    runs = choices.series("axis", "Along", runs)
-    records = choices.snapshot(runs)
+def cards(runs: Sequence[RunRecords], controls: Controls) -> Iterator[Card]:
+    runs = controls.series("axis", "Along", runs)
+    records = controls.snapshot(runs)
     words = max((record.text for record in records.values()), key=len, default=())
     groups = {str(i): f"{i}: {' | '.join(words[i : i + _ROWS]):.56}" for i in range(0, len(words), _ROWS)}
-    first = int(choices.pick("tokens", "Tokens", groups))
-    part = int(choices.pick("part", "Show", {"1": "the whole path", "2": "its last half", "4": "its last quarter"}))
+    first = int(controls.pick("tokens", "Tokens", groups))
+    part = int(controls.pick("part", "Show", _PARTS))
     for run, record in records.items():
         card = partial(Card, run=run.key, moves=True, wide=True)
-        yield card(f"Paths along {record.axis}", partial(_paths, record, first, part), tag="hstats_path/grid")
-        yield card("Distance to the last state", partial(_distances, record), tag="hstats_path/distance")
-    yield over_training("Last move", runs, "share of the norm", _LAST_MOVE, last_move="last move")
-    yield over_training("Mean cosine between tokens (1 is collapse)", runs, "cosine", mean_cosine="mean cosine")
+        yield card(f"Paths along {record.axis}", partial(_paths, run, record, first, part), tag="hstats_path/grid")
+        yield card("Distance to the last state", partial(_distances, run, record), tag="hstats_path/distance")
+    yield from over_training("Last move", runs, "share of the norm", {"last_move": "last move"}, _LAST_MOVE)
+    title = "Mean cosine between tokens (1 is collapse)"
+    yield from over_training(title, runs, "cosine", {"mean_cosine": "mean cosine"})
 
 
-def _shown(record: Paths) -> str:
-    return f"probe; {'' if record.block is None else f'block {record.block}; '}step {record.step:,}"
+def _subtitle(run: RunRecords, record: Paths) -> str:
+    return caption("probe", "" if record.block is None else f"block {record.block}", run.moment(record.step))
 
 
-def _paths(record: Paths, first: int, part: int) -> Figure:
-    count, missing = len(record.points), 6 - record.projected.shape[2]  # a short path has fewer components
-    planes, explained = np.pad(record.projected, [(0, 0), (0, 0), (0, missing)]), np.pad(record.explained, (0, missing))
-    span, point = slice(-max(count // part, 2), None), _POINT.get(record.axis, "point")
-    shades, text = [ramp(i, count) for i in range(count)][span], [f"{point} {at:,}" for at in record.points[span]]
-    tokens, panels = range(first, min(first + _ROWS, len(record.text))), []
-    for token, pc in product(tokens, (0, 2, 4)):
-        x, y = planes[token, span, pc : pc + 2].T
-        lines = [
-            Line(x, y, f"path, by {point}: violet to orange", GREY, marker="dot", size=0.7, shades=shades, text=text),
-            Line(x[-1:], y[-1:], "last state", RED, dash="none", marker="ring", size=1.8),  # hollow, to hide nothing
-            *([Line([0], [0], "centre of mass", GREY, dash="none", marker="cross")] if part == 1 else []),
-        ]
-        across = f"PC{pc + 1}–{pc + 2} ({explained[pc : pc + 2].sum():.0%})" if token == tokens[-1] else ""
-        panels.append(Panel(lines, across, "" if pc else f"“{token_label(record.text[token])}”", 0.62))
+def _point_names(run: RunRecords, record: Paths) -> list[str]:
+    """Name each point of a path as the other views name that block, call or step."""
+    if record.axis == "depth":
+        return run.row_names(len(record.points), record.layers)
+    if record.axis == "recurrence":
+        return [str(call + 1) for call in record.points]
+    return [f"{step:,}" for step in record.points]
+
+
+def _paths(run: RunRecords, record: Paths, first: int, part: int) -> Figure:
+    tokens = range(first, min(first + _ROWS, len(record.text)))
+    components = record.projected.shape[2]
+    if not tokens:
+        return Figure([], note="The probe has no such tokens.")
+    if not np.isfinite(record.projected[tokens]).any():
+        reason = "do not vary" if np.isfinite(record.distance[tokens]).all() else "are not finite"
+        return Figure([], subtitle=_subtitle(run, record), note=f"There are no paths, since the states {reason}.")
+
+    # A short path has fewer components. Along one that is missing from a plane, no state varies.
+    projected = np.pad(record.projected, [(0, 0), (0, 0), (0, components % 2)])
+    planes = range(0, components, 2)
+    count, point = len(record.points), _POINT.get(record.axis, "point")
+    shown = slice(-max(count // part, 2), None)
+    shades, names = [ramp(index, count) for index in range(count)][shown], _point_names(run, record)[shown]
+    panels = []
+    for token in tokens:
+        word = f"“{token_label(record.text[token])}”"
+        for plane in planes:
+            x, y = projected[token, shown, plane : plane + 2].T
+            y = np.where(np.isnan(x), np.nan, y)
+            pair = f"PC{plane + 1}–{plane + 2}"
+            about = f"token {token} {word}, {pair}"
+            text = [f"{about}, {point} {name}" for name in names]
+            legend = f"path, by {point}: violet to orange"
+            lines = [
+                Line(x, y, legend, GREY, marker="dot", size=0.7, shades=shades, text=text),
+                Line(x[-1:], y[-1:], "last state", RED, dash="none", marker="ring", size=1.8, text=text[-1:]),
+            ]
+            if part == 1 and np.isfinite(x).any():
+                lines.append(Line([0], [0], "centre of mass", GREY, dash="none", marker="cross", text=[about]))
+            x_label = f"{pair} ({record.explained[plane : plane + 2].sum():.0%})" if token == tokens[-1] else ""
+            panels.append(Panel(lines, x_label, word if plane == 0 else "", _PANEL_HEIGHT))
+    subtitle = _subtitle(run, record)
+    if not np.isfinite(record.projected[tokens, shown]).all():
+        subtitle = caption(subtitle, "states that are not finite are left out")
     note = f"In brackets: the share of the variance. Last move {number(record.last_move)}. {_LAST_MOVE}"
-    return Figure(panels, subtitle=_shown(record), note=note if panels else "The probe has no such tokens.", columns=3)
+    return Figure(panels, subtitle=subtitle, note=note, columns=len(planes))
 
 
-def _distances(record: Paths) -> Figure:
-    words, count = [token_label(word) for word in record.text], len(record.points)
-    cells = Heatmap(record.distance, Axis("distance", log=True), x=record.points, text=[[w] * count for w in words])
-    y = Axis(range=(max(len(words), 1) - 0.5, -0.5), names=words)
-    panel = Panel([cells], Axis(_POINT.get(record.axis, "point"), whole=True), y, np.clip(len(words) / 18, 0.8, 2.7))
-    return Figure([panel], subtitle=_shown(record), note="An empty cell is at distance zero, or not finite.")
+def _distances(run: RunRecords, record: Paths) -> Figure:
+    if record.axis == "depth":
+        x, places = block_axis(_point_names(run, record)), record.points
+    else:
+        x = Axis(_POINT.get(record.axis, "point"), whole=True)
+        places = record.points + 1 if record.axis == "recurrence" else record.points
+    words = [token_label(word) for word in record.text]
+    y = Axis("token", range=(max(len(words), 1) - 0.5, -0.5), names=words)
+    cells = Heatmap(record.distance, Axis("distance", log=True), x=places)
+    panel = Panel([cells, *not_finite_cells(~np.isfinite(record.distance), places)], x, y, height_for(len(words)))
+    return Figure([panel], subtitle=_subtitle(run, record), note="An empty cell is at distance zero.")
 
 
 VIEW = View(

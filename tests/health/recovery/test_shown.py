@@ -14,14 +14,17 @@ def test_rewinds_are_drawn_and_summarised(tmp_path, capsys):
     (logs := Logs({str(tmp_path): ""})).refresh()
     (card,) = pages.page("overview", logs.runs, {})["cards"]
     content = card["content"]
-    (marks,) = [trace for trace in content["figure"]["data"] if trace["name"] == "rewind"]
-    assert list(marks["x"]) == [20, 25, 50]
-    assert marks["customdata"] == [alert["key"] for alert in content["alerts"]]
+    marks, stop = [trace for trace in content["figure"]["data"] if trace["name"] in ("rewind", "gave up")]
+    assert (list(marks["x"]), list(stop["x"])) == ([20, 25], [50])
+    assert marks["marker"]["color"] != stop["marker"]["color"]
+    assert marks["customdata"] + stop["customdata"] == [alert["key"] for alert in content["alerts"]]
     bands = [(shape["x0"], shape["x1"]) for shape in content["figure"]["layout"]["shapes"] if shape["type"] == "rect"]
     assert {(9.5, 19.5), (9.5, 24.5), (39.5, 49.5)} <= set(bands)
     assert ("rewind at step 25", "to step 10, rate × 0.5") in content["facts"]
-    verdict = "Rewound 2 times, last at step 25 to step 10, with the rate × 0.5; recovery restored step 40 and stopped"
-    assert verdict in content["verdict"]["text"]
+    assert content["verdict"]["text"].startswith("Given up at step 50: recovery restored step 40 and stopped")
+    assert "Rewound 2 times, last at step 25 to step 10, with the rate × 0.5." in content["verdict"]["text"]
+    (alert,) = pages.page("incident", logs.runs, {"alert": content["alerts"][0]["key"]})["cards"]
+    assert ("rewind", "at step 20, back to step 10") in alert["content"]["facts"]
     assert "Not judged" not in content["verdict"]["text"]
     assert "rewind at step 25" in html(logs, "here")
     capsys.readouterr()

@@ -1,0 +1,55 @@
+"""Findings are stored, read back, and shown wherever alerts are."""
+
+import json
+from dataclasses import replace
+
+from lightning_hstats import cli, read_run
+from lightning_hstats.outputs import Outputs
+from lightning_hstats.records.findings import Checked
+from tests.dashboard.test_pages import contents, runs_in
+from tests.outputs import made_up
+from tests.outputs.events import values
+from tests.records.test_verdict import CHECKED, ended, found, healthy
+from tests.support import logs
+
+
+def test_findings_reach_every_output(tmp_path, capsys):
+    warning, error = found("warning", "repeated_data"), found("error", step=3)
+    outputs = Outputs(str(tmp_path), made_up.ORIGIN)
+    outputs.emit([made_up.START, warning, error, CHECKED, *healthy(49), ended(49)])
+    outputs.close()
+
+    run = read_run(tmp_path)
+    assert run.findings == [warning.finding, error.finding]
+    assert (run.checks.passed, run.checks.not_made) == (CHECKED.passed, CHECKED.not_made)
+    assert run.to_pandas("findings")["check"].tolist() == ["repeated_data", "future_leak"]
+    closing = outputs.closing_lines().splitlines()[0]
+    assert closing.startswith("HStats: steps 0–49: error (future_leak): It is <b>wrong</b>. Warning (repeated_data)")
+    assert closing.endswith("2 checks passed: double_bos, eval_mode.")
+    texts = values(tmp_path, "tensor")
+    assert b"It is &#60;b&#62;wrong" in texts["hstats_findings/future_leak"][0][1].string_val[0]
+    assert b"replicas_differ was not made: there is one process" in texts["hstats_checks"][0][1].string_val[0]
+    health = contents("overview", runs_in(tmp_path))["Health"]
+    assert [(each["level"], each["advice"]) for each in health["findings"]] == [
+        ("bad", "Mend it."),
+        ("unsure", "Mend it."),
+    ]
+
+    assert cli.main(["report", str(tmp_path), "--json"]) == 0
+    [summary] = json.loads(capsys.readouterr().out)["runs"]
+    assert (summary["level"], summary["status"], summary["findings"][1]["step"]) == ("bad", "alerts", 3)
+    assert summary["checks"] == {"passed": list(CHECKED.passed), "not_made": CHECKED.not_made}
+    assert cli.main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")]) == 0
+    assert "    advice: Mend it." in capsys.readouterr().out
+
+
+def test_findings_and_checks_across_a_resume(tmp_path):
+    first = [logs.start(), found("error"), CHECKED, *healthy(), found("warning", "repeated_data", 120)]
+    logs.write(tmp_path / "version_0", first)
+    again = Checked(step=100, passed=("future_leak",), not_made={"double_bos": "no tokenizer", "not_learning": "short"})
+    second = [logs.start(100, "first", 5.0), found("error", step=100), found("warning", "eval_mode", 100)]
+    logs.write(tmp_path / "version_1", [*second, replace(again, not_made={"x": "yet"}), again], branch="second")
+    run = read_run(tmp_path)
+    assert [(finding.check, finding.step) for finding in run.findings] == [("future_leak", 0), ("eval_mode", 100)]
+    assert [finding.check for finding in run.abandoned["first"].findings] == ["repeated_data"]
+    assert (run.checks.passed, set(run.checks.not_made)) == (("double_bos",), {"replicas_differ", "not_learning"})
