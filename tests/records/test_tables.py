@@ -52,8 +52,14 @@ def test_the_table_of_signals_leaves_out_what_only_the_rules_need(tmp_path):
     [
         (["a_long_name_of_a_sweep_lr_1_wd_2", "a_long_name_of_a_sweep_lr_2_wd_1"], ["lr 1 wd 2", "lr 2 wd 1"]),
         ([f"{'x' * 30}{seed}{'y' * 30}" for seed in (17, 28)], ["17", "28"]),
-        ([f"{kind}_on_all_of_the_web_seed={seed}" for kind in ("gpt", "big_llama") for seed in (1, 2)], ["gpt"] * 2 + ["big"] * 2),
-        ([f"llama_small_cosine_warmup=2000_batch=512_rate={r}_decay=0.1_seed=0" for r in (1, 2)] + ["z" * 40], ["rate=1", "rate=2", "z"]),
+        (
+            [f"{kind}_on_all_of_the_web_seed={seed}" for kind in ("gpt", "big_llama") for seed in (1, 2)],
+            ["gpt"] * 2 + ["big"] * 2,
+        ),
+        (
+            [f"llama_small_cosine_warmup=2000_batch=512_rate={r}_decay=0.1_seed=0" for r in (1, 2)] + ["z" * 40],
+            ["rate=1", "rate=2", "z"],
+        ),
     ],
 )
 def test_a_name_is_never_cut_at_what_tells_it_apart(labels, telling):

@@ -2,22 +2,22 @@
 
 import json
 import time
-from pathlib import Path
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_hstats import HStats, PositionLoss, SpikeAlerts, cli, read_run
-from lightning_hstats.records.base import End
-from lightning_hstats.records.alerts import Alert, Ending
-from lightning_hstats.records.findings import Checked, Finding, Found
-from lightning_hstats.records.rewinds import RewindEvent, Rewound
 from lightning_hstats.dashboard import summary
 from lightning_hstats.dashboard.runs import Logs
-from tests.dashboard.test_pages import runs_in
+from lightning_hstats.records.alerts import Alert, Ending
+from lightning_hstats.records.base import End
+from lightning_hstats.records.findings import Checked, Finding, Found
 from lightning_hstats.records.reading.verdict import judge
+from lightning_hstats.records.rewinds import RewindEvent, Rewound
+from tests.dashboard.test_pages import runs_in
 from tests.outputs import made_up
 from tests.support import logs
 from tests.support.models import Lit, token_batches

@@ -68,5 +68,4 @@ def _is_calm(alert: Alert, signal: Signal, values: Array) -> Array | None:
             return None
         baseline, extreme = signal.scaled(np.array([alert.baseline, alert.value]))
         calm &= ~((signal.scaled(values) - baseline) / (extreme - baseline) > _NEAR_BASELINE)
-    in_all_rows: Array = calm.all(1)
-    return in_all_rows
+    return np.asarray(calm.all(1))

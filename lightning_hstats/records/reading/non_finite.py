@@ -35,8 +35,8 @@ class NonFiniteLog:
             measured = ~np.isnan(loss)
             self._add(LOSS, steps[measured], np.isinf(loss[measured]))
         if norms is not None:
-            measured = ~np.isnan(norms).all(1)
-            self._add(STATES, steps[measured], np.isinf(norms[measured]).any(1))
+            measured = np.asarray(~np.isnan(norms).all(1))
+            self._add(STATES, steps[measured], np.asarray(np.isinf(norms[measured]).any(1)))
         self._signals_until = int(steps.max(initial=self._signals_until))
 
     def add_loss_curve(self, step: int, split: str, non_finite: int) -> None:

@@ -179,7 +179,8 @@ def _best_option(value: Any, union: Any) -> Any:
     keys = set(value) if isinstance(value, dict) else set()
 
     def fit(option: Any) -> float:
-        return len(keys & set(_hints(option))) if is_dataclass(option) else 0.5  # beats a dataclass with none
+        """A plain type fits better than a dataclass with none of the fields, and worse than one with any."""
+        return len(keys & {field.name for field in fields(option)}) if is_dataclass(option) else 0.5
 
     return max(get_args(union), key=fit)
 

@@ -1,6 +1,6 @@
 """Figures of what a decoder predicted and committed."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -32,10 +32,11 @@ def cards(runs: Sequence[RunRecords], controls: Controls) -> Iterator[Card]:
     yield from over_training("When the answer is known, and committed", runs, "share of the decoding steps", moments)
 
 
-def _prompts(records: Iterable[Decoding]) -> dict[str, str]:
+def _prompts(records: Collection[Decoding]) -> dict[str, str]:
     """Name each prompt by its end, with a mark for each run that says whether it was answered right."""
-    records, options = list(records), {}
-    for index, text in enumerate(max((record.prompts for record in records), key=len, default=())):
+    options = {}
+    prompts = max((record.prompts for record in records), key=len, default=())
+    for index, text in enumerate(prompts):
         marks = ""
         for record in records:
             if record.settled is not None and index < len(record.prompts):
