@@ -41,7 +41,11 @@ def _parser() -> argparse.ArgumentParser:
     about = "run Hugging Face models on a text, without training, and write a report that compares them"
     inspect = commands.add_parser("inspect", help=about, description=about)
     inspect.add_argument(
-        "models", nargs="+", metavar="MODEL", help="a name on the hub or a folder, also of a PEFT adapter"
+        "models",
+        nargs="+",
+        metavar="MODEL",
+        help="a folder or a name on the hub, also of a PEFT adapter. A Trainer's folder of checkpoints, or several "
+        "revisions such as NAME@step1000, are one run over their steps",
     )
     inspect.add_argument("--text", required=True, metavar="FILE", help="UTF-8, of up to 16 MiB")
     inspect.add_argument(
@@ -49,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     inspect.add_argument("--logdir", metavar="DIR", help="keep the runs there, for TensorBoard")
     inspect.add_argument("-o", "--output", metavar="REPORT", help="where to write the report")
+    inspect.add_argument("--separate", action="store_true", help="make each MODEL a run of its own, with no series")
     inspect.set_defaults(run=_inspect)
 
     about = "print a verdict per run, and write one HTML file that needs no server"
@@ -87,7 +92,7 @@ def _inspect(arguments: argparse.Namespace) -> int:
     text = read_text(arguments.text)
     with tempfile.TemporaryDirectory() as scratch:
         logdir = _made(arguments.logdir or scratch)
-        inspect_models(arguments.models, text, arguments.length, logdir)
+        inspect_models(arguments.models, text, arguments.length, logdir, separate=arguments.separate)
         return write_report(logdir, arguments.output, False)
 
 

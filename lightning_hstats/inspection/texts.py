@@ -17,11 +17,13 @@ from lightning_hstats.model.probe.batch import TOKENS
 
 SHORTEST_POSITION_TABLE = 16  # an embedding with fewer rows is of token types
 _USUAL_LENGTH = 1024
+_RESERVED_POSITIONS = 2  # RoBERTa's table has 514 rows for 512 tokens
 
 
 def peek(data: Iterable[Any]) -> tuple[Any, Iterator[Any]]:
     """Return the first item, or None, and an iterator over all items. ``data`` is iterated only once."""
-    first = list(islice(rest := iter(data), 1))
+    rest = iter(data)
+    first = list(islice(rest, 1))
     return next(iter(first), None), chain(first, rest)
 
 
@@ -29,8 +31,10 @@ def row_length(parts: Parts, wanted: int | None) -> int:
     """Return the length of a row: the ``wanted`` one if the model takes it, or else a usual one."""
     configs = (getattr(unwrapped(parts.modules[path]), "config", None) for path in parts.callers)
     limits = [getattr(config, "max_position_embeddings", None) for config in configs]
-    if (table := parts.longest_row(SHORTEST_POSITION_TABLE)) is not None:
-        limits.append(table - 2 if table & (table - 1) and not (table - 2) & (table - 3) else table)  # as in RoBERTa
+    table = parts.longest_row(SHORTEST_POSITION_TABLE)
+    if table is not None:
+        has_reserved_rows = _is_power_of_two(table - _RESERVED_POSITIONS)
+        limits.append(table - _RESERVED_POSITIONS if has_reserved_rows else table)
     limit = min((each for each in limits if isinstance(each, int) and each > 0), default=None)
     if wanted is None:
         return min(_USUAL_LENGTH, limit or _USUAL_LENGTH)
@@ -40,7 +44,8 @@ def row_length(parts: Parts, wanted: int | None) -> int:
 def rows_of(texts: Iterable[str], vocabulary: Vocabulary, length: int) -> list[Tensor]:
     """Return each text as one or more ``[time]`` rows of ids."""
     encoded = (torch.tensor(vocabulary.encode(text, special_tokens=True), dtype=torch.int64) for text in texts)
-    if not (rows := [row for ids in encoded for row in ids.split(length) if len(row) > 1]):
+    rows = [row for ids in encoded for row in ids.split(length) if len(row) > 1]
+    if not rows:
         raise SetupError("The text is too short: no part of it has two tokens.")
     return rows
 
@@ -63,6 +68,10 @@ def probe_of(rows: list[Tensor], parts: Parts) -> Tokens | None:
             room -= len(row)
     ids = torch.nn.utils.rnn.pad_sequence(chosen, batch_first=True, padding_value=-1)
     return Tokens(ids.clamp_min(0), ids >= 0)
+
+
+def _is_power_of_two(number: int) -> bool:
+    return number.bit_count() == 1
 
 
 def _is_encoder_decoder(parts: Parts) -> bool:

@@ -1,8 +1,9 @@
 """`JumpNorms`: how far hidden states move between tokens, steps and segments."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -75,7 +76,10 @@ class JumpNorms(Monitor):
             warn(f"JumpNorms logs no step jumps. {context.probe.problem}")
 
     def before_step(self, step: int) -> None:
-        self._before = states = self.context.probe.states()
+        self._before = self.context.probe.states()
+        self._remember_start(step, self._before)
+
+    def _remember_start(self, step: int, states: States) -> None:
         if self._start is None:
             kept = states.values[:, :0] if self.context.ranks.rank else states.values
             self._start = _Start(step, States(kept.to("cpu", copy=True), states.order))
@@ -84,6 +88,13 @@ class JumpNorms(Monitor):
         before, self._before = self._before, None
         if before is not None:
             self._update = self._step_jumps(step.index, before)
+
+    def state_dict(self) -> dict[str, Any]:
+        # The first states are too large for a checkpoint, but a series of inspected ones hands them on in memory.
+        return {"start": self._start} if self.context.inspecting else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._start = state.get("start")
 
     def close(self) -> None:
         self._start = self._before = None
@@ -115,6 +126,9 @@ class JumpNorms(Monitor):
     def report(self, step: int) -> Iterable[Record]:
         update, self._update = self._update, None
         since_start = self._since_start()
+        if self.context.inspecting:
+            with suppress(NoProbe):
+                self._remember_start(step, self.context.probe.states())
         if self.context.ranks.rank:
             return []
         histograms, layers = self._windows | (update.histograms if update else {}), self.context.layers

@@ -35,9 +35,10 @@ def extended(history: Sequence[Record], record: Record) -> list[Record]:
     return kept
 
 
-def subjects(history: Sequence[Record]) -> list[Subject]:
+def subjects(history: Sequence[Record], trained: bool = True) -> list[Subject]:
     """List the images of one kind and series."""
     by_tag = defaultdict(list)
-    for card in VIEWS[type(history[-1])].cards([RunRecords(history)], Controls({}, for_images=True)):
+    records = RunRecords(history, trained=trained, has_steps=trained or history[-1].step > 0)
+    for card in VIEWS[type(history[-1])].cards([records], Controls({}, for_images=True)):
         by_tag[card.tag].append(card)
     return [Subject(tag, history[-1].step, cards) for tag, cards in by_tag.items() if tag]

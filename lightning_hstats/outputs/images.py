@@ -18,7 +18,7 @@ from lightning_hstats.outputs.summaries import alert_tag
 from lightning_hstats.outputs.text import alert_title
 from lightning_hstats.outputs.worker import Worker
 from lightning_hstats.records.alerts import Incident
-from lightning_hstats.records.base import Record
+from lightning_hstats.records.base import Record, Start
 from lightning_hstats.records.views.cards import Card
 from lightning_hstats.records.views.catalogue import VIEWS
 from lightning_hstats.records.views.incident import incident_figure
@@ -61,6 +61,7 @@ class ImageWriter(Worker):
         self._stale: dict[tuple[type, str], list[Record]] = {}
         self._alerts: list[Subject] = []
         self._alerts_left = _ALERTS_IN_ALL
+        self._trained = True
         self._born = time.monotonic()
         self._next_figures, self._next_alerts = self._born + _SHORTEST_PAUSE, self._born
         super().__init__("hstats-images", warn_once)
@@ -68,7 +69,9 @@ class ImageWriter(Worker):
     def add(self, record: Record) -> None:
         """Note what a record changes."""
         with self._changed:
-            if type(record) in VIEWS:
+            if isinstance(record, Start):
+                self._trained = record.stage == "fit"
+            elif type(record) in VIEWS:
                 key = type(record), record.series
                 self._stale[key] = self._histories[key] = extended(self._histories.get(key, ()), record)
             elif isinstance(record, Incident) and self._alerts_left and len(self._alerts) < _ALERTS_WAITING:
@@ -96,7 +99,7 @@ class ImageWriter(Worker):
 
     def _draw_history(self, history: list[Record]) -> float:
         with self._warn_once.guard(f"The figures of a {type(history[-1]).__name__} could not be drawn; it is kept"):
-            return self._draw(subjects(history))
+            return self._draw(subjects(history, self._trained))
         return 0.0
 
     def _draw(self, waiting: list[Subject]) -> float:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from lightning_hstats.monitors.base import name_of
 from lightning_hstats.recorder import state
 from lightning_hstats.recorder.monitored_run import MonitoredRun
 from lightning_hstats.recorder.run_info import RunInfo, make_context
@@ -59,6 +60,12 @@ class Inspector:
     def state_dict(self) -> dict[str, Any]:
         """Return what a fit that follows takes over: the run's identity, and a probe of validation data."""
         return {"version": state.VERSION, "run_id": self.context.origin.run_id, "probe": self._run.stored_probe}
+
+    def monitor_states(self) -> dict[str, Any]:
+        """Return what the monitors take over to the inspection of a later checkpoint."""
+        return dict(
+            self._run.monitors.each(lambda monitor: (name_of(monitor), monitor.state_dict()), self._run.observers)
+        )
 
     def close(self, error: BaseException | None = None) -> None:
         if self._closed:

@@ -36,7 +36,10 @@ def cards(runs: Sequence[RunRecords], controls: Controls) -> Iterator[Card]:
         for run in with_steps(answers):
             draw, tag = partial(_snapshots, run, "answer", _IN_ANSWER), f"{tags}/by_answer_position"
             yield Card("The answer's curve as training goes on", draw, run.key, wide=True, tag=tag)
-    yield Card(f"Loss by position ({split})", partial(_snapshot, records, split, _POSITION), moves=True, wide=True)
+    tag = "" if with_steps(runs) else f"{tags}/by_position"  # which otherwise shows several steps
+    yield Card(
+        f"Loss by position ({split})", partial(_snapshot, records, split, _POSITION), moves=True, wide=True, tag=tag
+    )
     for run in with_steps(runs):
         draw = partial(_snapshots, run, "", _POSITION)
         yield Card("The curve as training goes on", draw, run.key, tag=f"{tags}/by_position")
