@@ -85,11 +85,11 @@ def _add_folder(run: PlannedRun, folder: Path) -> None:
     for step, path in checkpoints.items():
         run.add(step, Source(str(path)))
     if any((folder / name).is_file() for name in _MODEL_FILES):
-        step = _final_step(folder)
-        if step is None:
+        final = _final_step(folder)
+        if final is None:
             run.left_out = Source(str(folder))
-        elif step not in checkpoints:
-            run.add(step, Source(str(folder)))
+        elif final not in checkpoints:
+            run.add(final, Source(str(folder)))
 
 
 def _final_step(folder: Path) -> int | None:
