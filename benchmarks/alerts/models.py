@@ -104,12 +104,12 @@ def build(name: str) -> tuple[nn.Module, nn.Embedding, nn.ModuleList]:
     if name.startswith("gpt"):
         model = GPT(name)
         return model, model.embedding, model.blocks
-    from transformers import AutoModelForCausalLM, LlamaConfig
+    from transformers import AutoModelForCausalLM, GPTNeoXConfig, LlamaConfig
 
     if name == "distilgpt2":
         model = AutoModelForCausalLM.from_pretrained(PRETRAINED, use_cache=False).train()
         return model, model.transformer.wte, model.transformer.h
-    config = LlamaConfig(
+    config = (GPTNeoXConfig if name == "neox" else LlamaConfig)(
         vocab_size=VOCABULARY,
         hidden_size=WIDTH,
         intermediate_size=128,
@@ -118,4 +118,4 @@ def build(name: str) -> tuple[nn.Module, nn.Embedding, nn.ModuleList]:
         use_cache=False,
     )
     model = AutoModelForCausalLM.from_config(config)
-    return model, model.model.embed_tokens, model.model.layers
+    return model, model.get_input_embeddings(), model.base_model.layers

@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.alerts.runs import HEALTHY, SLOW, SUDDEN, Run, Training, batches
+from benchmarks.alerts.runs import HEALTHY, HELD_OUT, SLOW, SUDDEN, Run, Training, batches
 from lightning_hstats import Recorder, SpikeAlerts, Stability
 from lightning_hstats.outputs import images
 
 TRACES = Path(__file__).parent.parent / "traces"
-# Of the healthy runs, and of the faulted runs.
-SEEDS = {"tune": ((0,), (0, 1)), "report": ((40,), (40, 41))}
+SEEDS = {"tune": 0, "report": 40}
+HELD_OUT_MODEL = "neox"  # attention and MLP side by side; no rule was tuned on it
 _MODELS = {
     "router_collapse": ("gpt_experts",),
     "rate_ramp": ("gpt", "llama", "gpt_qk_norm"),
@@ -25,16 +25,19 @@ _MODELS = {
 }
 
 
-def runs(split: str, *, pretrained: bool = False) -> list[Run]:
-    healthy, faulted = SEEDS[split]
-    chosen = [
-        Run(scenario, model, seed)
-        for scenarios, seeds in ((SUDDEN | SLOW, faulted), (HEALTHY, healthy))
-        for seed in seeds
-        for scenario in scenarios
-        for model in _MODELS.get(scenario, ("gpt", "llama"))
-    ]
-    return [*chosen, Run("fine_tune", "distilgpt2", healthy[0])] if pretrained else chosen
+def runs(split: str, *, pretrained: bool = False) -> dict[str, list[Run]]:
+    """The runs of a split, by how they relate to those that the rules were tuned on."""
+    seed, known = SEEDS[split], [*SUDDEN, *SLOW, *HEALTHY]
+    usual = [Run(scenario, model, seed) for scenario in known for model in _MODELS.get(scenario, ("gpt", "llama"))]
+    if pretrained:
+        usual.append(Run("fine_tune", "distilgpt2", seed))
+    if split == "tune":
+        return {"tuned on": usual}
+    return {
+        "other seeds": usual,
+        "another architecture": [Run(each, HELD_OUT_MODEL, seed) for each in known if each != "router_collapse"],
+        "other kinds of fault": [Run(each, model, seed) for each in HELD_OUT for model in ("gpt", "llama", "neox")],
+    }
 
 
 def record(run: Run) -> None:

@@ -1,4 +1,4 @@
-"""Trains the alert benchmark's faulted runs three ways: left alone, skipping unusual steps, and with `Rewind`."""
+"""Trains the alert benchmark's faulted runs left alone and with `Rewind`, and if asked, skipping unusual steps."""
 
 import argparse
 import json
@@ -19,10 +19,10 @@ from lightning_hstats import Recorder, Rewind, SpikeAlerts, Stability
 from lightning_hstats.outputs import images
 
 STEPS = 500
-SEEDS = {"tune": (0,), "report": (40, 41)}
+SEEDS = {"tune": 0, "report": 40}
 SPREAD_SEEDS = (0, 1, 40, 41)
 NEAR = 0.04  # of the healthy loss
-METHODS = ("left alone", "skip the step", "Rewind")
+HIGH_RATE = "a rate that stays too high"  # it varies most between runs, so it gets twice the seeds
 GROUPS = {
     "NaN": ("nan",),
     "lasting damage": (
@@ -30,8 +30,9 @@ GROUPS = {
         *("lost_variance", "garbage_burst"),
     ),
     "one bad batch": ("garbage_batch", "repeated_token"),
-    "a rate that stays too high": ("rate_jump", "rate_ramp", "divergence"),
+    HIGH_RATE: ("rate_jump", "rate_ramp", "divergence"),
     "a cause that no snapshot holds": ("logit_growth", "resume_optimizer"),
+    "a change of data": ("new_data", "resume_new_data", "other_data_a_while"),
 }
 
 
@@ -141,18 +142,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("split", choices=SEEDS, nargs="?", default="report")
     parser.add_argument("--models", nargs="+", default=["gpt", "llama"])
+    parser.add_argument("--seeds", type=int, default=1, help="how many")
+    parser.add_argument("--skipping", action="store_true", help="also train with OLMo-core's rule for skipping a step")
     arguments = parser.parse_args()
+    methods = ["left alone", "skip the step", "Rewind"] if arguments.skipping else ["left alone", "Rewind"]
     torch.set_num_threads(1)
     images.draw = lambda subject: None
     logging.getLogger("lightning.pytorch.hstats").setLevel(logging.ERROR)
     rows = []
     for group, scenarios in GROUPS.items():
-        runs = [Trial(s, m, seed) for s in scenarios for m in arguments.models for seed in SEEDS[arguments.split]]
+        first, count = SEEDS[arguments.split], 2 * arguments.seeds if group == HIGH_RATE else arguments.seeds
+        runs = [Trial(s, m, seed) for s in scenarios for m in arguments.models for seed in range(first, first + count)]
         for run in runs:
-            losses, rewound = [result(run, method)["loss"] for method in METHODS], result(run, "Rewind")
+            losses, rewound = [result(run, method)["loss"] for method in methods], result(run, "Rewind")
             print(run.name, f"at {run.onset}:", *(f"{loss:.3f}" for loss in (healthy_loss(run), *losses)), end=" ")
             print(f"{rewound['steps']} steps", *rewound["rewinds"], flush=True)
-        rows += [row(group, method, runs) for method in METHODS]
+        rows += [row(group, method, runs) for method in methods]
     header = (
         f"| fault (runs) | method | finished | within {NEAR:.0%} | median loss over healthy | worse than left alone |"
     )

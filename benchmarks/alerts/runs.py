@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from benchmarks.alerts.models import DEPTH, VOCABULARY, WIDTH, build, token_ids
+from benchmarks.alerts.models import DEPTH, HEADS, VOCABULARY, WIDTH, build, token_ids
 
 HEALTHY = (
     "short_warmup",
@@ -34,6 +34,8 @@ SUDDEN = {
     "garbage_batch": {"data"},
     "garbage_burst": {"data"},
     "repeated_token": {"data"},
+    "new_data": {"data"},
+    "block_glitch": {"block"},
     "lost_variance": {"optimizer"},
     "bad_rank": {"rank"},
     "resume_optimizer": {"resume"},
@@ -49,10 +51,25 @@ SLOW = {
     "divergence": {"learning_rate", "attention"},
     "hot_start": {"learning_rate", "attention"},
 }
+# No rule was tuned on these, and none may be: add a new kind instead.
+HELD_OUT = {
+    "zeroed_matrix": {"weights"},
+    "noisy_block": {"weights"},
+    "scaled_norm": {"weights"},
+    "scaled_head": {"weights"},
+    "shuffled_rows": {"weights", "block"},  # no norm of weights shows it
+    "skipped_mlp": {"block"},
+    "shuffled_tokens": {"data"},
+    "shifted_ids": {"data"},
+    "huge_decay": {"optimizer", "weights"},
+    "reversed_gradient": {"optimizer"},
+}
 ONE_BLOCK = (
+    *("resume_weights", "bad_rank", "zeroed_matrix", "noisy_block", "scaled_norm", "shuffled_rows", "skipped_mlp"),
     "block_scaled",
     "early_block",
     "second_fault",
+    "block_glitch",
     "corrupted_weight",
     "nan",
     "logit_growth",
@@ -87,7 +104,7 @@ class Run:
     @property
     def causes(self) -> set[str]:
         """The causes that count as right; none for a healthy run."""
-        causes = (SUDDEN | SLOW).get(self.scenario, set())
+        causes = (SUDDEN | SLOW | HELD_OUT).get(self.scenario, set())
         return causes - {"attention"} if self.model == "gpt_qk_norm" else causes
 
     @property
@@ -100,7 +117,7 @@ class Run:
 
     @property
     def steps(self) -> int:
-        if self.scenario in SUDDEN:
+        if self.scenario in SUDDEN | HELD_OUT:
             return 25 * (self.onset // 25 + 2)
         if self.scenario in SLOW:
             return self.onset + {"divergence": 500, "hot_start": 100}.get(self.scenario, 250)
@@ -146,6 +163,10 @@ def batches(run: Run, rank: int) -> Iterator[torch.Tensor]:
             length = draw.choice([8, 16, 32, 48, 64, 96])
         if run.scenario == "mixed_text":  # each batch from one source
             text = token_ids(draw.choices(["prose", "code", "tables"], [75, 20, 5])[0], run.model)
+        if run.scenario in ("new_data", "resume_new_data"):
+            text = token_ids("code" if step < run.onset else "prose", run.model)
+        if run.scenario == "other_data_a_while":
+            text = token_ids("tables" if 0 <= step - run.onset < 60 else "prose", run.model)
         starts = [draw.randrange(len(text) - length) for _ in range(rows)]
         if run.scenario == "short_epochs":  # a small set, learnt by heart; an epoch's last batch has one row
             epoch = epoch or draw.sample(range(0, 321 * 500, 500), 321)
@@ -155,6 +176,10 @@ def batches(run: Run, rank: int) -> Iterator[torch.Tensor]:
             batch = torch.randint(VOCABULARY, batch.shape)
         if step == run.onset and run.scenario == "repeated_token":
             batch = torch.full_like(batch, int(text[draw.randrange(len(text))]))
+        if step >= run.onset and run.scenario == "shuffled_tokens":
+            batch = batch[:, torch.randperm(batch.shape[1])]
+        if step >= run.onset and run.scenario == "shifted_ids":  # as with another tokenizer
+            batch = (batch + 1) % VOCABULARY
         yield batch
 
 
@@ -183,6 +208,8 @@ class Training:
             self._scale((run.block + draw.randrange(1, DEPTH)) % DEPTH, 2)
         if run.scenario == "router_collapse" and step >= run.onset:  # two experts gain favour
             self.blocks[run.block].mlp.preference[:2] += 0.2
+        if run.scenario == "block_glitch" and step == run.onset + 1:
+            self._hook.remove()
         if step != run.onset:
             return
         matrices = [weight for weight in self.blocks[run.block].parameters() if weight.dim() == 2]
@@ -199,8 +226,8 @@ class Training:
         elif run.scenario == "resume_weights":  # one block was left out of the checkpoint
             self.blocks[run.block].load_state_dict(build(run.model)[2][run.block].state_dict())
         elif run.scenario == "logit_growth":  # a block's queries grow by 3% a step
-            block = self.blocks[run.block]
-            projection = block.qkv if hasattr(block, "qkv") else block.self_attn.q_proj
+            modules = self.blocks[run.block].named_modules()
+            projection = next(each for name, each in modules if name.endswith(("qkv", "q_proj", "query_key_value")))
             projection.register_forward_hook(self._grow_queries)
         elif run.scenario in ("corrupted_weight", "nan"):
             weight = draw.choice(matrices).view(-1)
@@ -210,13 +237,47 @@ class Training:
         elif run.scenario == "bad_rank" and self.rank == 1:  # a device that computes one product wrongly from now on
             factor = draw.choice([5, 10, 30])
             self.blocks[run.block].mlp.register_forward_hook(lambda module, inputs, output: output * factor)
+        elif run.scenario == "block_glitch":
+            factor = draw.choice([10, 20, 50])
+            self._hook = self.blocks[run.block].mlp.register_forward_hook(self._in_training(factor))
+        elif run.scenario in HELD_OUT:
+            self._plant_held_out(draw, matrices)
+
+    def _plant_held_out(self, draw: random.Random, matrices: list[torch.Tensor]) -> None:
+        scenario, block, group = self.run.scenario, self.blocks[self.run.block], self.optimizer.param_groups[0]
+        if scenario == "zeroed_matrix":
+            draw.choice(matrices).zero_()
+        elif scenario == "noisy_block":
+            for weight in matrices:
+                weight += 2 * weight.std() * torch.randn_like(weight)
+        elif scenario == "scaled_norm":
+            gains = [weight for name, weight in block.named_parameters() if weight.dim() == 1 and "weight" in name]
+            draw.choice(gains).mul_(draw.choice([5, 10]))
+        elif scenario == "scaled_head":
+            head = self.model.head if hasattr(self.model, "head") else self.model.get_output_embeddings()
+            head.weight *= draw.choice([3, 10])
+        elif scenario == "shuffled_rows":
+            for weight in matrices:
+                weight.copy_(weight[torch.randperm(len(weight))])
+        elif scenario == "skipped_mlp":
+            block.mlp.register_forward_hook(lambda module, inputs, output: output * 0)
+        elif scenario == "huge_decay":
+            group["weight_decay"] = 20.0
+        elif scenario == "reversed_gradient":
+            group["maximize"] = True
+
+    @staticmethod
+    def _in_training(factor: float):
+        """A hook that spoils training passes, and leaves the probe alone."""
+        return lambda module, inputs, output: output * factor if module.training else output
 
     def _scale(self, block: int, factor: float) -> None:
         for weight in self.blocks[block].parameters():
             weight *= factor if weight.dim() == 2 else 1
 
     def _grow_queries(self, _module: torch.nn.Module, _inputs: tuple, output: torch.Tensor) -> torch.Tensor:
-        return torch.cat([output[..., :WIDTH] * 1.03 ** (self.step - self.run.onset), output[..., WIDTH:]], -1)
+        queries = WIDTH // HEADS if self.run.model == "neox" else WIDTH  # there, those of the first head come first
+        return torch.cat([output[..., :queries] * 1.03 ** (self.step - self.run.onset), output[..., queries:]], -1)
 
     def loss(self, model: torch.nn.Module, batch: torch.Tensor) -> torch.Tensor:
         output = model(batch[:, :-1])

@@ -16,6 +16,8 @@ BUILT_IN = (
     LOSS,
     Signal("grad_norm", merge="root_of_sum", least_change=20, least_lasting=4, tag=""),
     Signal("distinct_tokens", bad=None, scale="linear", tag="", label="different tokens in a row (share)"),
+    # Tokenizers number their tokens by kind and by frequency, so this tells one kind of text from another.
+    Signal("typical_token_id", merge="geometric_mean", bad=None, tag="", label="typical token id"),
     Signal("learning_rate", bad=None, tag=""),
 )
 
@@ -30,6 +32,7 @@ FACTS = (
     Signal("epoch", merge="max", bad=None),
     Signal("mid_epoch", merge="min", bad=None),  # 1 unless the step holds an epoch's first batch
     Signal("checksum", merge="sum", bad=None),  # of the step's tokens, however its rows are dealt to ranks
+    Signal("trial", merge="max", bad=None),  # 1 where recovery ran the step on earlier weights, to see how they do
     # On the first step after a resume:
     Signal("resumed", merge="max", bad=None),
     Signal("optimizer_lost", merge="max", bad=None),

@@ -179,8 +179,14 @@ def _of_ids(ids: Tensor, token_mask: Tensor, position: Tensor) -> dict[str, list
     ids, tokens = ids.long(), token_mask.sum((1, 2))
     met = token_mask.new_zeros(*ids.shape[:2], _ID_BINS + 1).scatter_(2, (ids % _ID_BINS + 1) * token_mask, True)
     checksums = (ids * (position + 1) * token_mask).sum(2) % _PRIME
-    totals = {"tokens": tokens, "checksum": checksums.sum(1), "distinct_tokens": met[..., 1:].sum((1, 2))}
-    return {name: [torch.stack([total, tokens], 1)] for name, total in totals.items()}
+    log_ids = ((ids + 1) * token_mask / LOG_UNIT).log1p_()
+    totals = {
+        "tokens": tokens,
+        "checksum": checksums.sum(1),
+        "distinct_tokens": met[..., 1:].sum((1, 2)),
+        "typical_token_id": log_ids.sum((1, 2)),
+    }
+    return {name: [torch.stack([total, tokens.to(total)], 1)] for name, total in totals.items()}
 
 
 def _reduce(signal: Signal, values: Tensor, mask: Tensor, ids: Tensor) -> list[Tensor]:

@@ -100,7 +100,7 @@ def _terms(signal: Signal, steps: Sequence[StepSummary]) -> Iterator[tuple[int, 
             elif signal.name == "depth":
                 yield step.index, summary.rows, np.arange(len(summary.rows)), np.ones(len(summary.rows))
             elif (pair := summary.totals.get(signal.name)) is not None:
-                yield step.index, [0], pair[:1], pair[1:] if signal.merge == "mean" else [1]
+                yield step.index, [0], pair[:1], [1] if signal.merge == "sum" else pair[1:]
 
 
 def _keys(values: Array, ids: Array) -> Array:
