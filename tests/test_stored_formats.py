@@ -106,4 +106,7 @@ def test_a_checkpoint_with_state_of_version_2_goes_on(tmp_path):
     made = fit(tmp_path, module, BATCHES[:60], Plant(149), rewinding(), ckpt_path=checkpoint, max_epochs=3)
     run = read_run(tmp_path)
     assert (run.run_id, told(run.rewinds)) == (read_run(SECOND).run_id, [(150, 140, 0.5)])
-    assert made.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.005)
+    # The checkpoint's optimizer holds the rate that was cut. Updates go on at that rate, and it is cut only once.
+    assert made.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.01)
+    assert run.signals[-1].per_step["learning_rate"] == pytest.approx(0.005)
+    assert {alert.kind for alert in run.alerts} == {"non_finite"}

@@ -2,86 +2,71 @@
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import lightning.pytorch as pl
 
-from lightning_hstats.callback import spoiled
+from lightning_hstats.callback.ranking import Ranking
 from lightning_hstats.callback.trainer_facts import is_ending, stop, validation_loop
-from lightning_hstats.errors import WarnOnce
 from lightning_hstats.recorder.engine import Engine
 from lightning_hstats.wrapping import wrapped_method
 
-_REPLACING = ("_save_topk_checkpoint", "_save_last_checkpoint")  # all that ModelCheckpoint overwrites or removes by
-
-
-class _Removal(NamedTuple):
-    """A replaced checkpoint that is kept until the one after it has proved sound."""
-
-    step: int
-    remove: Callable[[], None]
-    callback: Any
-    score: Any  # None if the callback did not rank it
+_TOP_K, _LAST = "_save_topk_checkpoint", "_save_last_checkpoint"  # all that ModelCheckpoint overwrites or removes by
 
 
 class CheckpointGuard:
-    """Wraps the saving methods of one Trainer's objects until `remove`."""
+    """Wraps the saving methods of one Trainer's objects until `remove`. It is the `Saver` of `CheckpointPolicy`."""
 
     def __init__(self, trainer: pl.Trainer, engine: Engine, end_batch: Callable[[], None]) -> None:
-        """``end_batch`` tells the engine of an update that is in the weights, if it has not heard of that yet."""
+        """``end_batch`` tells the engine of an update that is in the weights, if it does not know of that yet."""
         self._trainer, self._engine, self._end_batch = trainer, engine, end_batch
-        self._wrappers = ExitStack()
-        self._removals: dict[str, _Removal] = {}  # by path
-        self._scores: dict[str, Any] = {}  # of the callback that is saving, as they were before
-        self._rewinds, self._is_mending = 0, False  # how many have been followed
+        self._policy, self._wrappers = engine.checkpoints, ExitStack()
+        self._rankings = [Ranking(trainer, each) for each in trainer.checkpoint_callbacks if Ranking.serves(each)]
+        self._saving: Ranking | None = None  # the callback that is saving now
         self._stale_step: int | None = None  # at this step, the metrics are those of weights that a rewind has undone
+        self._policy.keep(str(trainer.ckpt_path))  # as Lightning keeps the one that it resumes from
         self._wrap(trainer, "save_checkpoint", self._save)
         for callback in trainer.checkpoint_callbacks:
-            for method in _REPLACING:
+            for method in (_TOP_K, _LAST):
                 if hasattr(callback, method):
                     self._wrap(callback, method, partial(self._replace, callback, method))
-            if engine.context.may_stop and hasattr(callback, "_remove_checkpoint"):
-                self._wrap(callback, "_remove_checkpoint", partial(self._remove_later, callback))
+        if engine.context.may_stop:
+            for ranking in self._rankings:
+                self._wrap(ranking.callback, "_remove_checkpoint", partial(self._remove_later, ranking))
         if engine.recovery is not None:
             self._wrap(validation_loop(trainer), "run", self._validate)
 
     def remove(self) -> None:
         self._wrappers.close()
-        self._remove_replaced(self._engine.step + 1)
+        self._remove_replaced(run_ends=True)
 
-    def follow_rewinds(self) -> None:
-        """Replace the checkpoints that a rewind has found spoiled."""
-        events = self._engine.recovery.events[self._rewinds :] if self._engine.recovery else []
-        if not events or self._trainer.interrupted:
+    def follow_verdict(self) -> None:
+        """Do to the checkpoints what the judged steps call for."""
+        if self._trainer.interrupted:
             return
-        self._rewinds, self._stale_step, self._is_mending = self._rewinds + len(events), self._engine.step, True
-        paths = {path for event in events for path in event.spoiled_checkpoints}
-        with WarnOnce().guard("Checkpoints from before a rewind could not be replaced"):
-            for callback in self._trainer.checkpoint_callbacks if paths else ():
-                if hasattr(callback, "best_k_models"):
-                    self._mend(callback, paths)
-        self._is_mending = False
+        if self._policy.follow_rewinds(self):
+            self._stale_step = self._engine.step
+        self._remove_replaced()
 
-    def _mend(self, callback: Any, paths: set[str]) -> None:
-        own = {path: removal for path, removal in self._removals.items() if removal.callback is callback}
-        ranked = spoiled.forget(callback, paths, {p: each.score for p, each in own.items() if each.score is not None})
-        for path in callback.best_k_models:
-            self._removals.pop(path, None)
-        spoiled.save_again(self._trainer, callback, paths)
-        rewritten = {path for _, path in self._engine.context.checkpoints}
-        folder = str(callback.dirpath)
-        for path in sorted(paths - rewritten - {callback.last_model_path}):
-            if path in ranked or path in own or (callback.save_top_k == -1 and path.startswith(folder)):
-                self._removals.pop(path, None)
-                self._trainer.strategy.remove_checkpoint(path)
+    def forget(self, spoiled: Sequence[str], first_spoiled: int) -> list[str]:
+        own = [path for ranking in self._rankings for path in ranking.forget(spoiled, self._policy.replaced)]
+        for ranking in self._rankings:
+            for path in ranking.callback.best_k_models:  # some have come back
+                self._policy.keep(path)
+        return list(dict.fromkeys(own))
+
+    def save_now(self, spoiled: Sequence[str]) -> None:
+        self._stale_step = None
+        for ranking in self._rankings:
+            ranking.save_again(spoiled)
 
     def _validate(self, run: Callable[[], Any]) -> Any:
         """Rewind first, so that checkpoints and early stopping go by the weights that training goes on with."""
         self._engine.judge_pending_steps()
-        self.follow_rewinds()
+        self.follow_verdict()
         self._stale_step = None
         if self._engine.should_stop:
             stop(self._trainer)
@@ -98,38 +83,41 @@ class CheckpointGuard:
         if is_ending(self._trainer):
             self._engine.finish()  # or the checkpoint would hold a window that the end of training logs too
         self._engine.before_checkpoint()
-        self.follow_rewinds()
+        self.follow_verdict()
         if self._engine.should_stop:
             stop(self._trainer)
 
     def _save(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
-        self._before_saving()
-        self._engine.note_checkpoint(path := os.fspath(filepath))
-        self._removals.pop(path, None)
+        path, saving = os.fspath(filepath), self._saving
+        if saving is None:
+            self._before_saving()
+        elif self._engine.context.may_stop:
+            # The callback removes these only after the save, and the state that is saved must know of them.
+            for replaced in saving.replaced_by(path):
+                self._policy.remove_later(replaced, self._engine.step, partial(saving.remove, replaced))
+        self._engine.note_checkpoint(path)
         save(filepath, *args, **kwargs)
 
     def _replace(self, callback: Any, method: str, replace: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._before_saving()
-        engine, ranks = self._engine, method == _REPLACING[0] and getattr(callback, "monitor", None) is not None
-        if not engine.may_save or (ranks and self._stale_step == engine.step):
+        goes_by_metrics = method == _TOP_K and getattr(callback, "monitor", None) is not None
+        if not self._engine.may_save or (goes_by_metrics and self._stale_step == self._engine.step):
             return
-        if not self._is_mending:
-            self._remove_replaced(min(engine.step, engine.recovery.trusted_until) if engine.recovery else engine.step)
-        self._scores = dict(getattr(callback, "best_k_models", {}))
-        replace(*args, **kwargs)
+        self._saving = next((ranking for ranking in self._rankings if ranking.callback is callback), None)
+        if self._saving is not None:
+            self._saving.remember(self._policy.replaced)
+        try:
+            replace(*args, **kwargs)
+        finally:
+            self._saving = None
 
-    def _remove_later(self, callback: Any, remove: Callable[..., None], trainer: pl.Trainer, filepath: Any) -> None:
-        """No step has run on the weights that were just saved, so the last update may have ruined them unseen."""
-        path, removal = os.fspath(filepath), partial(remove, trainer, filepath)
-        self._removals[path] = _Removal(self._engine.step, removal, callback, self._scores.get(path))
+    def _remove_later(self, ranking: Ranking, _: Callable[..., None], _trainer: pl.Trainer, filepath: Any) -> None:
+        path = os.fspath(filepath)
+        self._policy.remove_later(path, self._engine.step, partial(ranking.remove, path))
 
-    def _remove_replaced(self, before: int) -> None:
-        if self._engine.should_stop or self._trainer.interrupted:
-            return
-        for path, (step, remove, _, _) in list(self._removals.items()):
-            if step < before:
-                del self._removals[path]
-                remove()
+    def _remove_replaced(self, *, run_ends: bool = False) -> None:
+        if not self._engine.should_stop and not self._trainer.interrupted:
+            self._policy.remove_replaced(self._engine.healthy_until, run_ends=run_ends)
 
 
 def _in_signal_handler() -> bool:

@@ -142,7 +142,7 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._open(trainer).end_batch(outputs)
         if self._guard is not None:
-            self._guard.follow_rewinds()
+            self._guard.follow_verdict()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._close(trainer)
@@ -241,4 +241,4 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
             run.engine.close(error, stopped=trainer.should_stop)
             self._state = run.state_dict()
         if guard is not None and error is None:
-            guard.follow_rewinds()
+            guard.follow_verdict()

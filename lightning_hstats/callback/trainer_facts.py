@@ -76,25 +76,6 @@ def validation_loop(trainer: pl.Trainer) -> Any:
     return trainer.fit_loop.epoch_loop.val_loop
 
 
-def latest_saved(callback: Any) -> str:
-    """The path that a `ModelCheckpoint` wrote last, to which it links its last checkpoint."""
-    return str(callback._last_checkpoint_saved)
-
-
-def set_latest_saved(callback: Any, path: str) -> None:
-    callback._last_checkpoint_saved = path
-
-
-def save_out_of_turn(trainer: pl.Trainer, callback: Any, *, latest: bool, last: bool) -> None:
-    """Let a `ModelCheckpoint` save its latest or its last checkpoint now. Its own saves at this step still follow."""
-    step, metrics = callback._last_global_step_saved, callback._monitor_candidates(trainer)
-    if latest:
-        callback._save_topk_checkpoint(trainer, metrics)
-    if last:
-        callback._save_last_checkpoint(trainer, metrics)
-    callback._last_global_step_saved = step
-
-
 def scaler(trainer: pl.Trainer) -> Any:
     return getattr(trainer.precision_plugin, "scaler", None)
 

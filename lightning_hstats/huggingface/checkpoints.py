@@ -1,10 +1,9 @@
 """Standing between a Trainer and its checkpoints: pending steps are judged first, and our state is saved with them."""
 
 import os
-import shutil
 from collections import deque
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -29,14 +28,13 @@ def _file_name(name: str | None) -> str:
 
 
 class Checkpoints:
-    """The checkpoints of one call of `Trainer.train`."""
+    """The checkpoints of one call of `Trainer.train`. It is the `Saver` that `CheckpointPolicy` asks."""
 
     def __init__(self, trainer: Any, engine: Engine) -> None:
         self._trainer, self._engine, self._warn_once = trainer, engine, WarnOnce()
         self._saved_at: int | None = None  # the step of the latest checkpoint
-        self._rewinds = 0  # that have been followed
         self._best_before: deque[tuple[int, dict[str, Any]]] = deque(maxlen=_EVALUATIONS)  # by an evaluation's step
-        self._save_again: Callable[[], None] = lambda: None
+        self._is_out_of_turn = False  # the next save is ours
 
     def before_evaluation(self) -> None:
         state = self._trainer.state
@@ -47,8 +45,7 @@ class Checkpoints:
         engine, is_used = self._engine, control.should_evaluate or control.should_training_stop
         if control.should_save or (engine.recovery is not None and is_used):
             engine.judge_pending_steps()
-        with self._warn_once.guard("Checkpoints from before a rewind could not be replaced"):
-            self._follow_rewinds()
+        engine.checkpoints.follow_rewinds(self)
         if engine.should_stop:
             saves = self._trainer.args.save_strategy != "no" and self._saved_at != self._trainer.state.global_step
             control.should_training_stop, control.should_save = True, saves and engine.may_save
@@ -56,33 +53,46 @@ class Checkpoints:
     def save(self, save_checkpoint: Callable[..., None], model: Any, trial: Any) -> None:
         """Stands around `Trainer._save_checkpoint`."""
         trainer, engine = self._trainer, self._engine
-        self._save_again = partial(self.save, save_checkpoint, model, trial)
+        is_out_of_turn, self._is_out_of_turn = self._is_out_of_turn or engine.should_stop, False
         folder = os.path.join(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
         engine.before_checkpoint()
+        if not engine.may_save:
+            return
         engine.note_checkpoint(folder)
         state = engine.state_dict()
-        if engine.may_save:
+        with self._deleting_nothing() if is_out_of_turn else nullcontext():
             save_checkpoint(model, trial)
-            self._saved_at = trainer.state.global_step
-            with self._warn_once.guard("Our state could not be added to a checkpoint"):
-                if trainer.args.should_save:
-                    torch.save(state, os.path.join(folder, _file_name(engine.context.origin.name)))
+        self._saved_at = trainer.state.global_step
+        with self._warn_once.guard("Our state could not be added to a checkpoint"):
+            if trainer.args.should_save:
+                torch.save(state, os.path.join(folder, _file_name(engine.context.origin.name)))
 
-    def _follow_rewinds(self) -> None:
-        """Take back a best score from after the onset, and replace the checkpoints that are spoiled."""
-        trainer, recovery = self._trainer, self._engine.recovery
-        events = recovery.events[self._rewinds :] if recovery else []
-        self._rewinds += len(events)
-        for event in events:
-            first_spoiled = max(event.onset, event.to_step + 1)
-            while self._best_before and self._best_before[-1][0] >= first_spoiled:
-                vars(trainer.state).update(self._best_before.pop()[1])
-            best = trainer.state.best_model_checkpoint
-            is_gone = best and trainer.args.should_save and not os.path.isdir(best)  # by `save_total_limit`
-            if self._engine.context.ranks.any(bool(is_gone))[0]:
-                vars(trainer.state).update(dict.fromkeys(_BEST))
-            if event.spoiled_checkpoints:
-                self._save_again()
-            for folder in event.spoiled_checkpoints if trainer.args.should_save else ():
-                if os.path.basename(folder) != f"checkpoint-{trainer.state.global_step}":
-                    shutil.rmtree(folder, ignore_errors=True)
+    def forget(self, spoiled: Sequence[str], first_spoiled: int) -> list[str]:
+        """Take back a best score from after the onset, and return the checkpoints that this Trainer keeps."""
+        trainer = self._trainer
+        while self._best_before and self._best_before[-1][0] >= first_spoiled:
+            vars(trainer.state).update(self._best_before.pop()[1])
+        best = trainer.state.best_model_checkpoint
+        is_gone = best and trainer.args.should_save and not os.path.isdir(best)  # by `save_total_limit`
+        if self._engine.context.ranks.any(bool(is_gone) or best in spoiled)[0]:
+            vars(trainer.state).update(dict.fromkeys(_BEST))
+        folder = os.path.abspath(trainer._get_output_dir(self._trial))
+        return [path for path in spoiled if os.path.dirname(os.path.abspath(path)) == folder]
+
+    def save_now(self, spoiled: Sequence[str]) -> None:
+        self._is_out_of_turn = True
+        self._trainer._save_checkpoint(self._trainer.model_wrapped, self._trial)
+
+    @property
+    def _trial(self) -> Any:
+        """That of a search for hyperparameters."""
+        return getattr(self._trainer, "_trial", None)
+
+    @contextmanager
+    def _deleting_nothing(self) -> Iterator[None]:
+        args = self._trainer.args
+        limit, args.save_total_limit = args.save_total_limit, None
+        try:
+            yield
+        finally:
+            args.save_total_limit = limit

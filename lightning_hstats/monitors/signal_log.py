@@ -1,5 +1,6 @@
 """`SignalLog`: collects every step's signals, merges them over ranks and stores them."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,9 +8,9 @@ import numpy as np
 from torch.optim import Optimizer
 
 from lightning_hstats.errors import SetupError, whole_number
-from lightning_hstats.health.alerts.builtin import BUILT_IN, FACTS, LARGEST, RESERVED
-from lightning_hstats.health.alerts.resume import optimizer_facts
+from lightning_hstats.health.signals.builtin import BUILT_IN, FACTS, LARGEST, RESERVED
 from lightning_hstats.health.signals.collector import Collector, StepSummary
+from lightning_hstats.health.signals.optimizers import optimizer_facts
 from lightning_hstats.health.signals.window import SignalWindow
 from lightning_hstats.metrics.mergeable import Mergeable
 from lightning_hstats.model.capture.passes import Pass, Step
@@ -45,7 +46,8 @@ class SignalLog(Monitor):
         self._collected: list[StepSummary] = []  # this rank's share of the windows
         self._optimizers: dict[int, Optimizer] = {}
         self._saved: dict[str, Any] | None = None  # what the optimizers held at the latest save
-        self._resume_facts: dict[str, float] = {}  # for the first step after a resume
+        self._facts: dict[str, float] = {}  # of the step in progress
+        self._scheduled_rate = math.nan  # on the first step after a resume
         self._windows = {
             per: SignalWindow([s for s in (*self._declared, *FACTS) if s.per == per], self.every_n_steps)
             for per in ("step", "block")
@@ -59,13 +61,21 @@ class SignalLog(Monitor):
     def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
         if id(optimizer) not in self._optimizers:
             self._optimizers[id(optimizer)] = optimizer
-            if self._resume_facts and self._saved:
-                lost = self._saved["with_state"] > 0 and not optimizer_facts(self._optimizers.values())["with_state"]
-                self._resume_facts |= {"optimizer_lost": float(lost), "saved_rate": self._saved["rate"]}
+            if "resumed" in self._facts and self._saved:
+                now = optimizer_facts(self._optimizers.values())
+                lost = self._saved["with_state"] > 0 and not now["with_state"]
+                self._facts |= {"optimizer_lost": float(lost), "saved_rate": self._saved["rate"]}
+                self._scheduled_rate = now["rate"]
+
+    def note_trial(self) -> None:
+        """Mark the step in progress as one that runs on earlier weights."""
+        self._facts["trial"] = 1.0
 
     def end_step(self, step: Step) -> None:
-        self._collector.add_step(step, self._resume_facts)
-        self._resume_facts = {}
+        facts, self._facts = self._facts, {}
+        if "saved_rate" in facts and isinstance(step.learning_rate, float) and self._scheduled_rate > 0:
+            facts["saved_rate"] *= step.learning_rate / self._scheduled_rate  # recovery's cut is not in the optimizer
+        self._collector.add_step(step, facts)
 
     def flush(self) -> None:
         block_rows = self.context.layers.rows(range(len(self.context.blocks)))
@@ -80,7 +90,8 @@ class SignalLog(Monitor):
 
     def report(self, step: int) -> Iterable[Record]:
         self._collected = []
-        return [signals] if (signals := self._signals()) else []
+        signals = self._signals()
+        return [signals] if signals else []
 
     def report_after_error(self, step: int) -> list[Record]:
         """Return what this rank's own windows say, since the other ranks may be anywhere."""
@@ -93,7 +104,7 @@ class SignalLog(Monitor):
         return {"optimizer": self._saved}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._saved, self._resume_facts = state["optimizer"], {"resumed": 1.0}
+        self._saved, self._facts = state["optimizer"], {"resumed": 1.0}
 
     def close(self) -> None:
         SignalLog.state_dict(self)  # which may still be asked for

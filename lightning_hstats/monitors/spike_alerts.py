@@ -5,31 +5,42 @@ import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import asdict, replace
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 import numpy as np
-from fsspec.core import url_to_fs
+import torch
 
 from lightning_hstats.errors import SetupError, warn
-from lightning_hstats.health.alerts.curves import from_table
-from lightning_hstats.health.alerts.diagnosis import HISTORY
-from lightning_hstats.health.alerts.incidents import Finding, Incidents, Persists
-from lightning_hstats.health.alerts.judge import KINDS, Judge
-from lightning_hstats.health.alerts.migration import from_version_1
-from lightning_hstats.health.alerts.recent import Recent
+from lightning_hstats.health.alerts import migration
+from lightning_hstats.health.alerts.detector import Detector, News, Place
+from lightning_hstats.health.alerts.incidents import Anomaly
+from lightning_hstats.health.alerts.judge import KINDS
+from lightning_hstats.health.alerts.replay import replay
 from lightning_hstats.health.alerts.resume import RESUME_SIGNALS
-from lightning_hstats.health.alerts.wording import alert_of
+from lightning_hstats.health.alerts.tables import from_table
+from lightning_hstats.health.recovery.checkpoints import last_before
 from lightning_hstats.health.signals import culprit
+from lightning_hstats.health.signals.culprit import Change, Culprit
 from lightning_hstats.monitors.base import Context
 from lightning_hstats.monitors.signal_log import SignalLog
 from lightning_hstats.outputs.notifier import Notifier
-from lightning_hstats.records.alerts import ARMED_AT, Alert, Evidence, Incident, Signals, describe, headline
+from lightning_hstats.records.alerts import (
+    ARMED_AT,
+    Alert,
+    Ending,
+    Incident,
+    Signals,
+    describe,
+    ending_in_words,
+    headline,
+)
 from lightning_hstats.records.base import Record
 from lightning_hstats.records.reading import History
 
-STATE_VERSION = 2
+AlertKey = tuple[int, str]
+_NEAR_MISS = 0.88  # how like a kind a name in `ignore` must be to count as a misspelling of it
 PERSISTENT = "persistent"
 
 
@@ -37,15 +48,8 @@ class OpenIncident(NamedTuple):
     """An incident that has not ended. It is the same on all ranks."""
 
     onset: int  # its first unusual step
-    alert: Alert | None  # the latest that it raised, without its files; None if it began under release 0.1.0
+    alert: Alert | None  # the latest that it raised, without its files; None while that waits for the next steps
     persists: bool  # it has not passed by itself
-
-
-class Trouble(NamedTuple):
-    """A non-finite value, or an incident that has persisted. Its onset is the same on all ranks."""
-
-    onset: int
-    alert: Alert
 
 
 class SpikeAlerts(SignalLog):
@@ -83,7 +87,8 @@ class SpikeAlerts(SignalLog):
             raise SetupError(f"`sensitivity` must be a number above 0, but is {sensitivity!r:.60}.")
         self.on_alert, self.sensitivity = on_alert, float(sensitivity)
         self.ignore = _choices("ignore", ignore, None)  # checked in full once the run's signals are known
-        _choices("ignore", [each for each in self.ignore if get_close_matches(each.lower(), KINDS, cutoff=0.88)], KINDS)
+        like_kinds = [each for each in self.ignore if get_close_matches(each.lower(), KINDS, cutoff=_NEAR_MISS)]
+        _choices("ignore", like_kinds, KINDS)
         self.stop_on = _choices("stop_on", stop_on, KINDS)
         self.notify_on = _choices("notify_on", notify_on, (*KINDS, PERSISTENT))
         if both := set(self.stop_on) & set(self.ignore):
@@ -91,27 +96,24 @@ class SpikeAlerts(SignalLog):
         self._notifier = Notifier(notify or ())
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_notifier": self._notifier}
+        state = super().__getstate__() | {"_notifier": self._notifier}
+        state.pop("detector", None)  # it belongs to the run
+        return state
 
-    def replay(self, run: History | Mapping[str, Any] | Any) -> list[Alert]:
-        """Return the alerts that these settings would have raised on a finished run. They name no batch or token.
+    def replay(self, run: History | Mapping[str, Any] | Sequence[Mapping[str, Any]] | Any) -> list[Alert]:
+        """Return the alerts that these settings would have raised on a finished run, and how they ended.
+
+        They name no batch, token or checkpoint.
 
         Args:
-            run: A run from `read_run`, or a mapping or DataFrame with the columns ``step``, ``loss``, and optionally
-                ``grad_norm`` and ``lr``. It may hold only every n-th step. NaN and None are missing values.
+            run: A run from `read_run`; or a table with ``step``, ``loss``, and optionally ``grad_norm`` and ``lr``, as
+                a mapping, a DataFrame, or a list of rows such as ``trainer.state.log_history``. Rows may come in any
+                order, and may hold only every n-th step; of a step's values the last counts. NaN, None and "" are
+                missing values, except where the log ends in them while a loss was due, or a row of a list holds NaN.
         """
-        stored = run.alerts if isinstance(run, History) else []
-        judge, recent, alerts = self._new_judge(), Recent(), []
-        for signals in run.signals if isinstance(run, History) else [from_table(run)]:
-            recent.add(signals)
-            for finding in judge.judge(signals):
-                if isinstance(finding, Finding):
-                    # Stored signals are merged over ranks, so only the run's own alerts know of a single rank.
-                    ranks = [a.rank for a in stored if a.cause == "rank" and abs(a.step - finding.step) <= 4]
-                    alerts.append(
-                        alert_of(finding, recent.around(finding.step, finding.raised_at, HISTORY), *ranks[:1])
-                    )
-        return alerts
+        if isinstance(run, History):
+            return replay(self._new_detector(), run.signals, run.alerts, run.recovery_events)
+        return replay(self._new_detector(), [from_table(run)])
 
     @property
     def last_healthy_step(self) -> int | None:
@@ -119,199 +121,168 @@ class SpikeAlerts(SignalLog):
 
         It may move back, since a lasting change or a drift is found some steps after its onset.
         """
-        return self.judge.incidents.last_healthy
+        return self.detector.rules.incidents.last_healthy
 
     @property
     def incident(self) -> OpenIncident | None:
         """The incident that is open after the latest judged step, if there is one."""
-        incidents = self.judge.incidents
-        return OpenIncident(incidents.onset, self._alert, incidents.persists) if incidents.kinds else None
-
-    @property
-    def trouble(self) -> Trouble | None:
-        """What calls for a rewind, if anything has since the start or since `go_back`."""
-        return self._trouble
+        incidents = self.detector.rules.incidents
+        if not incidents.is_open:
+            return None
+        return OpenIncident(incidents.onset, self.detector.latest_alert, incidents.persists)
 
     def send_test_message(self) -> None:
         """Send a message to each URL in `notify`, and wait. Raises `SetupError` if one is not delivered."""
         message = {"title": "HStats: test message", "body": f"Alerts from {socket.gethostname()} will arrive here."}
-        if problem := self._notifier.problem(message) if self._notifier else "`notify` lists no URL.":
+        if not self._notifier:
+            raise SetupError("`notify` lists no URL.")
+        if problem := self._notifier.problem(message):
             raise SetupError(problem)
 
     def start(self, context: Context) -> None:
         super().start(context)
-        self._recent, self.judge = Recent(), self._new_judge()
-        self._alert: Alert | None = None
-        self._told: Alert | None = None  # the latest alert of this fit, with its text and its files
-        self._trouble: Trouble | None = None
-        self._found: list[Finding | Persists] = []
-        self._count = 0
         _choices("ignore", self.ignore, (*KINDS, *RESUME_SIGNALS, *(signal.name for signal in self._declared)))
         context.may_stop |= bool(self.stop_on)
         context.teller.notifier = self._notifier
-        self._held: list[str] | None = None  # the title and body that go out if the latest incident persists
+        self.detector = self._new_detector()
+        self._count = 0
         self._latest: Signals | None = None  # judged, and not yet reported
+        self._batches: dict[Any, list[dict[str, Any]]] = {}  # that are blamed by the alerts still to be told, by key
+        self._held: list[str] | None = None  # the title and body that go out if the latest incident persists
+        self._is_alone = False  # after an exception, each rank judges its own share
 
     def check(self) -> None:
         if self._notifier and self.context.ranks.rank == 0 and (problem := self._notifier.problem()):
             raise SetupError(problem)
 
-    def judge_steps(self) -> dict[int, culprit.Culprit]:
-        """Judge the merged steps, and return this rank's candidate for the culprit of each finding."""
-        self._latest, self._found = self._signals(), []
-        if (signals := self._latest) is not None:
-            judged = 1 + (self.judge.age + 1 + np.arange(len(signals.steps)) >= ARMED_AT).astype(np.int8)
-            self._latest, self._found = replace(signals, judged=judged, ignored=self.ignore), self.judge.judge(signals)
-        steps, declared = {step.index: step for step in self._collected}, {s.name: s for s in self._declared}
-        self._collected, candidates = [], {}
-        for key, finding in enumerate(self._found):
-            # At an earlier onset, little had moved.
-            if isinstance(finding, Finding) and finding.kind != "resume" and (step := steps.get(finding.raised_at)):
-                rank, vocabulary = self.context.ranks.rank, self.context.vocabulary
+    # Judging, which `recorder.judging` drives.
+
+    def judge_steps(self) -> dict[AlertKey, Culprit]:
+        """Judge the merged steps, and return this rank's candidate for the culprit of each anomaly."""
+        signals, steps = self._signals(), {step.index: step for step in self._collected}
+        self._latest, self._collected = None, []
+        if signals is None:
+            return {}
+        ages = self.detector.rules.age + 1 + np.arange(len(signals.steps))
+        self._latest = replace(signals, judged=np.where(ages >= ARMED_AT, 2, 1).astype(np.int8), ignored=self.ignore)
+        candidates = {}
+        for anomaly in self.detector.judge(signals):
+            if anomaly.kind != "resume" and anomaly.raised_at in steps:  # at an earlier onset, little had moved
                 with suppress(Exception):  # an alert without a place is still an alert
-                    if own := culprit.find(finding, declared[finding.signal], step, rank, vocabulary):
-                        candidates[key] = own
+                    step, context = steps[anomaly.raised_at], self.context
+                    if own := culprit.find(self._change(anomaly), step, context.ranks.rank, context.vocabulary):
+                        candidates[anomaly.key] = own
         return candidates
+
+    def raise_alerts(self, culprits: dict[AlertKey, Culprit]) -> list[Record]:
+        """Tell what follows from `judge_steps`, with the culprits that the ranks have elected; return its records."""
+        places = {key: self._place(blamed, is_drift=key[1] == "drift") for key, blamed in culprits.items()}
+        if self.context.ranks.rank == 0:
+            self._batches |= {key: culprits[key].batches for key in places if "batch_idx" in places[key].fields}
+        return self.tell(self.detector.conclude(places))
+
+    def tell(self, news: Iterable[News]) -> list[Record]:
+        """Tell people of the detector's news, and return its records."""
+        records: list[Record] = []
+        for each in news:
+            if isinstance(each, Incident):
+                self._count += 1
+                self.context.stop |= each.alert.kind in self.stop_on
+                records.append(replace(each, alert=self._tell_alert(each.alert)))
+            elif isinstance(each, Ending):
+                self._tell_ending(each)
+                records.append(each)
+            elif PERSISTENT in self.notify_on:
+                self._send_held(", and it persists")
+        return records
 
     def report(self, step: int) -> Iterable[Record]:
         signals, self._latest = self._latest, None
         return [] if signals is None else [replace(signals, alerts=self._count)]
 
     def report_after_error(self, step: int) -> list[Record]:
-        size, judge = self.context.ranks.size, self.judge
+        size, detector = self.context.ranks.size, self.detector
         self.flush()
         if size > 1:  # one rank's share is noisier than the baseline, and its gradient norm is only a part
-            self.judge = deepcopy(judge)
-            self.judge.sensitivity /= math.sqrt(size)
-        incidents = self.raise_alerts(self.judge_steps(), alone=True)
-        self.judge = judge
+            self.detector, self._is_alone = deepcopy(detector), True
+            self.detector.rules.sensitivity /= math.sqrt(size)
+        records = self.raise_alerts(self.judge_steps()) + self.tell(self.detector.finish())
+        self.detector = detector
         for window in self._windows.values():
             window.reset()
-        return [*incidents, *self.report(step)] if size == 1 else incidents
+        return [*records, *self.report(step)] if size == 1 else records
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {
-            "version": STATE_VERSION,
-            "judge": self.judge.state_dict(),
-            "recent": self._recent.state_dict(),
-            "count": self._count,
-            "held": self._held,
-            "alert": asdict(self._alert) if self._alert and self.incident else None,
-        }
+        state = super().state_dict() | self.detector.state_dict()
+        if state["recent"]:  # an array would not load with `weights_only=True`
+            state["recent"]["table"] = torch.from_numpy(state["recent"]["table"])
+        return state | {"version": migration.VERSION, "count": self._count, "held": self._held}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        state = state if "version" in state else from_version_1(state)
-        if state["version"] > STATE_VERSION:
+        state = migration.migrated(state)
+        if state["version"] > migration.VERSION:
             warn("The checkpoint's alert baselines are from a newer release, so they start afresh.")
             return
         super().load_state_dict(state)
-        self.judge.load_state_dict(state["judge"])
-        self._recent.load_state_dict(state["recent"])
+        if recent := state["recent"]:
+            state = state | {"recent": recent | {"table": recent["table"].cpu().numpy()}}
+        self.detector.load_state_dict(state)
         self._count, self._held = state["count"], state["held"]
-        if alert := state["alert"]:
-            self._alert = Alert(**alert | {"evidence": tuple(Evidence(**each) for each in alert["evidence"])})
 
-    def baselines(self) -> dict[str, Any]:
-        """Return what `go_back` needs to judge as after the latest judged step."""
-        return {"judge": self.judge.state_dict(), "recent": self._recent.state_dict()}
+    def _new_detector(self) -> Detector:
+        return Detector(self.sensitivity, self.ignore, urgent=self.stop_on)
 
-    def go_back(self, baselines: dict[str, Any], step: int, rate_factor: float) -> None:
-        """Take up earlier `baselines` at ``step``, with no incident open. The rate has just changed by a factor."""
-        earlier, resume = baselines["judge"], self.judge.state_dict()["resume"]
-        # The data and the schedule go on, and the steps that were undone do not age the run.
-        going_on = {
-            "resume": resume | {"rate": resume["rate"] * rate_factor},
-            "course": earlier["course"] | {"step": step - 1},
-            "incidents": asdict(Incidents(last_healthy=step - 1)),
-        }
-        self.judge.load_state_dict(deepcopy(earlier) | going_on)
-        self._recent.load_state_dict(baselines["recent"])
-        self._trouble, self._alert, self._told, self._held = None, None, None, None
+    def _change(self, anomaly: Anomaly) -> Change:
+        signal = next(signal for signal in self._declared if signal.name == anomaly.signal)
+        return Change(signal, anomaly.layer, anomaly.value, anomaly.baseline)
 
-    def _new_judge(self) -> Judge:
-        return Judge(self.sensitivity, self.ignore, always=self.stop_on)
+    def _place(self, blamed: Culprit, *, is_drift: bool) -> Place:
+        """Return as much of a culprit's place as the signal can tell."""
+        fields = blamed.place | {"rank": blamed.rank}
+        if is_drift or not blamed.in_batch:  # no batch is to blame
+            fields = {name: fields[name] for name in ("rank", "host")}
+        if blamed.shared and self.context.ranks.size > 1:
+            fields = {name: fields[name] for name in ("epoch", "batch_idx") if name in fields}
+        return Place(fields, blamed.rank if blamed.alone else None)
 
-    def _tell(self, alert: Alert, batches: list[dict[str, Any]]) -> Alert:
-        """Return the alert as it was told, with the path of its saved batch."""
-        teller = self.context.teller
-        alert = teller.with_saved_batches(alert, batches)
+    def _tell_alert(self, alert: Alert) -> Alert:
+        """Return the alert as it was told, with its checkpoint and the path of its saved batch."""
+        context, teller = self.context, self.context.teller
+        if context.ranks.rank > 0:
+            if self._is_alone:
+                context.say(f"HStats alert: {describe(self._with_checkpoint(alert))}")
+            return alert
+        batches = self._batches.pop(alert.key, [])
+        alert = teller.with_saved_batches(self._with_checkpoint(alert), batches if alert.batch_idx is not None else [])
+        self.detector.amend(alert)
         self._held = [f"{teller.title}: {headline(alert)}", teller.signed(describe(alert, text=False))]
         if alert.kind in self.notify_on:
             self._send_held("")
         teller.tell("alert", alert, self.on_alert)
         return alert
 
+    def _tell_ending(self, ending: Ending) -> None:
+        if self.context.ranks.rank == 0 and ending.ended == "passed":  # an alert reads as if it lasts
+            words = ending_in_words(ending.ended, ending.ended_after)
+            self.context.say(f"{self.context.teller.title}: the alert of step {ending.onset} {words}.")
+
     def _send_held(self, addition: str) -> None:
         if self._held is not None:
             (title, body), self._held = self._held, None
             self.context.teller.notify(title + addition, body)
 
-    def raise_alerts(self, culprits: dict[int, culprit.Culprit], *, alone: bool = False) -> list[Record]:
-        """Tell of what `judge_steps` found, with the culprits that the ranks have elected, and return the incidents."""
-        if (signals := self._latest) is None:
-            return []
-        self._recent.add(signals)
-        records: list[Record] = []
-        for key, finding in enumerate(self._found):
-            if not isinstance(finding, Finding):
-                if PERSISTENT in self.notify_on:
-                    self._send_held(", and it persists")
-                self._note_trouble()
-                continue
-            self._count += 1
-            self.context.stop |= finding.kind in self.stop_on
-            blamed = culprits.get(key)
-            alert = self._placed(finding, blamed)
-            if finding.kind != "resume":
-                self._alert = replace(alert, text=None)  # it goes into checkpoints
-            if self.context.ranks.rank == 0:
-                batches = blamed.batches if blamed and alert.batch_idx is not None else []
-                alert = self._tell(self._with_checkpoint(alert, finding), batches)
-                around = self._recent.around(finding.step, finding.raised_at)
-                records.append(Incident(step=finding.raised_at, alert=alert, signals=around))
-            elif alone:
-                self.context.say(f"HStats alert: {describe(self._with_checkpoint(alert, finding))}")
-            self._told = alert
-            if finding.kind == "non_finite":
-                self._note_trouble()
-        return records
-
-    def _note_trouble(self) -> None:
-        incidents = self.judge.incidents
-        alert = self._told or self._alert or Alert(step=incidents.onset, kind="spike", signal="unknown")
-        # The judge has seen the whole window, so its incident may be a later one.
-        self._trouble = self._trouble or Trouble(min(alert.step, incidents.onset), alert)
-
-    def _placed(self, finding: Finding, blamed: culprit.Culprit | None) -> Alert:
-        around = self._recent.around(finding.step, finding.raised_at, HISTORY)
-        alert = alert_of(finding, around, blamed.rank if blamed and blamed.alone else None)
-        place = {**blamed.place, "rank": blamed.rank} if blamed else {}
-        if finding.kind == "drift" or (blamed and not blamed.in_batch):  # no batch is to blame
-            place = {name: place[name] for name in ("rank", "host") if name in place}
-        if blamed and blamed.shared and self.context.ranks.size > 1:
-            place = {name: place[name] for name in ("epoch", "batch_idx") if name in place}
-        return replace(alert, **place)
-
-    def _with_checkpoint(self, alert: Alert, finding: Finding) -> Alert:
-        checkpoint, summary = last_checkpoint(self.context.checkpoints, finding.step), alert.summary
-        lasting = finding.lasts is not False and alert.cause != "resume"
-        if lasting and (finding.step - 1, checkpoint) in self.context.checkpoints:
+    def _with_checkpoint(self, alert: Alert) -> Alert:
+        known = self.context.checkpoints
+        checkpoint, summary = last_before(known, alert.step), alert.summary
+        if alert.cause not in ("resume", "data") and (alert.step - 1, checkpoint) in known:
             summary += " The last checkpoint holds the weights that this step ran on, so an older one is safer."
         return replace(alert, checkpoint=checkpoint, summary=summary)
 
 
-def last_checkpoint(checkpoints: Sequence[tuple[int, str]], onset: int) -> str | None:
-    """The newest one that holds no step from the onset on, and still exists."""
-    for step, path in sorted(checkpoints, key=lambda entry: entry[0])[::-1]:
-        with suppress(Exception):  # a store that cannot be reached
-            files, inner = url_to_fs(path)
-            if step < onset and files.exists(inner):
-                return path
-    return None
-
-
 def _choices(argument: str, value: str | Sequence[str] | None, allowed: Sequence[str] | None) -> tuple[str, ...]:
-    chosen = tuple(value) if isinstance(value, list | tuple | set | frozenset) else () if value is None else (value,)
+    if value is None:
+        return ()
+    chosen = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
     if not all(isinstance(item, str) and (allowed is None or item in allowed) for item in chosen):
         listed = ", ".join(map(repr, allowed)) if allowed else "the kinds and the signals"
         raise SetupError(f"`{argument}` takes one or several of {listed}, but is {value!r:.80}.")

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from lightning_hstats.errors import WarnOnce
 from lightning_hstats.health.signals.collector import StepSummary
 from lightning_hstats.health.signals.observer import Observer
+from lightning_hstats.health.signals.predictions import measure_predictions
 from lightning_hstats.health.signals.weights import Weights, nan_as_inf
 from lightning_hstats.health.signals.window import SignalWindow
 from lightning_hstats.metrics.mergeable import Mergeable
@@ -34,6 +35,8 @@ _ON_PROBE = (
     ),
     _per_block("max_load", merge="max", least_change=2, label="busiest expert's load over the mean"),
     _per_block("idle_experts", merge="max", scale="linear", least_change=0.3, limit=0.49, label="idle experts (share)"),
+    Signal("output_entropy", bad="low", least_change=4, limit=0.2, tag="", label="entropy of the output (nats)"),
+    Signal("probe_loss", bad=None, tag="", label="loss on the probe (nats)"),
 )
 _UPDATE = _per_block(
     "update_ratio", merge="norm_ratio", least_change=3, least_lasting=2.5, label="‖update‖ / ‖weights‖"
@@ -49,13 +52,13 @@ _TAGS = {
 
 
 class Stability(Monitor):
-    """Measures attention logits and entropy, the load of experts, and the size of updates, weights and gradients.
+    """Measures attention, the load of experts, the output's entropy, and the size of updates, weights and gradients.
 
     All are signals, which `SpikeAlerts` judges and uses to name an alert's likely cause. Updates and gradients are
     measured on every step and weights on every fifth, without waiting for the device.
 
     Args:
-        every_n_steps: How often attention and experts are measured on the probe, and the scalars are logged.
+        every_n_steps: How often attention, experts and output are measured on the probe, and the scalars are logged.
 
     >>> from lightning_hstats import HStats, SpikeAlerts
     >>> callback = HStats([Stability(every_n_steps=25), SpikeAlerts()])
@@ -102,13 +105,17 @@ class Stability(Monitor):
         if step.grad_squares is not None:
             squares, model = nan_as_inf(step.grad_squares), self.context.model
             measured["block_grad_norm"] = squares[:-3]
-            measured |= {"embedding_grad_norm": squares[-3]} if model.embedding else {}
-            measured |= {"head_grad_norm": squares[-2]} if model.head else {}
-        if (step.index + 1) % _WEIGHTS_EVERY == 0 and (weights := self._weights.squares()) is not None:
+            if model.embedding:
+                measured["embedding_grad_norm"] = squares[-3]
+            if model.head:
+                measured["head_grad_norm"] = squares[-2]
+        weights = self._weights.squares() if (step.index + 1) % _WEIGHTS_EVERY == 0 else None
+        if weights is not None:
             measured |= {"weight_norm": weights[:-1], "outer_weight_norm": weights[-1]}
         # A run's first values tell logits that have grown from those that a pretrained model came with.
         self._probed = (step.index + 1) % self.every_n_steps == 0 or step.index == 0
-        measured |= self._on_probe() if self._probed else {}
+        if self._probed:
+            measured |= self._on_probe()
         total = {} if step.grad_square is None else {"grad_norm": step.grad_square}
         self._latest = measured | total
         return measured
@@ -125,10 +132,12 @@ class Stability(Monitor):
         if not self._probed:  # the run has ended between two logging steps
             sees_all_heads = self.context.model.sharding.tensor_mesh is None
             values |= dict.fromkeys((signal.name for signal in _ON_PROBE), np.zeros(0))
-            values |= _on_host(self._on_probe()) if sees_all_heads else {}
+            if sees_all_heads:
+                values |= _on_host(self._on_probe())
         scalars = {}
         for name, tag in _TAGS.items():
-            if len(known := values[name][~np.isnan(values[name])]) and np.isfinite(known).all():
+            known = values[name][~np.isnan(values[name])]
+            if len(known) and np.isfinite(known).all():
                 scalars[tag] = float(known.min() if name == "min_entropy" else known.max())
         return [Scalars(step=step, values=scalars)] if scalars else []
 
@@ -136,7 +145,8 @@ class Stability(Monitor):
         self._blocks, self._weights, self._latest = [], None, {}
 
     def _on_probe(self) -> dict[str, Tensor]:
-        if not (probe := self.context.probe).usable:
+        probe = self.context.probe
+        if not probe.usable:
             if probe.problem and not self._described:
                 self._described = True
                 self.context.say("HStats: attention and experts are not measured, since there is no probe.")
@@ -144,16 +154,17 @@ class Stability(Monitor):
         try:
             observer = Observer(self._blocks, probe.tokens.token_mask)
             probe.run(around=observer.watching())
+            predictions = measure_predictions(probe) if probe.can_read else {}
         except NoProbe:
             return {}
         if observer.error is not None:
             self._warn("Attention and experts could not be measured on the probe", observer.error)
-            return {}
+            return predictions
         results = observer.results()
         if not self._described:
             self._described = True
             self._say_what_is_hidden(results.get("max_logit"))
-        return results
+        return results | predictions
 
     def _say_what_is_hidden(self, logits: Tensor | None) -> None:
         unseen = [True] * len(self._blocks) if logits is None else logits.isnan().tolist()

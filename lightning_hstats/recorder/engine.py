@@ -9,7 +9,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_hstats.health.recovery.rewinder import Rewinder
+from lightning_hstats.errors import SetupError
+from lightning_hstats.health.alerts.detector import Detector
+from lightning_hstats.health.recovery.checkpoints import CheckpointPolicy
+from lightning_hstats.health.recovery.rewinder import Rewinder, refuse_unserved
+from lightning_hstats.health.recovery.settings import Rewind
 from lightning_hstats.model.capture.gradients import GradientNorms
 from lightning_hstats.model.capture.passes import Step
 from lightning_hstats.monitors.base import Monitor, name_of
@@ -20,9 +24,10 @@ from lightning_hstats.recorder.run_info import RunInfo, make_context
 from lightning_hstats.recorder.schedule import Schedule
 from lightning_hstats.recorder.settings import Settings
 from lightning_hstats.recorder.step_totals import StepTotals
+from lightning_hstats.records.alerts import Ending
+from lightning_hstats.records.rewinds import Rewound
 
 _COST_EVERY = 50  # steps
-_CHECKPOINTS = 100  # whose paths are remembered
 
 
 class Engine:
@@ -36,10 +41,8 @@ class Engine:
         monitors = settings.monitors_of_run()
         self.context = context = make_context(module, monitors, settings, info)
         self.step = info.first_step  #: the step in progress, from 0
-        self.recovery: Rewinder | None = None
         if settings.recovery is not None:
-            saved = info.saved.get("recovery", {})
-            self.recovery = Rewinder(settings.recovery, context, monitors, info.callbacks, saved)
+            refuse_unserved(context.model, context.device.type)
         self._run = MonitoredRun(context, monitors, settings, info, observers=monitors, required=settings.chosen)
         self._info, self._monitors, self._meter = info, self._run.monitors, self._run.meter
         self._schedule = Schedule(self._monitors, every_step=info.dry_run, is_new=self.step == 0)
@@ -49,6 +52,26 @@ class Engine:
         self._saved_windows: dict[str, Any] = dict(info.saved.get("windows", {}))
         self._unfinished_evaluation: Callable[[], None] | None = None
         self.is_closed = False
+        self.checkpoints = CheckpointPolicy(context.checkpoints, context.ranks, info.saved.get("replaced", []))
+        self.recovery: Rewinder | None = None
+        self._on_rewind = settings.recovery.on_rewind if settings.recovery else None
+        alerts = judging.active_alerts(self._monitors)
+        if settings.recovery is not None and alerts is not None:
+            self._start_recovery(settings.recovery, alerts.detector)
+
+    def _start_recovery(self, settings: Rewind, detector: Detector) -> None:
+        context, info = self.context, self._info
+        saved = info.saved.get("recovery", {})
+        self.recovery = Rewinder(
+            settings, context.model, context.ranks, detector, self.checkpoints, info.callbacks, saved
+        )
+        context.may_stop = True
+        try:
+            for optimizer in context.optimizers:
+                self.recovery.add_optimizer(optimizer)
+        except SetupError as error:
+            self.close(error)
+            raise
 
     @property
     def should_stop(self) -> bool:
@@ -59,10 +82,13 @@ class Engine:
         """False once an alert has stopped the run, unless recovery has then put good weights back."""
         if not self.should_stop:
             return True
-        if self.recovery is None or not self.recovery.events:
-            return False
-        last = self.recovery.events[-1]
-        return last.stop_reason is not None and last.restored
+        return self.recovery is not None and self.recovery.has_stopped and self.checkpoints.has_good_weights
+
+    @property
+    def healthy_until(self) -> int:
+        """Nothing is in doubt about the steps before this one."""
+        alerts = judging.active_alerts(self._monitors)
+        return self.step if alerts is None else alerts.detector.healthy_until
 
     @property
     def _last_step(self) -> int:
@@ -81,6 +107,9 @@ class Engine:
         if self.recovery is not None:
             with self._meter.running():
                 self.recovery.start_step(self.step)
+            alerts = judging.active_alerts(self._monitors)
+            if self.recovery.in_trial and alerts is not None:
+                alerts.note_trial()
         # A sharded model can be probed only between steps. Others are probed at their update, if we hear of updates.
         if self.context.model.sharding.gathers_parameters or not self._totals.updates:
             self._probe_old_weights()
@@ -140,6 +169,8 @@ class Engine:
 
     def _end_step(self) -> None:
         step = self._totals.close(self.step)
+        if self.recovery is not None and step.learning_rate is not None:
+            step = replace(step, learning_rate=step.learning_rate * self.recovery.rate.scale(step.learning_rate))
         self.step += 1
         if self._run.startup.has_rows:
             due = self._schedule.due(step.index)
@@ -148,10 +179,19 @@ class Engine:
             self._report(due, step.index)
         if self.recovery is not None:
             self.recovery.end_step()
-            if self.recovery.wants_verdict(step.index, ends_run=self._schedule.ends_run):
-                self._judge()
-            self._recover()
+        if self._schedule.ends_run:
+            self._judge(run_ends=True)
+        elif self._is_verdict_due(step.index):
+            self._judge()
+        self._recover()
         self.context.probe.clear_cache()
+
+    def _is_verdict_due(self, step: int) -> bool:
+        """Whether an alert or recovery waits for ``step``, so that it is judged before its window ends."""
+        alerts = judging.active_alerts(self._monitors)
+        if alerts is not None and alerts.detector.due is not None and alerts.detector.due <= step:
+            return True
+        return self.recovery is not None and self.recovery.wants_verdict(step)
 
     def _measure(self, step: Step, due: list[Monitor]) -> None:
         """Take the monitors' signals of a step, and show them the step."""
@@ -180,20 +220,33 @@ class Engine:
             self._saved_windows.pop(name_of(monitor), None)
         self._run.report_cost(self.step, _COST_EVERY)
 
-    def _judge(self) -> None:
+    def _judge(self, *, run_ends: bool = False) -> None:
         pending = [monitor for monitor in self._schedule.unreported() if monitor.reports_before_saving]
         self._report(pending, self._last_step)
+        if run_ends:
+            self._run.emit(judging.tell(self._monitors, Detector.finish))
 
     def _recover(self) -> None:
         """Rewind if the judged steps call for it. Within a step that waits, since gradients have been added up."""
-        if self.recovery is None or (self._totals.batches and not self.is_closed):
+        context, recovery = self.context, self.recovery
+        if recovery is None or (self._totals.batches and not self.is_closed):
             return
+        if judging.active_alerts(self._monitors) is None:
+            recovery.switch_off("`SpikeAlerts` is off.")
+        if context.stop:
+            self._run.emit(judging.tell(self._monitors, Detector.release_pending))
         with self._meter.running():
-            records = self.recovery.act(self.step, detector_is_on=self.recovery.detector in self._monitors.active)
-        if records:
+            outcomes = recovery.act(self.step, must_stop=context.stop)
+        for outcome in outcomes:
+            if isinstance(outcome, Ending):
+                self._run.emit([outcome])
+                continue
+            if context.ranks.rank == 0:
+                context.teller.announce("rewind", outcome, self._on_rewind)
+            context.stop |= recovery.has_stopped
             self._monitors.merge([])  # on a stop, all ranks agree
-            self.context.probe.clear_cache()
-            self._run.emit(records)
+            context.probe.clear_cache()
+            self._run.emit([Rewound(step=self.step - 1, event=outcome)])
 
     def judge_pending_steps(self) -> None:
         """Judge the waiting steps, and rewind if they call for it, before the weights are evaluated or saved."""
@@ -261,8 +314,7 @@ class Engine:
 
     def note_checkpoint(self, path: str) -> None:
         """Remember that the present weights are saved at ``path``, for alerts to point to."""
-        others = [(step, known) for step, known in self.context.checkpoints if known != path]
-        self.context.checkpoints[:] = [*others, (self.step - 1, path)][-_CHECKPOINTS:]
+        self.checkpoints.note_saved(path, self.step)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state, without waiting for another rank: with several, the windows as they were last merged."""
@@ -278,6 +330,7 @@ class Engine:
             "layers": [list(layer) for layer in context.layers.usual] if run.startup.has_rows else None,
             "probe": probe,
             "checkpoints": [list(entry) for entry in context.checkpoints],
+            "replaced": self.checkpoints.state_dict(),
             "windows": state.stored_windows(self._monitors) if context.ranks.size == 1 else dict(self._saved_windows),
             "monitors": dict(self._monitors.each(lambda monitor: (name_of(monitor), monitor.state_dict()))),
         }
@@ -289,6 +342,7 @@ class Engine:
         """Report what is left of each window."""
         self._finish_evaluation()
         self._report(self._schedule.unreported(), self._last_step)
+        self._judge(run_ends=True)
         self._recover()
         self.context.probe.clear_cache()
         self._run.report_cost(self.step, 1)

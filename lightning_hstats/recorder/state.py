@@ -1,6 +1,7 @@
 """The callback's state in a checkpoint: plain containers and tensors, with a version.
 
 Version 2 adds "layers", "recovery", and the probe's "as_it_was". All may be absent, so version 1 reads as it is.
+Version 3 adds "replaced", and its optimizers no longer hold recovery's cut of the rate; `RateCut` undoes an older one.
 """
 
 from typing import Any
@@ -9,7 +10,7 @@ from lightning_hstats.errors import warn
 from lightning_hstats.monitors.base import Monitor, name_of
 from lightning_hstats.recorder.monitor_group import MonitorGroup
 
-VERSION = 2
+VERSION = 3
 
 
 def readable(state: dict[str, Any] | None) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_hstats.health.signals.optimizers import learning_rate
 from lightning_hstats.model.capture.gradients import deepspeed_norm, deepspeed_scales_loss, of_deepspeed
 from lightning_hstats.model.capture.passes import Step
 from lightning_hstats.model.discovery.sharding import local_part
@@ -35,11 +36,7 @@ class StepTotals:
         self.updates += 1
         self._deepspeed = of_deepspeed(optimizer)
         self._scaled = scaler is not None and scaler.is_enabled()
-        rates = [group["lr"] for group in optimizer.param_groups if group.get("lr") is not None]
-        # Comparing tensors would wait for the device.
-        self._learning_rate = next((rate for rate in rates if isinstance(rate, Tensor)), None)
-        if self._learning_rate is None:
-            self._learning_rate = max(rates, default=None)
+        self._learning_rate = learning_rate(optimizer)
         self.applied[id(optimizer)] = self.measured.pop(id(optimizer), None)
 
     def close(self, index: int) -> Step:

@@ -1,6 +1,7 @@
 """Per-step signals, and the alerts raised on them."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -53,8 +54,8 @@ class Alert:
     checkpoint: str | None = None  # the last one from before the onset that still exists
     batch_file: str | None = None
     summary: str = ""  # one plain sentence, without training text
-    # The likely cause: "data", "rank", "attention", "learning_rate", "optimizer", "weights", "block", "router" or
-    # "resume".
+    # The likely cause: "data", "rank", "attention", "learning_rate", "optimizer", "weights", "block", "router",
+    # "collapse" or "resume".
     cause: str | None = None  # None where the evidence singles out none
     evidence: tuple[Evidence, ...] = ()
     advice: str = ""  # one or two sentences
@@ -62,6 +63,11 @@ class Alert:
     # How it ended: it "passed" by itself, it "lasted", it was a change of "data", or a rewind has "undone" it.
     ended: str | None = None  # None while that is not known, as when the alert is first told
     ended_after: int | None = None  # steps from the onset; for one that lasted, as far as it was followed
+
+    @property
+    def key(self) -> tuple[int | None, str]:
+        """What tells it from the other alerts of its run."""
+        return self.raised_at, self.kind
 
     def __str__(self) -> str:
         return describe(self)
@@ -85,14 +91,30 @@ class Signals(Record):
     ignored: tuple[str, ...] = ()  # the kinds and signals that could raise no alert
     depths: Array | None = None  # [steps, layers]: how many blocks ran before each; None where that is its column
 
+    def by_name(self) -> dict[str, Array]:
+        """Return every signal as ``[steps, columns]``; one per step has a single column."""
+        return self.per_layer | {name: values[:, None] for name, values in self.per_step.items()}
+
+    def part(self, kept: Array) -> "Signals":
+        """Return the steps at which ``kept`` is true."""
+
+        def cut(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: cut(each) for name, each in value.items()}
+            return value[kept] if isinstance(value, np.ndarray) else value
+
+        return replace(self, **cut(vars(self)) | {"step": int(self.steps[kept].max(initial=0))})
+
     def scalars(self) -> dict[str, float]:
-        values: dict[str, float] = (
-            {"hstats_alerts/count": self.alerts} if self.judged is None or self.judged.any() else {}
-        )
-        measured = self.per_layer | {name: each[:, None] for name, each in self.per_step.items()}
+        values: dict[str, float] = {}
+        if self.judged is None or self.judged.any():
+            values["hstats_alerts/count"] = self.alerts
+        measured = self.by_name()
         for signal in self.declared:
-            if signal.scalar_tag and (rows := [row for row in measured[signal.name] if not np.isnan(row).all()]):
-                values[signal.scalar_tag] = float((np.nanmin if signal.bad == "low" else np.nanmax)(rows[-1]))
+            rows = [row for row in measured[signal.name] if not np.isnan(row).all()] if signal.scalar_tag else []
+            if rows:
+                worst = np.nanmin if signal.bad == "low" else np.nanmax
+                values[signal.scalar_tag] = float(worst(rows[-1]))
         return values
 
 
@@ -110,6 +132,7 @@ class Ending(Record):
     """How an alert ended, as known at ``step``. A later one for the same alert replaces it."""
 
     KIND = "ending"
+    onset: int = 0
     raised_at: int  # with `kind`, it tells which alert is meant
     kind: str
     ended: str
@@ -153,14 +176,18 @@ def outcome_of(alert: Alert) -> str:
     >>> outcome_of(Alert(step=9, kind="spike", signal="loss", ended="passed", ended_after=1))
     'passed after 1 step'
     """
-    steps = "1 step" if alert.ended_after == 1 else f"{alert.ended_after or 0:,} steps"
+    return ending_in_words(alert.ended, alert.ended_after or 0) if alert.ended else ""
+
+
+def ending_in_words(ended: str, ended_after: int) -> str:
+    steps = "1 step" if ended_after == 1 else f"{ended_after:,} steps"
     words = {
         "passed": f"passed after {steps}",
         "lasted": f"lasted for at least {steps}",
         "data": "was a change of data",
         "undone": f"was undone by a rewind after {steps}",
     }
-    return words.get(alert.ended or "", "")
+    return words.get(ended, "")
 
 
 def plain(text: str) -> str:

@@ -82,5 +82,5 @@ def as_ended(alert: Alert, endings: Iterable[Ending], events: Iterable[RewindEve
     for event in events:
         if event.undoes(alert):
             return with_ending(alert, "undone", event.step - alert.step)
-    own = [each for each in endings if (each.raised_at, each.kind) == (alert.raised_at, alert.kind)]
+    own = [each for each in endings if (each.raised_at, each.kind) == alert.key]
     return with_ending(alert, own[-1].ended, own[-1].ended_after) if own else alert

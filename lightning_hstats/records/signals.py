@@ -94,4 +94,6 @@ class Signal:
 
     def distance(self, change: float | None) -> float:
         """Return how far apart a ``least_*`` change puts two values on the signal's scale; infinity for ``None``."""
-        return math.inf if change is None else change if self.scale == "linear" else math.log(change)
+        if change is None:
+            return math.inf
+        return change if self.scale == "linear" else math.log(change)

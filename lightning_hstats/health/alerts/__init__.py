@@ -1,1 +1,1 @@
-"""Measuring each step's signals, judging them, finding the culprit, and telling people."""
+"""The detector: signals in, alerts out. It needs no torch and does no I/O, so `replay` runs the same code."""

@@ -1,4 +1,7 @@
-"""Names the likely cause of a finding from the signals around it. A wrong cause is worse than none."""
+"""Names the likely cause of an anomaly from the signals around it. A wrong cause is worse than none.
+
+Each rule returns its evidence, or None if it does not hold.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,15 +9,47 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_hstats.health.alerts.builtin import LARGEST, STATES
-from lightning_hstats.health.alerts.incidents import Finding
-from lightning_hstats.records.alerts import Evidence, Signals
-from lightning_hstats.records.base import Array
+from lightning_hstats.health.alerts.case import LEVEL_STEPS, Case
+from lightning_hstats.health.alerts.incidents import LARGE
+from lightning_hstats.health.signals.builtin import LARGEST, OF_TOKENS, STATES, TYPICAL, names
+from lightning_hstats.records.alerts import Evidence
 
-HISTORY = 300  # steps before the onset that are looked at
-_LEVEL_STEPS = 25  # before the onset, which give a signal's usual value
-_LARGE_LOGIT, _HUGE_LOGIT = 100, 1000  # where QK-clip acts, and where training is known to degrade
-_LARGE_UPDATE, _HUGE_UPDATE = 0.02, 0.04  # of a block's weights, in one step
+_LEAD_STEPS = 12  # by which a cause may come before its effect shows
+_MISDATED_STEPS = 4  # by which an onset may be off
+_WEIGHTS_EVERY = 5  # steps between two norms of the weights
+
+# The learning rate.
+_MIN_RATE_JUMP = 2  # in one step; no schedule does that after its start
+_WARM_UP_STEPS = 2  # a warm-up doubles the rate on its second step
+_CLIMB_STEPS, _MIN_CLIMB = 100, 1.5  # a rate is climbing if it has grown by this factor within these steps,
+_NEAR_PEAK = 0.9  # and is still about as high as it has ever been
+_START_STEPS = 10  # in which too high a rate shows abruptly; later, its harm builds up
+_UPDATE_STEPS = 8  # over which the size of the updates is taken
+_LARGE_UPDATE, _HUGE_UPDATE = 0.02, 0.04  # of a block's weights in one step; healthy runs stay near 0.01 or below
+
+# The optimizer.
+_MIN_UPDATE_JUMP = 2.5  # as the least lasting change of `update_ratio`
+_LARGE_GRADIENT, _HARD_BATCH = 3, 1.25  # factors on the gradient norm and the loss that explain a large update
+
+# Weights and blocks.
+_MIN_WEIGHT_CHANGE = 0.03  # of a norm; less may be rounding, or a block that was not sampled
+_UPDATE_SLACK = 2  # updates are estimated from a sample, so they may explain this many times their sum
+_STATE_JUMP = 3  # of a norm in one step, which growing attention logits do not cause
+_MIN_BLOCK_CHANGE = 0.3  # the logarithm of a factor on a block's typical norm that batches do not reach
+_STANDS_OUT = 4  # times the change of the step before, and of the blocks before
+_MIN_INPUT_CHANGE = 0.1  # the logarithm of a factor on the first block's signal, if the batch is to blame
+
+# The batch's tokens.
+_TOKEN_STEPS, _TOKEN_VALUES = 100, 8  # before the onset that they are compared with: at most, and at least
+_ODD_SIGMAS, _USUAL_SIGMAS = 6, 3  # from which tokens are odd, and up to which they are ordinary
+_MIN_TOKEN_CHANGE = 0.1  # of the usual value, where batches hardly differ
+_SIGMAS_PER_DEVIATION = 1.48  # a standard deviation over the median absolute deviation, for normal noise
+
+# Attention and experts.
+_LARGE_LOGIT, _LARGE_LOGIT_GROWTH = 100, 3  # where QK-clip acts; pretrained models may start there, so it must grow
+_HUGE_LOGIT, _HUGE_LOGIT_GROWTH = 1000, 1.5  # where training is known to degrade
+_COLLAPSED_SHARE, _MIN_IDLE_GROWTH = 0.5, 0.25  # of a block's experts; a small probe leaves some idle anyway
+_OF_ATTENTION, _OF_ROUTER = ("max_logit", "min_entropy"), ("max_load", "idle_experts")
 
 
 class Diagnosis(NamedTuple):
@@ -24,200 +59,206 @@ class Diagnosis(NamedTuple):
     evidence: tuple[Evidence, ...]
 
 
-class _Case:
-    """A finding with the signals around it."""
-
-    def __init__(self, finding: Finding, signals: Signals, alone: bool) -> None:
-        self.finding, self.steps, self.alone = finding, signals.steps, alone
-        self.onset, self.end = finding.step, finding.raised_at
-        self.sudden = finding.kind != "drift"
-        self._series = signals.per_layer | {name: values[:, None] for name, values in signals.per_step.items()}
-        self._per_layer = signals.per_layer.keys()
-        earlier, _ = self.values(finding.signal, -np.inf, self.onset - 1)
-        self.since = int(earlier[-1]) + 1 if len(earlier) else self.onset  # a periodic signal shows a change late
-
-    def values(self, name: str, first: float, last: float) -> tuple[Array, Array]:
-        """Return the steps from ``first`` to ``last`` on which a signal is finite somewhere, and its values on them."""
-        values = self._series.get(name, np.zeros((len(self.steps), 0))).astype(float)
-        kept = (self.steps >= first) & (self.steps <= last) & np.isfinite(values).any(1)
-        return self.steps[kept], np.where(np.isfinite(values), values, np.nan)[kept]
-
-    def usual(self, name: str, step: int) -> Array | None:
-        """Return a signal's median in each layer shortly before ``step``."""
-        _, values = self.values(name, step - _LEVEL_STEPS, step - 1)
-        return np.ma.median(np.ma.masked_invalid(values), axis=0).filled(np.nan) if len(values) > 2 else None
-
-    def factor(self, name: str, step: int) -> Array:
-        """Return a signal's value on ``step`` over its usual one, in the layers where both are known."""
-        usual, (_, values) = self.usual(name, step), self.values(name, step, step)
-        return np.full(1, np.nan) if usual is None or not len(values) else values[0] / usual
-
-    def evidence(self, name: str, before: Array, after: Array, by: Array | None = None) -> Evidence:
-        """Return the change of a signal in the layer where ``by`` is highest; by default, where it ends highest."""
-        layer = int(np.nan_to_num(after if by is None else by, nan=-np.inf).argmax())
-        before_, after_ = (float(each[layer]) if np.isfinite(each[layer]) else None for each in (before, after))
-        return Evidence(signal=name, layer=layer if name in self._per_layer else None, before=before_, after=after_)
-
-    def at(self, name: str, step: int) -> list[Evidence]:
-        """Return the change of a signal on one step, if it is known."""
-        usual, (_, values) = self.usual(name, step), self.values(name, step, step)
-        return [] if usual is None or not len(values) else [self.evidence(name, usual, values[0], values[0] / usual)]
-
-    def growth(self, name: str, *, low: bool = False) -> list[Evidence]:
-        """Return the change of a periodic signal from its best value to its latest."""
-        _, values = self.values(name, -np.inf, np.inf)
-        if not len(values):
-            return []
-        return [
-            self.evidence(name, (np.fmax if low else np.fmin).reduce(values), values[-1], -values[-1] if low else None)
-        ]
-
-
-def diagnose(finding: Finding, signals: Signals, *, alone: bool = False) -> Diagnosis:
-    """Return the first cause whose rule holds. ``alone`` says that one rank moved and the others did not."""
-    case = _Case(finding, signals, alone)
-    value = finding.value if np.isfinite(finding.value) else None
-    own = Evidence(signal=finding.signal, layer=finding.layer, before=finding.baseline, after=value)
+def diagnose(case: Case) -> Diagnosis:
+    """Return the first cause whose rule holds."""
+    own = case.own_evidence()
     with np.errstate(all="ignore"):
         for cause, rule in _RULES:
-            if (evidence := rule(case)) is not None:
-                return Diagnosis(cause, (*evidence, *[own][: all(e.signal != own.signal for e in evidence)]))
-        return Diagnosis(None, (own, *(each for each in case.at("loss", case.end) if own.signal != "loss")))
+            evidence = rule(case)
+            if evidence is not None:
+                if own.signal not in {each.signal for each in evidence}:
+                    evidence.append(own)
+                return Diagnosis(cause, tuple(evidence))
+        if own.signal == "loss":
+            return Diagnosis(None, (own,))
+        return Diagnosis(None, (own, *case.at("loss", case.end)))
 
 
-def _resume(case: _Case) -> list[Evidence] | None:
-    return list(case.finding.evidence) if case.finding.kind == "resume" or case.finding.after_resume else None
+def _resume(case: Case) -> list[Evidence] | None:
+    """The resume lost something, or a change began with it that new data does not explain."""
+    anomaly = case.anomaly
+    if anomaly.kind == "resume" or (anomaly.after_resume and _odd_tokens(case) is None):
+        return list(anomaly.evidence)
+    return None
 
 
-def _one_rank(case: _Case) -> list[Evidence] | None:
+def _one_rank(case: Case) -> list[Evidence] | None:
     """One odd batch also falls on one rank, but it passes, and it moves the first block too."""
-    return [] if case.alone and (case.finding.lasts or case.finding.layer) and _odd_tokens(case) is None else None
+    if case.rank is not None and (case.anomaly.lasts or case.anomaly.layer) and _odd_tokens(case) is None:
+        return []
+    return None
 
 
-def _rate_jump(case: _Case) -> list[Evidence] | None:
-    steps, rates = case.values("learning_rate", case.since - 12, case.end)
+def _rate_jump(case: Case) -> list[Evidence] | None:
+    steps, rates = case.series("learning_rate", case.since - _LEAD_STEPS, case.end)
     if len(steps) < 2:
         return None
-    # A warm-up doubles the rate on its second step.
-    factors = np.where((steps[1:] > case.steps[0] + 2) & (rates[:-1, 0] > 0), rates[1:, 0] / rates[:-1, 0], 0)
-    if factors[at := int(factors.argmax())] < 2:
+    counts = (steps[1:] > case.signals.steps[0] + _WARM_UP_STEPS) & (rates[:-1, 0] > 0)
+    factors = np.where(counts, rates[1:, 0] / rates[:-1, 0], 0)
+    at = int(factors.argmax())
+    if factors[at] < _MIN_RATE_JUMP:
         return None
     return [case.evidence("learning_rate", rates[at], rates[at + 1]), *case.at("update_ratio", steps[at + 1])]
 
 
-def _collapsed_router(case: _Case) -> list[Evidence] | None:
+def _collapsed_router(case: Case) -> list[Evidence] | None:
     idle = case.growth("idle_experts")
-    collapsed = idle and (idle[0].after or 0) >= max(0.5, (idle[0].before or 0) + 0.25)
-    return (
-        [*case.growth("max_load"), *idle] if collapsed or case.finding.signal in ("max_load", "idle_experts") else None
-    )
-
-
-def _changed_weights(case: _Case) -> list[Evidence] | None:
-    """A norm of weights has changed by more than all the updates since its last value add up to."""
-    if case.finding.signal in ("max_logit", "min_entropy"):  # it is the attention, unless the states have jumped too
-        _, norms = case.values("norm", case.since - 1, case.end)
-        if not (norms[1:] > 3 * norms[:-1]).any():
-            return None
-    for name in ("weight_norm", "outer_weight_norm") if case.sudden or case.finding.past_limit else ():
-        steps, norms = case.values(name, case.since - 12, case.end + 5)
-        changes = np.abs(norms[1:] / norms[:-1] - 1)
-        for index in np.flatnonzero(steps[1:] >= case.since - 5):
-            _, updates = case.values("update_ratio", steps[index] + 1, steps[index + 1])
-            explained = np.nanmax(updates, axis=1).sum() if len(updates) else 0.0
-            if (changes[index] > max(0.03, 2 * explained)).any():
-                return [case.evidence(name, norms[index], norms[index + 1], changes[index])]
+    collapsed = idle and (idle[0].after or 0) >= max(_COLLAPSED_SHARE, (idle[0].before or 0) + _MIN_IDLE_GROWTH)
+    if collapsed or case.anomaly.signal in _OF_ROUTER:
+        return [*case.growth("max_load"), *idle]
     return None
 
 
-def _odd_tokens(case: _Case) -> list[Evidence] | None:
-    """The batch holds far more or far fewer different tokens than those before it."""
-    _, earlier = case.values("distinct_tokens", case.onset - 100, case.onset - 1)
-    if case.sudden and len(earlier) >= 8:
-        usual = np.median(earlier, axis=0)
-        for value in case.values("distinct_tokens", case.onset, min(case.end, case.onset + 4))[1]:
-            if np.abs(value - usual)[0] > max(6 * 1.48 * np.median(np.abs(earlier - usual)), 0.1 * usual[0]):
-                return [case.evidence("distinct_tokens", usual, value), *case.at("loss", case.end)]
-    return None
-
-
-def _large_update(case: _Case) -> list[Evidence] | None:
+def _large_update(case: Case) -> list[Evidence] | None:
     """An update is far larger than usual, though its rate, its batch and its gradient were not."""
-    for step in range(max(case.onset, case.end - 25) - 4, case.end + 1) if case.sudden else ():
-        if (case.factor("grad_norm", step) > 3).any() or (case.factor("loss", step) > 1.25).any():
-            break
+    if not case.sudden:
+        return None
+    for step in range(max(case.onset, case.end - LEVEL_STEPS) - _MISDATED_STEPS, case.end + 1):
+        if (case.factor("grad_norm", step) > _LARGE_GRADIENT).any() or (case.factor("loss", step) > _HARD_BATCH).any():
+            return None
         factors = case.factor("update_ratio", step) / np.fmax(case.factor("learning_rate", step), 1)
-        if (factors > 2.5).sum() > np.isfinite(factors).sum() / 2:
+        if (factors > _MIN_UPDATE_JUMP).sum() > np.isfinite(factors).sum() / 2:
             return [*case.at("update_ratio", step), *case.at("grad_norm", step)]
     return None
 
 
-def _one_batch(case: _Case) -> list[Evidence] | None:
-    """The next step ran on nearly the same weights and was as usual, and no later block stands out."""
-    finding = case.finding
-    if finding.lasts is not False or finding.signal not in ("loss", "grad_norm", *(s.name for s in STATES)):
+def _changed_weights(case: Case) -> list[Evidence] | None:
+    """A norm of weights has changed by more than all the updates since its last value add up to."""
+    if not case.sudden and not case.anomaly.past_limit:
         return None
-    if finding.signal in (signal.name for signal in LARGEST) and not len(
-        case.values("weight_norm", case.end, np.inf)[0]
-    ):
+    if case.anomaly.signal in _OF_ATTENTION:  # it is the attention, unless the states have jumped too
+        norms = case.series("norm", case.since - 1, case.end).values
+        if not (norms[1:] > _STATE_JUMP * norms[:-1]).any():
+            return None
+    for name in ("weight_norm", "outer_weight_norm"):
+        steps, norms = case.series(name, case.since - _LEAD_STEPS, case.end + _WEIGHTS_EVERY)
+        changes = np.abs(norms[1:] / norms[:-1] - 1)
+        for index in np.flatnonzero(steps[1:] >= case.since - _WEIGHTS_EVERY):
+            updates = case.series("update_ratio", steps[index] + 1, steps[index + 1]).values
+            explained = np.nanmax(updates, axis=1).sum() if len(updates) else 0.0
+            if (changes[index] > max(_MIN_WEIGHT_CHANGE, _UPDATE_SLACK * explained)).any():
+                return [case.evidence(name, norms[index], norms[index + 1], changes[index])]
+    return None
+
+
+def _collapsed_output(case: Case) -> list[Evidence] | None:
+    if case.anomaly.signal != "output_entropy" or case.anomaly.kind == "non_finite":
+        return None
+    return [*case.decline("output_entropy"), *case.growth("probe_loss")]
+
+
+def _odd_tokens(case: Case, sigmas: float = _ODD_SIGMAS) -> list[Evidence] | None:
+    """A batch at the onset, or those from there on together, hold other tokens than the batches before."""
+    if not case.sudden:
+        return None
+    for name in names(OF_TOKENS):
+        earlier = case.series(name, case.onset - _TOKEN_STEPS, case.onset - 1).values
+        later = case.series(name, case.onset).values
+        if len(earlier) < _TOKEN_VALUES or not len(later):
+            continue
+        usual = np.median(earlier, axis=0)
+        noise = _SIGMAS_PER_DEVIATION * np.median(np.abs(earlier - usual))
+        # Each candidate, with how many batches it stands for.
+        candidates = [(each, 1) for each in later[: min(case.end - case.onset, _MISDATED_STEPS) + 1]]
+        candidates.append((np.median(later, axis=0), len(later)))
+        for value, batches in candidates:
+            if abs(value - usual)[0] > max(sigmas * noise / np.sqrt(batches), _MIN_TOKEN_CHANGE * usual[0]):
+                return [case.evidence(name, usual, value), *case.at("loss", case.end)]
+    return None
+
+
+def _one_batch(case: Case) -> list[Evidence] | None:
+    """The next step ran on nearly the same weights and was as usual, and no block stands out."""
+    anomaly = case.anomaly
+    if anomaly.lasts is not False or anomaly.signal not in ("loss", "grad_norm", *names(STATES)):
+        return None
+    if anomaly.signal in names(LARGEST) and not len(case.series("weight_norm", case.end).steps):
         return None  # a damaged embedding also shows only in the batches that hold its token
-    if finding.layer and not abs(np.log(case.factor(finding.signal, case.end)[0])) > 0.1:
+    if anomaly.layer and not abs(np.log(case.factor(anomaly.signal, case.end)[0])) > _MIN_INPUT_CHANGE:
         return None
+    if anomaly.signal in names(TYPICAL) and _has_ordinary_tokens(case):
+        return None  # it takes many odd tokens to move the typical state
     return case.at("loss", case.end)
 
 
-def _large_logits(case: _Case) -> list[Evidence] | None:
+def _has_ordinary_tokens(case: Case) -> bool:
+    known = all(case.usual(name, case.onset) is not None for name in names(OF_TOKENS))
+    return known and _odd_tokens(case, _USUAL_SIGMAS) is None
+
+
+def _large_logits(case: Case) -> list[Evidence] | None:
     logits = case.growth("max_logit")
     if not logits:
         return None
     before, after = logits[0].before or 0, logits[0].after or 0
-    grown = after >= max(_LARGE_LOGIT, 3 * before) or after >= max(_HUGE_LOGIT, 1.5 * before)
-    own = case.finding.signal in ("max_logit", "min_entropy")
-    return [*logits, *case.growth("min_entropy", low=True)] if grown or own else None
+    large = after >= max(_LARGE_LOGIT, _LARGE_LOGIT_GROWTH * before)
+    huge = after >= max(_HUGE_LOGIT, _HUGE_LOGIT_GROWTH * before)
+    if large or huge or case.anomaly.signal in _OF_ATTENTION:
+        return [*logits, *case.decline("min_entropy")]
+    return None
 
 
-def _one_block(case: _Case) -> list[Evidence] | None:
-    """A block's output changes at once and for good, while its input and the updates before were as usual."""
-    finding = case.finding
-    if not case.sudden or not finding.lasts or finding.layer is None or finding.signal not in ("norm", "jump"):
+def _one_block(case: Case) -> list[Evidence] | None:
+    """A block's output changes at once, while its input and the step before were as usual."""
+    anomaly, layer = case.anomaly, case.anomaly.layer
+    if not case.sudden or layer is None or anomaly.signal not in names(TYPICAL):
         return None
-    last, now = (np.abs(np.log(case.factor("norm", step))) for step in (case.onset - 1, case.onset))
-    if len(now) <= finding.layer or len(last) <= finding.layer or not last[finding.layer] < 0.3:
+    before = np.abs(np.log(case.factor("norm", case.onset - 1)))
+    if len(before) <= layer or not before[layer] < _MIN_BLOCK_CHANGE:
         return None
-    if finding.kind == "non_finite":  # an overflow strikes a few large tokens, and a NaN among the weights all of them
-        return [] if not np.isfinite(case.factor("first_norm", case.onset)[finding.layer :][:1]).any() else None
-    earlier = np.nan_to_num(now[: finding.layer]).max(initial=0)
-    return [] if now[finding.layer] > max(0.3, 4 * last[finding.layer], 4 * earlier) and finding.layer else None
+    if anomaly.kind == "non_finite":  # an overflow strikes a few large tokens, and a fault of the block all of them
+        first_tokens = case.factor("first_norm", case.onset)
+        return None if len(first_tokens) > layer and np.isfinite(first_tokens[layer]) else []
+    if layer == 0 and (anomaly.lasts or not _has_ordinary_tokens(case)):
+        return None  # its input is not measured
+    now = np.abs(np.log(case.factor("norm", case.onset)))
+    if len(now) <= layer:
+        return None
+    earlier_blocks = np.nan_to_num(now[:layer]).max(initial=0)
+    return [] if now[layer] > max(_MIN_BLOCK_CHANGE, _STANDS_OUT * max(before[layer], earlier_blocks)) else None
 
 
-def _high_rate(case: _Case) -> list[Evidence] | None:
+def _weights_of_one_block(case: Case) -> list[Evidence] | None:
+    """One block is to blame, and no later step can tell whether its weights are. They most often are."""
+    if case.anomaly.kind == "non_finite":
+        cannot_tell = np.isinf(case.signals.per_step.get("grad_norm", np.zeros(1))[-1])  # that update ruins them all
+    else:
+        cannot_tell = bool(case.anomaly.lasts) and not len(case.series("weight_norm", case.onset).steps)
+    return _one_block(case) if cannot_tell else None
+
+
+def _high_rate(case: Case) -> list[Evidence] | None:
     """A change has built up under updates that are huge, or large under a rate that has been climbing."""
-    _, rates = case.values("learning_rate", -np.inf, case.end)
-    _, updates = case.values("update_ratio", -np.inf, case.end)
-    if not len(rates) or not len(updates) or (case.sudden and case.finding.size > 3 and len(rates) > 10):
+    rates = case.series("learning_rate", last=case.end).values
+    updates = case.series("update_ratio", last=case.end).values
+    if not len(rates) or not len(updates):
         return None
-    climbing = rates[-1, 0] >= max(1.5 * rates[-100:].min(), 0.9 * rates.max())
-    if np.median(np.nanmax(updates[-8:], axis=1)) < (_LARGE_UPDATE if climbing else _HUGE_UPDATE):
+    if case.sudden and case.anomaly.size > LARGE and len(rates) > _START_STEPS:
         return None
-    evidence = [
-        case.evidence(name, values[-100:][0], values[-1])
-        for name, values in (("learning_rate", rates), ("update_ratio", updates))
-    ]
-    # Where they were high from the start, their level is the evidence and not their change.
-    return [each if (each.after or 0) > (each.before or 0) else replace(each, before=None) for each in evidence]
+    climbing = rates[-1, 0] >= max(_MIN_CLIMB * rates[-_CLIMB_STEPS:].min(), _NEAR_PEAK * rates.max())
+    if np.median(np.nanmax(updates[-_UPDATE_STEPS:], axis=1)) < (_LARGE_UPDATE if climbing else _HUGE_UPDATE):
+        return None
+    evidence = []
+    for name, values in (("learning_rate", rates), ("update_ratio", updates)):
+        change = case.evidence(name, values[-_CLIMB_STEPS:][0], values[-1])
+        # Where it was high from the start, its level is the evidence and not its change.
+        evidence.append(change if (change.after or 0) > (change.before or 0) else replace(change, before=None))
+    return evidence
 
 
 # What happened on one step is surer evidence than what has built up.
-_RULES: tuple[tuple[str, Callable[[_Case], list[Evidence] | None]], ...] = (
+_RULES: tuple[tuple[str, Callable[[Case], list[Evidence] | None]], ...] = (
     ("resume", _resume),
     ("rank", _one_rank),
     ("learning_rate", _rate_jump),
     ("router", _collapsed_router),
     ("optimizer", _large_update),
     ("weights", _changed_weights),
+    ("collapse", _collapsed_output),
     ("data", _odd_tokens),
     ("data", _one_batch),
     ("attention", _large_logits),
-    ("weights", _one_block),
+    ("weights", _weights_of_one_block),
+    ("block", _one_block),
     ("learning_rate", _high_rate),
 )

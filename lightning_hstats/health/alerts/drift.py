@@ -32,7 +32,8 @@ class Trend:
         smooth = np.where(np.isnan(self.smooth), row, self.smooth)
         change = np.nan_to_num(row - smooth) * self._weight
         self.smooth = smooth + change
-        allowed = self._grows * (POWER * (1 + warming_up) / age) + _LEAK
+        power = 2 * POWER if warming_up else POWER
+        allowed = self._grows * (power / age) + _LEAK
         self.excess = np.maximum(self.excess + np.array([change, -change]) - allowed, 0)
         calm = self.excess == 0
         self.since, self.start = np.where(calm, step, self.since), np.where(calm, self.smooth, self.start)

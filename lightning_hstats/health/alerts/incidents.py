@@ -1,18 +1,21 @@
 """Groups unusual steps into incidents, so that one event raises one alert."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from lightning_hstats.records.alerts import Evidence
 
 PERSISTS_AFTER = 8  # unusual steps in one incident
-_OVER_AFTER = (10, 100)  # usual steps in a row that end a passing and a persistent incident
-_CLEAR_RISE = 0.33  # the size of a rise of the loss by about 15%
+OVER_AFTER, _PERSISTENT_OVER_AFTER = 10, 100  # usual steps in a row that end an incident
+# Sizes, as in `Anomaly.size`:
+LARGE = 3.0  # plain to see in any chart of the signal
+_CLEAR_RISE = 0.33  # a rise of the loss by about 15%
+_BUILD_UP = 6.0  # what an event may grow by, beyond doubling, while it is still under way
 
 
 @dataclass(frozen=True)
-class Finding:
-    """What a rule found on one step. The first finding of an incident becomes an alert."""
+class Anomaly:
+    """What a rule found on one step. The first anomaly of an incident becomes an alert."""
 
     step: int  # the onset
     raised_at: int
@@ -27,14 +30,15 @@ class Finding:
     after_resume: bool = False  # it began within the first steps after a resume
     evidence: tuple[Evidence, ...] = ()
 
-
-class Persists:
-    """The latest incident has not passed by itself."""
+    @property
+    def key(self) -> tuple[int, str]:
+        """What tells it, and its alert, from all others of a run."""
+        return self.raised_at, self.kind
 
 
 @dataclass
 class Incidents:
-    """Tracks the open incident, and decides which findings raise an alert."""
+    """Tracks the open incident, and decides which anomalies raise an alert."""
 
     kinds: tuple[str, ...] = ()  # raised in the open incident; empty if none is open
     onset: int = 0  # of the open incident
@@ -44,8 +48,12 @@ class Incidents:
     size: float = 0.0  # the largest that the latest alert stands for
     slight_rise: bool = False  # the latest alert told of a rise of the loss by a few percent
     layer: int | None = None  # of the latest alert
-    rested: bool = False  # the signals have been usual for a while since the latest alert
+    has_calmed: bool = False  # the signals have been usual for a while since the latest alert
     last_healthy: int | None = None  # the latest step that came before all that is unusual now
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.kinds)
 
     @property
     def persists(self) -> bool:
@@ -53,39 +61,42 @@ class Incidents:
         return self.unusual >= PERSISTS_AFTER
 
     def add_usual(self, step: int, steps: int) -> None:
-        """Count ``steps`` steps without a finding, of which ``step`` is the last."""
+        """Count ``steps`` steps without an anomaly, of which ``step`` is the last."""
         self.calm += steps
-        self.rested |= self.calm >= _OVER_AFTER[0]
-        if self.calm >= _OVER_AFTER[self.persists]:
+        self.has_calmed |= self.calm >= OVER_AFTER
+        if self.calm >= (_PERSISTENT_OVER_AFTER if self.persists else OVER_AFTER):
             self.kinds, self.unusual, self.drifting = (), 0, False
-        if not self.kinds:
+        if not self.is_open:
             self.last_healthy = step
 
-    def add(self, finding: Finding, ignore: Collection[str], always: Collection[str]) -> Iterator[Finding | Persists]:
-        """Count an unusual step. Yield its finding if that raises an alert, and `Persists` once the incident does."""
-        persisted = self.persists
-        self.drifting |= finding.kind == "drift"
+    def add(self, anomaly: Anomaly, ignore: Collection[str] = (), always: Collection[str] = ()) -> bool:
+        """Count an unusual step, and return whether it raises an alert."""
+        self.drifting |= anomaly.kind == "drift"
         self.calm = 0
-        self.unusual += PERSISTS_AFTER if finding.kind == "drift" or finding.lasts else 1
-        new = not self.kinds or finding.past_limit or finding.kind == "resume" or self._is_worse(finding)
-        new |= finding.kind in always and finding.kind not in self.kinds
-        if raised := new and finding.kind not in ignore:
-            self.onset = min(self.onset, finding.step) if self.kinds else finding.step
-            self.size = max(finding.size, self.size if self.kinds and not self.rested else 0.0)
-            self.kinds, self.layer, self.rested = tuple(sorted({*self.kinds, finding.kind})), finding.layer, False
-            self.slight_rise = finding.signal == "loss" and 0 < finding.size < _CLEAR_RISE / 2
-            if self.last_healthy is not None and self.last_healthy >= self.onset:
-                self.last_healthy = self.onset - 1 if self.onset else None
-            yield finding
-        elif not self.rested:  # an event that builds up step by step is still one event
-            self.size = max(self.size, finding.size)
-        if self.kinds and self.persists and (raised or not persisted):
-            yield Persists()
+        self.unusual += PERSISTS_AFTER if anomaly.kind == "drift" or anomaly.lasts else 1
+        if anomaly.kind in ignore or not self._is_news(anomaly, always):
+            if not self.has_calmed:  # an event that builds up step by step is still one event
+                self.size = max(self.size, anomaly.size)
+            return False
+        self.onset = min(self.onset, anomaly.step) if self.is_open else anomaly.step
+        self.size = max(anomaly.size, self.size) if self.is_open and not self.has_calmed else anomaly.size
+        self.kinds = tuple(sorted({*self.kinds, anomaly.kind}))
+        self.layer, self.has_calmed = anomaly.layer, False
+        self.slight_rise = anomaly.signal == "loss" and 0 < anomaly.size < _CLEAR_RISE / 2
+        if self.last_healthy is not None and self.last_healthy >= self.onset:
+            self.last_healthy = self.onset - 1 if self.onset else None
+        return True
 
-    def _is_worse(self, finding: Finding) -> bool:
-        if self.slight_rise and finding.size > _CLEAR_RISE:
+    def _is_news(self, anomaly: Anomaly, always: Collection[str]) -> bool:
+        if not self.is_open or anomaly.past_limit or anomaly.kind == "resume":
             return True
-        if not self.rested:
-            return finding.size > 2 * self.size + 6
-        elsewhere = finding.layer is not None and finding.layer != self.layer
-        return finding.size > 2 * self.size > 0 or (finding.size > 3 and (elsewhere or finding.size > self.size))
+        if anomaly.kind in always and anomaly.kind not in self.kinds:
+            return True
+        if self.slight_rise and anomaly.size > _CLEAR_RISE:
+            return True
+        if not self.has_calmed:
+            return anomaly.size > 2 * self.size + _BUILD_UP
+        if anomaly.size > 2 * self.size > 0:
+            return True
+        elsewhere = anomaly.layer is not None and anomaly.layer != self.layer
+        return anomaly.size > LARGE and (elsewhere or anomaly.size > self.size)

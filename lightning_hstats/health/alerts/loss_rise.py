@@ -4,6 +4,7 @@ A median ignores single hard batches, so the limit can be a few percent where th
 """
 
 import math
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from itertools import pairwise
@@ -22,7 +23,14 @@ _SPANS = (_Span(8, 2, 6.0, math.log(1.04)), _Span(20, 3, 4.25, math.log(1.025)))
 _LEVEL_STEPS, _LEVEL_VALUES, _GAP_STEPS = 40, 6, 4  # the level's span, and its distance from the latest steps
 _NOISE_VALUES, _LEAST_VALUES = 128, 12
 _WANDER_SIGMAS, _WANDER_VALUES = 6.0, 1000  # medians of a loss that moves in waves differ more than its noise explains
+_NEIGHBOUR_DISTANCE = 0.954  # standard deviations: the median distance between two values of normal noise
+_NOISE_EVERY = 8  # values between two estimates of the noise
 _KEPT = _NOISE_VALUES + _SPANS[-1].steps
+
+
+def step_noise(values: Sequence[float]) -> float:
+    """Estimate the standard deviation of two or more values from their neighbours, so that a trend does not count."""
+    return median(abs(b - a) for a, b in pairwise(values)) / _NEIGHBOUR_DISTANCE
 
 
 class Rise(NamedTuple):
@@ -67,14 +75,14 @@ class LossRise:
         lengths = [max(span.values, round(span.steps / spacing)) for span in _SPANS]
         if len(values) < _LEAST_VALUES + lengths[0]:
             return None
-        if self.count % 8 == 0 or self.noise == math.inf:
+        if self.count % _NOISE_EVERY == 0 or self.noise == math.inf:
             earlier = values[: max(_LEAST_VALUES, len(values) - lengths[-1])]
-            # For normal noise, the median distance between neighbours is 0.954 standard deviations.
-            self.noise = median(abs(b - a) for a, b in pairwise(earlier)) / 0.954
+            self.noise = step_noise(earlier)
         gap, level_length = round(_GAP_STEPS / spacing), max(_LEVEL_VALUES, round(_LEVEL_STEPS / spacing))
         found = None
         for index, (span, length) in enumerate(zip(_SPANS, lengths, strict=True)):
-            if len(before := values[-length - gap - level_length : -length - gap]) < _LEVEL_VALUES:
+            before = values[-length - gap - level_length : -length - gap]
+            if len(before) < _LEVEL_VALUES:
                 continue
             level, latest = median(before), sorted(values[-length:])[(length - 1) // 2]
             limit = max(span.least, span.sigmas * self.noise, _WANDER_SIGMAS * math.sqrt(self.wander[index]))
@@ -82,8 +90,12 @@ class LossRise:
             square = 2 * min(max(latest - level, 0.0), limit / 2) ** 2
             self.wander[index] += (square - self.wander[index]) / min(self.count + _NOISE_VALUES, _WANDER_VALUES)
             if found is None and latest - level > limit * tolerance:
-                first = next(
-                    i for i in range(-length, 0) if min(values[i], values[i + 1]) > (level + latest) / 2 or i == -2
-                )
-                found = Rise(steps[first], latest, level)
+                found = Rise(self._onset(length, (level + latest) / 2), latest, level)
         return found
+
+    def _onset(self, length: int, halfway: float) -> int:
+        """Return the first of the latest ``length`` steps from which two values in a row lie above ``halfway``."""
+        for index in range(-length, -2):
+            if min(self.values[index], self.values[index + 1]) > halfway:
+                return self.steps[index]
+        return self.steps[-2]

@@ -8,21 +8,21 @@ from lightning_hstats.health.alerts.columns import Columns
 from lightning_hstats.records.base import Array
 
 _LOUD = math.log(2.5)  # above the level of the largest norm
-_MOST = 256
+_MOST = 256  # tokens that are remembered
 
 
 class LoudTokens:
     """Remembers how far above the usual largest norm each such token has been."""
 
     def __init__(self) -> None:
-        self.heights: dict[int, float] = {}  # by id, the most recently heard last
+        self.heights: dict[int, float] = {}  # by id, the most recently seen last
 
     def excuse(self, columns: Columns, row: Array, level: Array, ids: Array, *, learn: bool) -> None:
         """Blank the largest values of ``row`` that are a known token's, and no larger than it has been.
 
         ``ids`` is ``[3, layers]``, as in `Signals.largest_ids`.
         """
-        heard: dict[int, float] = {}
+        seen: dict[int, float] = {}
         # The largest jump leads to the loud token or away from it.
         for kind, names in ((0, ("norm_max", "jump_max")), (2, ("first_norm",))):
             # Any token may come first, so it is measured from the same level there, unless first tokens are larger.
@@ -33,8 +33,10 @@ class LoudTokens:
                 if height < self.heights.get(token, -math.inf) + _LOUD:
                     for name in names:
                         row[columns.of[name]][layer] = np.nan
-                heard[token] = max(height, heard.get(token, 0.0))
-        for token, height in heard.items() if learn else ():
+                seen[token] = max(height, seen.get(token, 0.0))
+        if not learn:
+            return
+        for token, height in seen.items():
             self.heights[token] = max(height, self.heights.pop(token, 0.0))
         while len(self.heights) > _MOST:
             del self.heights[next(iter(self.heights))]

@@ -1,19 +1,18 @@
 """The signals of the last few hundred steps, for an alert's diagnosis and figure."""
 
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
-from lightning_hstats.health.alerts.builtin import FACTS
+from lightning_hstats.health.signals.builtin import FACTS, names
 from lightning_hstats.records.alerts import Signals
 from lightning_hstats.records.base import Array
 
-_KEPT, _SAVED, _BEFORE, _AFTER = 400, 25, 60, 25  # steps
-_FACTS = {signal.name for signal in FACTS}
+HISTORY = 400  # steps before an alert that its diagnosis may look at
+_KEPT = HISTORY + 50  # steps, since an alert is worded a little later
+_SAVED = 25  # steps in a checkpoint or a snapshot
 
 
 class Recent:
@@ -21,6 +20,7 @@ class Recent:
 
     def __init__(self) -> None:
         self._windows: deque[Signals] = deque()
+        self.rewound_at: int | None = None  # the first step after the latest rewind
 
     def add(self, signals: Signals) -> None:
         """Append the record that follows the others."""
@@ -28,38 +28,52 @@ class Recent:
         while self._windows[0].step < signals.steps[0] - _KEPT:
             self._windows.popleft()
 
-    def around(self, onset: int, raised_at: int, before: int = _BEFORE) -> Signals:
-        """Return the steps from ``before`` the onset to a little after the alert, as far as they are known."""
-        latest = self._windows[-1]
-        per_step = [name for name in latest.per_step if name not in _FACTS]
-        names = {*latest.per_layer, *per_step}  # a run may be resumed with other monitors
-        windows = [window for window in self._windows if names <= {*window.per_layer, *window.per_step}]
+    def between(self, first: int, last: int) -> Signals:
+        """Return the steps from ``first`` to ``last``, as far as they are known. There must be one."""
+        latest, windows = self._windows[-1], self._windows
         steps = np.concatenate([window.steps for window in windows])
-        shown = (steps >= onset - before) & (steps <= raised_at + _AFTER)
+        shown = (steps >= first) & (steps <= last)
+        per_step = [name for name in latest.per_step if name not in names(FACTS)]
         return replace(
             latest,
             step=int(steps[shown][-1]),
             steps=steps[shown],
-            per_layer={n: _joined([w.per_layer[n] for w in windows])[shown] for n in latest.per_layer},
-            per_step={n: np.concatenate([w.per_step[n] for w in windows])[shown] for n in per_step},
+            per_layer={name: self._joined(name)[shown] for name in latest.per_layer},
+            per_step={name: self._joined(name)[shown, 0] for name in per_step},
             largest_ids=None,
             judged=None,
             depths=None,
         )
 
+    def without_gap(self, first: int, last: int) -> Signals:
+        """As `between`, but the steps that a rewind went back to are numbered as if they had just run."""
+        signals = self.between(first, last)
+        if self.rewound_at is None or signals.steps[0] >= self.rewound_at:
+            return signals
+        before = signals.steps < self.rewound_at
+        undone = self.rewound_at - 1 - signals.steps[before][-1]
+        return replace(signals, steps=np.where(before, signals.steps + undone, signals.steps))
+
+    def latest(self, name: str, count: int, first: int = 0, last: float = np.inf) -> list[float]:
+        """Return up to ``count`` of the latest finite values of a signal per step, from step ``first`` to ``last``."""
+        if not self._windows:
+            return []
+        steps, values = np.concatenate([window.steps for window in self._windows]), self._joined(name)[:, 0]
+        return [float(each) for each in values[(steps >= first) & (steps <= last) & np.isfinite(values)][-count:]]
+
     def state_dict(self) -> dict[str, Any]:
         """Return the latest steps, so that an alert just after a resume has something to be compared with."""
         if not self._windows:
             return {}
-        last = self._windows[-1].step
-        signals = self.around(last, last, _SAVED - 1)
-        # One small tensor, of the same size at every step.
+        steps = np.concatenate([window.steps for window in self._windows])[-_SAVED:]
+        signals = self.between(steps[0], steps[-1])
+        # One small array, of the same size at every step.
         table = np.column_stack([*signals.per_step.values(), *signals.per_layer.values()]).astype(np.float32)
         return {
             "steps": signals.steps.tolist(),
             "per_step": list(signals.per_step),
             "per_layer": list(signals.per_layer),
-            "table": torch.from_numpy(np.pad(table, ((0, max(0, _SAVED - len(table))), (0, 0)))),
+            "table": np.pad(table, ((0, max(0, _SAVED - len(table))), (0, 0))),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -67,12 +81,21 @@ class Recent:
         self._windows.clear()
         if state:
             steps, count = np.array(state["steps"]), len(state["per_step"])
-            table = state["table"].cpu().numpy()[: len(steps)]
+            table = state["table"][: len(steps)]
             per_step = dict(zip(state["per_step"], table[:, :count].T, strict=True))
             per_layer = dict(zip(state["per_layer"], np.hsplit(table[:, count:], len(state["per_layer"])), strict=True))
             self.add(Signals(step=int(steps[-1]), steps=steps, per_layer=per_layer, per_step=per_step))
 
-
-def _joined(parts: Sequence[Array]) -> Array:
-    layers = max(part.shape[1] for part in parts)
-    return np.concatenate([np.pad(p, ((0, 0), (0, layers - p.shape[1])), constant_values=np.nan) for p in parts])
+    def _joined(self, name: str) -> Array:
+        """Return a signal as ``[steps, columns]``. It is NaN in windows that lack it, or some of its layers."""
+        parts = []
+        for window in self._windows:
+            values = window.per_layer.get(name, window.per_step.get(name))
+            values = np.full(len(window.steps), np.nan, np.float32) if values is None else values
+            parts.append(values.reshape(len(window.steps), -1))
+        joined = np.full((sum(map(len, parts)), max(part.shape[1] for part in parts)), np.nan, parts[-1].dtype)
+        start = 0
+        for part in parts:
+            joined[start : start + len(part), : part.shape[1]] = part
+            start += len(part)
+        return joined

@@ -1,31 +1,18 @@
 """Checks that a resumed run goes on where it left off: its optimizer's state, its learning rate and its data."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-from torch import Tensor
-from torch.optim import Optimizer
-
-from lightning_hstats.health.alerts.incidents import Finding
+from lightning_hstats.health.alerts.incidents import Anomaly
 from lightning_hstats.records.alerts import Evidence
 
-RESUME_SIGNALS = ("optimizer_state", "data_position")  # what its findings name, beside "learning_rate"
+RESUME_SIGNALS = ("optimizer_state", "data_position")  # what its anomalies name, beside "learning_rate"
 _RATE_STEPS = 3  # a scheduler that was not restored overwrites the restored rate only after its first step
-_RATE_TOLERANCE = 0.15
-_SEEN_LATE, _AFTERMATH = 4, 10  # steps by which an onset may be misdated; in which a lost state does its harm
-
-
-def optimizer_facts(optimizers: Iterable[Optimizer]) -> dict[str, Any]:
-    """Return how many optimizers hold state from earlier steps, and the last one's rate. It may wait for the device."""
-    with_state, rates = 0, []
-    for optimizer in optimizers:
-        # Some optimizers fill their state at once, and then their step count tells.
-        counts = (entry.get("step", 1) for entry in optimizer.state.values() if isinstance(entry, Mapping) and entry)
-        with_state += any(not isinstance(count, Tensor | int) or float(count) > 0 for count in counts)
-        rates = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
-    return {"with_state": with_state, "rate": max(rates, default=math.nan)}
+_RATE_TOLERANCE = 0.15  # of the rate
+_RATE_CHANGES = 3  # a rate may also move by this many of its latest change, as in a warm-up
+_SEEN_LATE = 4  # steps by which an onset may be misdated
+_AFTERMATH = 10  # steps in which a lost state does its harm
 
 
 @dataclass
@@ -40,39 +27,60 @@ class ResumeCheck:
     openings: list[tuple[int, float]] = field(default_factory=list)  # first steps of the run and the epoch; checksums
     period: int = 0  # steps after which the run's first batches came again
 
-    def explains(self, finding: Finding) -> bool:
+    def explains(self, anomaly: Anomaly) -> bool:
         """Return whether a change began with the latest resume, or soon after one that has lost something."""
         if self.resumed_at is None:
             return False
-        late = _AFTERMATH if self.told else _SEEN_LATE if finding.lasts or "weight_norm" in finding.signal else 0
-        return self.resumed_at - _SEEN_LATE <= finding.step <= self.resumed_at + late
+        late = 0
+        if self.told:
+            late = _AFTERMATH
+        elif anomaly.lasts or "weight_norm" in anomaly.signal:
+            late = _SEEN_LATE
+        return self.resumed_at - _SEEN_LATE <= anomaly.step <= self.resumed_at + late
 
-    def add(self, step: int, facts: Mapping[str, float], ignore: Collection[str]) -> Finding | None:
+    def add(self, step: int, facts: Mapping[str, float], ignore: Collection[str]) -> Anomaly | None:
         """Take in a step, and return what did not go on as it should have."""
-        rate, epoch, checksum = facts["learning_rate"], facts["epoch"], facts["checksum"]
-        new_epoch, resumed = epoch > self.epoch and facts["mid_epoch"] != 1, facts["resumed"] == 1
+        new_epoch = facts["epoch"] > self.epoch and facts["mid_epoch"] != 1
+        self.epoch = facts["epoch"]
         found = []
-        if resumed:
+        if facts["resumed"] == 1:
             self.resumed_at, self.told = step, False
             if facts["optimizer_lost"] > 0:
                 found.append(Evidence(signal="optimizer_state", before=1.0, after=0.0))
-        if self.resumed_at is not None and step - self.resumed_at < _RATE_STEPS and not self.told:
-            # A schedule may take a step of any size between epochs, which the saved optimizer then holds already.
-            expected = [self.rate, facts["saved_rate"]] if resumed else [] if new_epoch else [self.rate]
-            known = [each for each in expected if math.isfinite(each)]
-            if known and all(abs(rate - each) > _RATE_TOLERANCE * each + 3 * self.rate_change for each in known):
-                found.append(Evidence(signal="learning_rate", before=known[-1], after=rate))
-        first = next((at for at, opening in self.openings[::-1] if opening == checksum), None)
-        if resumed and first is not None and step - first > 1 and not new_epoch:
+        found += self._check_rate(step, facts, new_epoch)
+        found += self._check_data(step, facts["checksum"], new_epoch)
+        found = [each for each in found if each.signal not in ignore]
+        if "resume" in ignore or not found:
+            return None
+        self.told, lead = True, found[0]
+        return Anomaly(step, step, "resume", lead.signal, None, lead.after or 0.0, lead.before, evidence=tuple(found))
+
+    def _check_rate(self, step: int, facts: Mapping[str, float], new_epoch: bool) -> list[Evidence]:
+        rate, before, slack = facts["learning_rate"], self.rate, _RATE_CHANGES * self.rate_change
+        self.rate_change = abs(rate - before) if math.isfinite(rate - before) else abs(rate)
+        self.rate = rate
+        if self.resumed_at is None or step - self.resumed_at >= _RATE_STEPS or self.told:
+            return []
+        # A schedule may take a step of any size between epochs, which the saved optimizer then holds already.
+        if step == self.resumed_at:
+            expected = [before, facts["saved_rate"]]
+        elif new_epoch:
+            return []
+        else:
+            expected = [before]
+        known = [each for each in expected if math.isfinite(each)]
+        if known and all(abs(rate - each) > _RATE_TOLERANCE * each + slack for each in known):
+            return [Evidence(signal="learning_rate", before=known[-1], after=rate)]
+        return []
+
+    def _check_data(self, step: int, checksum: float, new_epoch: bool) -> list[Evidence]:
+        found = []
+        first = next((at for at, opening in reversed(self.openings) if opening == checksum), None)
+        if step == self.resumed_at and first is not None and step - first > 1 and not new_epoch:
             if not self.period or (step - first) % self.period:
                 found.append(Evidence(signal="data_position", before=float(step - first), after=0.0))
         elif self.openings and checksum == self.openings[0][1] and not self.period:
             self.period = step - self.openings[0][0]
         if math.isfinite(checksum) and (new_epoch or not self.openings):
             self.openings = [*self.openings[:1], (step, checksum)]
-        self.rate_change = abs(rate - self.rate) if math.isfinite(rate - self.rate) else abs(rate)
-        self.rate, self.epoch = rate, epoch
-        if "resume" in ignore or not (found := [each for each in found if each.signal not in ignore]):
-            return None
-        self.told, lead = True, found[0]
-        return Finding(step, step, "resume", lead.signal, None, lead.after or 0.0, lead.before, evidence=tuple(found))
+        return found

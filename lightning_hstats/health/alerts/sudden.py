@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from lightning_hstats.health.alerts.builtin import LARGEST
 from lightning_hstats.health.alerts.columns import Columns
+from lightning_hstats.health.signals.builtin import LARGEST, names
 from lightning_hstats.records.base import Array
 
 SIGMAS, LOSS_SIGMAS, LASTING_SIGMAS = 7.0, 10.0, 4.5  # hard batches give the loss a long tail
@@ -19,6 +19,7 @@ _LEVEL_VALUES, _NOISE_VALUES, _EXCURSION_VALUES = 4, 128, 2000  # how long each 
 _SETTLING = 16  # the first values of a run teach no excursion
 _UNSTEADY_STEPS, _UNSTEADY_GROSS = 200, 1.7  # after a block's place in the pass has changed
 _NEAR = 0.4  # of a limit
+_EARLY_VALUES = 4  # the first values, in which a gross change must be at least twice as large
 
 
 class Baseline:
@@ -49,7 +50,7 @@ class Baseline:
         linear = columns.each(lambda signal: signal.scale == "linear")
         self._gross = np.where(linear, GROSS_LINEAR * self.least, np.maximum(self.least, GROSS))
         # Tokens with huge states are healthy if they recur, and the first steps are needed to meet them.
-        largest = columns.each(lambda signal: signal in LARGEST)
+        largest = columns.each(lambda signal: signal.name in names(LARGEST))
         self._gross_early = np.where(largest, np.inf, np.maximum(self._gross, 2 * self.least))
         self._columns, self._sign = columns, columns.sign
         self._per_step = columns.layer < 0
@@ -71,7 +72,9 @@ class Baseline:
         if not (armed and self.settled(step).all()):
             least = np.where(self.unsteady > step, _UNSTEADY_GROSS * self._gross, least)
             # Weights grow fastest, relative to their size, in the first steps.
-            early = np.where(self.count > 0, self._gross_early * (1 + 4 / np.maximum(self.count, 1)), np.inf)
+            early = np.where(
+                self.count > 0, self._gross_early * (1 + _EARLY_VALUES / np.maximum(self.count, 1)), np.inf
+            )
             least = np.where(armed & (self.count >= ARMED_AFTER), least, np.maximum(least, early))
         limits: Array = np.maximum(np.maximum(self._sigmas * np.sqrt(self.variance), MARGIN * self.excursion), least)
         # A first token may be as large as the others' largest, since any of them can come first.
@@ -86,13 +89,14 @@ class Baseline:
         up, down = np.maximum(LASTING_SIGMAS * np.sqrt(variance), self._least_lasting)
         return level, np.maximum((rows.min(0) - level) / up, (level - rows.max(0)) / down)
 
-    def passed_limit(self, row: Array, heeded: Array) -> int | None:
+    def passed_limit(self, row: Array, watched: Array) -> int | None:
         """Return the column that has just passed its `Signal.limit`. A signal must come well back to pass again."""
-        if not (columns := self._columns).has_limits:
+        columns = self._columns
+        if not columns.has_limits:
             return None
         excess, least = columns.sign * (row - columns.limit), np.nan_to_num(self.least.min(0), posinf=0)
         # A pretrained model may start beyond the limit, and be healthy there.
-        past = (excess > 0) & (columns.sign * (row - self.best) > least) & heeded
+        past = (excess > 0) & (columns.sign * (row - self.best) > least) & watched
         new = past & ~self.past_limit
         for name in {columns.signals[column].name for column in np.flatnonzero(new)}:
             new[self._of[name]] &= not self.past_limit[self._of[name]].any()

@@ -1,101 +1,170 @@
-"""Turns a finding into an `Alert`, with its likely cause, a summary and advice."""
+"""Turns a diagnosed anomaly into an `Alert`. Its summary says what moved, which way and for how long, and no more."""
 
 import math
 from dataclasses import replace
 
 import numpy as np
 
-from lightning_hstats.health.alerts.diagnosis import diagnose
-from lightning_hstats.health.alerts.incidents import Finding
+from lightning_hstats.health.alerts.case import Case
+from lightning_hstats.health.alerts.diagnosis import Diagnosis
+from lightning_hstats.health.alerts.endings import Departure
+from lightning_hstats.health.signals.builtin import OF_TOKENS, STATES, names
 from lightning_hstats.records.alerts import Alert, Signals
 
+# The first sentence says what to look into, and also serves once the alert has passed or was undone.
 _ADVICE = {
-    "data": "Read the saved batch, and filter or skip data like it. If the next steps were as usual, nothing is lost.",
+    "data": "Read the batches at the onset, and filter or skip data like them unless they are meant. "
+    "If they did harm, resume from before the onset.",
     "rank": "Check that rank's device and its share of the data. "
-    "If it goes on, resume on other hardware from a checkpoint before the onset.",
+    "If it goes on, resume on other hardware from before the onset.",
     "attention": "Bound the attention logits with QK-norm, a soft cap or QK-clip, or lower the learning rate. "
-    "Then resume from a checkpoint before they grew.",
-    "learning_rate": "Check the schedule, and resume from a checkpoint before the onset with a lower rate "
-    "or a longer warm-up.",
+    "Then resume from before they grew.",
+    "learning_rate": "Check the schedule, and lower the rate or lengthen the warm-up. Resume from before the onset.",
     "optimizer": "Check whether the optimizer's state was reset or has gone stale. "
-    "Resume from a checkpoint before the onset; a lower beta2 or update clipping keeps it from recurring.",
+    "Resume from before the onset; a lower beta2 or update clipping keeps it from recurring.",
     "weights": "Look for code that writes to these weights outside the optimizer, and for memory errors. "
-    "Resume from a checkpoint before the onset.",
+    "Resume from before the onset.",
+    "block": "Look for hooks or code that change this block's output or weights, and for a faulty device or kernel. "
+    "If it lasts, resume from before the onset.",
     "router": "Add or raise the load-balancing loss, and keep the router in float32. "
-    "Resume from a checkpoint before the experts fell idle.",
+    "Resume from before the experts fell idle.",
+    "collapse": "Check the reward or the targets, and add an entropy bonus or a KL penalty, or lower the rate. "
+    "Resume from before the entropy fell.",
     "resume": "Compare the code, the settings and the data with those from before the restart, "
     "and check that the whole checkpoint was loaded.",
-    None: "Watch the next steps. If it lasts, resume from a checkpoint before the onset and skip these batches.",
+    None: "Watch the next steps. If it lasts, resume from before the onset and skip these batches.",
 }
-# What a resume failed to restore: the summary's words, and the advice.
+_NON_FINITE_ADVICE = (
+    "Look for an overflow or a division by zero at the onset. "
+    "Weights that took a non-finite update do not recover, so resume from before it."
+)
+_NAMES = {"update_ratio": "size of the updates"}  # where a signal's label does not read as words
+# What a resume failed to restore.
 _NOT_RESTORED = {
-    "optimizer_state": ("the optimizer's state was not restored", "load the optimizer's state"),
-    "learning_rate": ("the learning rate is not where it was", "restore the scheduler, unless the new rate is meant"),
-    "data_position": (
-        "the data starts again from its first batches",
-        "use a stateful dataloader or skip the batches already seen",
-    ),
+    "optimizer_state": "the optimizer's state was not restored",
+    "learning_rate": "the learning rate is not where it was",
+    "data_position": "the data starts again from its first batches",
+}
+_HOW_TO_RESTORE = {
+    "optimizer_state": "load the optimizer's state",
+    "learning_rate": "restore the scheduler, unless the new rate is meant",
+    "data_position": "use a stateful dataloader or skip the batches already seen",
 }
 
 
-def alert_of(finding: Finding, around: Signals, rank: int | None = None) -> Alert:
-    """Return the alert, without its place. ``rank`` is given if that rank moved and the others did not."""
-    cause, evidence = diagnose(finding, around, alone=rank is not None)
-    layer = finding.layer
-    if (
-        cause == "weights"
-        and (lead := evidence[0]).signal == "weight_norm"
-        and lead.layer != layer
-        and finding.kind != "non_finite"
-    ):
+def alert_of(case: Case, diagnosis: Diagnosis) -> Alert:
+    """Return the alert, without its place."""
+    anomaly, signals = case.anomaly, case.signals
+    lead = diagnosis.evidence[0]
+    summary = " ".join(filter(None, [_what_moved(case), _what_it_looks_like(case, diagnosis)]))
+    if lead.signal == "weight_norm" and lead.layer != anomaly.layer and anomaly.kind != "non_finite":
         # The weights tell the block more surely than the states, which may first move in a later one.
-        layer = lead.layer
-        finding = replace(finding, signal=lead.signal, layer=layer, value=lead.after or 0.0, baseline=lead.before)
-    rates = around.per_step.get("learning_rate", np.zeros(0))[: np.searchsorted(around.steps, finding.step) + 1]
-    block, call = _label(around, layer)
-    advice = _ADVICE[cause]
-    if finding.kind == "resume":
-        advice = f"Resume again, and {'; '.join(_NOT_RESTORED[each.signal][1] for each in finding.evidence)}."
+        after = lead.after or 0.0
+        anomaly = replace(anomaly, signal=lead.signal, layer=lead.layer, value=after, baseline=lead.before)
+    rates = case.series("learning_rate", last=anomaly.step).values
     return Alert(
-        **{name: getattr(finding, name) for name in ("step", "kind", "signal", "value", "baseline", "raised_at")},
-        layer=block,
-        call=call,
-        learning_rate=float(rates[-1]) if len(rates) and math.isfinite(rates[-1]) else None,
-        summary=_summary(finding, cause, block, rank),
-        cause=cause,
-        evidence=tuple(replace(each, layer=_label(around, each.layer)[0]) for each in evidence),
-        advice=advice,
+        step=anomaly.step,
+        raised_at=anomaly.raised_at,
+        kind=anomaly.kind,
+        signal=anomaly.signal,
+        value=anomaly.value,
+        baseline=anomaly.baseline,
+        layer=_block(signals, anomaly.layer),
+        call=_call(signals, anomaly.layer),
+        learning_rate=float(rates[-1, 0]) if len(rates) else None,
+        summary=summary,
+        cause=diagnosis.cause,
+        evidence=tuple(replace(each, layer=_block(signals, each.layer)) for each in diagnosis.evidence),
+        advice=_advice(case, diagnosis.cause),
     )
 
 
-def _label(signals: Signals, layer: int | None) -> tuple[int | None, int | None]:
-    """Return a column's block and, in a model that loops, its call."""
-    if layer is None or signals.layers is None:
-        return layer, None
-    block, call = signals.layers[layer]
-    return block, call if any(each for _, each in signals.layers) else None
+def _block(signals: Signals, layer: int | None) -> int | None:
+    return layer if layer is None or signals.layers is None else signals.layers[layer][0]
 
 
-def _summary(finding: Finding, cause: str | None, block: int | None, rank: int | None) -> str:
-    if finding.kind == "resume":
-        return f"After the resume, {', and '.join(_NOT_RESTORED[each.signal][0] for each in finding.evidence)}."
+def _call(signals: Signals, layer: int | None) -> int | None:
+    """Return which call of its block a layer is, in a model that loops."""
+    if layer is None or signals.layers is None or not any(call for _, call in signals.layers):
+        return None
+    return signals.layers[layer][1]
+
+
+def _advice(case: Case, cause: str | None) -> str:
+    if case.anomaly.kind == "resume":
+        return f"Resume again, and {'; '.join(_HOW_TO_RESTORE[each.signal] for each in case.anomaly.evidence)}."
+    if case.anomaly.kind == "non_finite" and cause is None:
+        return _NON_FINITE_ADVICE
+    return _ADVICE[cause]
+
+
+def _what_moved(case: Case) -> str:
+    anomaly = case.anomaly
+    if anomaly.kind == "resume":
+        return f"After the resume, {', and '.join(_NOT_RESTORED[each.signal] for each in anomaly.evidence)}."
+    signal = case.declaration(anomaly.signal)
+    subject = "The " + (_NAMES.get(signal.name) or signal.label.partition(" (")[0] or signal.name)
+    if anomaly.layer is not None:
+        subject += f" of block {_block(case.signals, anomaly.layer)}"
+    if anomaly.kind == "non_finite":
+        return f"{subject} was not finite at step {anomaly.step}."
+    if anomaly.past_limit:
+        return f"{subject} has {'fallen below' if signal.bad == 'low' else 'passed'} its limit of {signal.limit:,g}."
+    rose = anomaly.value > (anomaly.baseline or 0)
+    if anomaly.kind == "drift":
+        if anomaly.raised_at == anomaly.step:
+            return f"{subject} has {'risen' if rose else 'fallen'} since it was last measured."
+        return f"{subject} has {'risen' if rose else 'fallen'} over {anomaly.raised_at - anomaly.step + 1:,} steps."
+    return f"{subject} {'rose' if rose else 'fell'} at step {anomaly.step}{_for_how_long(case, rose)}."
+
+
+def _for_how_long(case: Case, rose: bool) -> str:
+    departure, values = Departure.of(case, case.own_evidence()), case.afterwards()
+    steps = case.signals.steps[case.signals.steps > case.end]
+    measured = [(int(step), float(value)) for step, value in zip(steps, values, strict=True) if not math.isnan(value)]
+    if not measured:
+        return ""
+    away = [step for step, value in measured if departure.lies_away(value)]
+    last_away = max(away, default=case.end)
+    if last_away == measured[-1][0]:
+        how = "still" if len(away) == len(measured) else "again"
+        return f", and was {how} {'high' if rose else 'low'} at step {last_away}"
+    return f", and was back at step {min(step for step, _ in measured if step > last_away)}"
+
+
+def _what_it_looks_like(case: Case, diagnosis: Diagnosis) -> str:
+    """Say where it came from, as far as the evidence shows it; otherwise nothing."""
+    anomaly, cause, lead = case.anomaly, diagnosis.cause, diagnosis.evidence[0]
+    if anomaly.kind == "resume":
+        return ""
     if cause == "resume":
-        return "It looks like the resume: the run does not go on where it left off."
-    if rank is not None:
-        return f"It looks like one rank: rank {rank} moved, and the others did not."
-    if finding.past_limit:
-        return f"It has passed its limit{'' if block is None else f', furthest in block {block}'}."
-    if finding.kind == "drift":
-        return "It looks like the whole model diverging: the change has built up over many steps."
+        return "It began with the resume."
+    if case.rank is not None:
+        return f"It looks like one rank: rank {case.rank} moved, and the others did not."
+    if cause == "learning_rate" and lead.before is not None:
+        return "The learning rate, which acts on the whole model, had risen before it."
     if cause in ("learning_rate", "optimizer"):
-        return "It looks like the whole model diverging: its updates have grown large."
-    if cause == "weights" and block is not None:
-        return f"It looks like one block: the change starts in block {block}."
-    if finding.lasts is False:
+        return "The updates of the whole model were large." if cause == "optimizer" else "The updates were large."
+    if lead.signal == "weight_norm" and cause == "weights":
+        return f"It looks like one block: the weights of block {_block(case.signals, lead.layer)} have changed."
+    if cause == "weights" and lead.signal == "outer_weight_norm":
+        return "Weights outside the blocks have changed."
+    if cause == "collapse":
+        return "On the probe, the model is far surer of its predictions than it is right."
+    if cause == "data" and anomaly.lasts is False:
         return "It looks like one batch: the next step was as usual."
-    if block and finding.signal in ("norm", "jump", "norm_max", "jump_max", "first_norm"):
-        return f"It looks like one block: the change starts in block {block}, and the blocks before it are as usual."
-    if finding.lasts is None:
-        return "It looks like one batch so far: the step after it is not in yet."
-    start = "it starts in the first block or before it" if block == 0 else "no single block stands out"
-    return f"It looks like the whole model diverging: the change lasts, and {start}."
+    if cause == "data" and lead.signal in names(OF_TOKENS):
+        return "The batches hold other tokens than before."
+    if cause in ("weights", "block"):
+        return f"It looks like one block: the change starts in block {_block(case.signals, anomaly.layer)}."
+    if anomaly.layer and case.sudden and anomaly.signal in names(STATES) and _starts_in_its_block(case):
+        return f"The change starts in block {_block(case.signals, anomaly.layer)}."
+    return ""
+
+
+def _starts_in_its_block(case: Case) -> bool:
+    """Whether the signal has moved less than half as far in each earlier layer."""
+    layer = case.anomaly.layer or 0
+    with np.errstate(all="ignore"):
+        changes = np.abs(np.log(case.factor(case.anomaly.signal, case.end)))
+    return len(changes) > layer and bool(np.nan_to_num(changes[:layer]).max() < changes[layer] / 2)

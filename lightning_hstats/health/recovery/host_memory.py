@@ -71,14 +71,17 @@ def pieces(blocks: list[Tensor], start: int, size: int) -> Iterator[tuple[Tensor
     while done < size:
         index, offset = divmod(start + done, _BLOCK)
         piece = blocks[index][offset : offset + size - done]
-        yield piece, slice(done, done := done + len(piece))
+        yield piece, slice(done, done + len(piece))
+        done += len(piece)
 
 
 def on_this_host(size: int, ranks: Ranks) -> int:
     """Add up a number over the ranks that share this host. Every rank must call it."""
     table = torch.zeros(ranks.size, 2, dtype=torch.int64)
-    table[ranks.rank] = torch.tensor([host := zlib.crc32(socket.gethostname().encode()), size])
-    ranks.merge([share := Share(table, "sum", ranks.size)])
+    host = zlib.crc32(socket.gethostname().encode())
+    table[ranks.rank] = torch.tensor([host, size])
+    share = Share(table, "sum", ranks.size)
+    ranks.merge([share])
     return int(share.value[share.value[:, 0] == host, 1].sum())
 
 
@@ -115,5 +118,7 @@ def in_words(size: float) -> str:
     >>> in_words(1234), in_words(3.2e9)
     ('1.2 kB', '3.2 GB')
     """
-    unit, name = next(((u, n) for u, n in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")) if size >= u), (1e3, "kB"))
-    return f"{size / unit:.1f} {name}"
+    for unit, name in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")):
+        if size >= unit:
+            return f"{size / unit:.1f} {name}"
+    return f"{size / 1e3:.1f} kB"

@@ -1,11 +1,9 @@
-"""A factor on the learning rate that any schedule keeps.
+"""Lowers the learning rate around each `optimizer.step`, and nowhere else.
 
-A scheduler may compute the next rate from the last, or from the step alone. So it must never meet our factor: that is
-lifted when an optimizer has stepped, and applied again when the trainer's step ends, where loggers can see it. A loop
-that sets rates between steps gets the factor only just before each update.
+Schedulers, loops and checkpoints never meet the lower rate, so none of them can lose the cut or apply it twice.
 """
 
-import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,9 +11,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_hstats.health.signals.optimizers import learning_rate
 
-class RateFactor:
-    """While the factor is 1, no optimizer is touched.
+
+class RateCut:
+    """An update uses the schedule's rate, held to `ceiling`, times `factor`. Until a cut, no optimizer is touched.
 
     Args:
         saved: From `state_dict`, on a resume.
@@ -23,79 +23,98 @@ class RateFactor:
 
     def __init__(self, saved: dict[str, Any]) -> None:
         self.factor = float(saved.get("factor", 1.0))
-        self._set_between_steps = bool(saved.get("set_between_steps", False))
-        self._saved_rates = {applied: own for own, applied in saved.get("rates", [])}
+        self.ceiling: float | None = saved.get("ceiling")  #: on the rate that the signal `learning_rate` shows
+        # Release 0.2.0 left the cut in the optimizer between steps, and saved each pair of rates.
+        self._uncut = {cut: own for own, cut in saved.get("rates", [])}
         self._optimizers: list[Optimizer] = []
-        self._applied: dict[Optimizer, list[tuple[Any, Any]]] = {}  # by group: the schedule's rate, and ours
-        self._left: dict[Optimizer, list[float | None]] = {}  # the rates when the last step ended
+        self._scheduled: dict[Optimizer, list[Any]] = {}  # each group's own rate, while an optimizer steps
         self._hooks, self._hooked = ExitStack(), set[Optimizer]()
 
     def add(self, optimizer: Optimizer) -> None:
-        """Take on an optimizer. One that was saved between steps holds the factor already."""
         self._optimizers.append(optimizer)
-        rates = _plain_rates(optimizer)
-        if any(rate in self._saved_rates for rate in rates):
-            self._applied[optimizer] = [(self._saved_rates.get(rate, rate), rate) for rate in rates]
-
-    def before_update(self, optimizer: Optimizer) -> None:
-        self._set_between_steps |= self._left.pop(optimizer, rates := _plain_rates(optimizer)) != rates
-        self._apply(optimizer)
-
-    def end_step(self) -> None:
-        for optimizer in self._optimizers:
-            # A tensor cannot be checked for changes without waiting for the device.
-            shown = not self._set_between_steps and None not in _plain_rates(optimizer)
-            (self._apply if shown else self._lift)(optimizer)
-            self._left[optimizer] = _plain_rates(optimizer)
+        for group in optimizer.param_groups:
+            if isinstance(group.get("lr"), float):
+                group["lr"] = self._uncut.get(group["lr"], group["lr"])
+        self._hook()
 
     def multiply(self, factor: float) -> None:
-        """Change the factor, between steps."""
-        for optimizer in self._optimizers:
-            self._lift(optimizer)
         self.factor *= factor
-        self.end_step()
+        self._hook()
+
+    def hold_to(self, rate: float) -> None:
+        """Let no update use more than ``rate``."""
+        self.ceiling = rate / self.factor
+        self._hook()
+
+    def scale(self, rate: float | Tensor | None) -> Any:
+        """Return what all rates are multiplied by while the schedule's is ``rate``."""
+        if self.ceiling is None or rate is None:
+            return self.factor
+        if isinstance(rate, Tensor):
+            return self.factor * (self.ceiling / rate).clamp(max=1)
+        return self.factor * self.ceiling / rate if rate > self.ceiling else self.factor
+
+    def present_scale(self) -> Any:
+        return self.scale(learning_rate(self._optimizers[-1]) if self._optimizers else None)
+
+    def end_step(self) -> None:
+        """Put back the rates of a step that has raised."""
+        for optimizer in list(self._scheduled):
+            self._lift(optimizer)
 
     def state_dict(self) -> dict[str, Any]:
-        pairs = [pair for groups in self._applied.values() for pair in groups]
-        rates = [[float(own), float(applied)] for own, applied in pairs if isinstance(applied, float)]
-        return {"factor": self.factor, "set_between_steps": self._set_between_steps, "rates": rates}
+        state: dict[str, Any] = {"factor": self.factor, "ceiling": self.ceiling}
+        if not self._optimizers:  # so they still hold the rates that 0.2.0 saved
+            state["rates"] = [[own, cut] for cut, own in self._uncut.items()]
+        return state
 
     def close(self) -> None:
-        """Take the hooks off. The rates stay as they are."""
+        self.end_step()
         self._hooks.close()
 
-    def _apply(self, optimizer: Optimizer) -> None:
-        if self.factor == 1:
+    def _hook(self) -> None:
+        if self.factor == 1 and self.ceiling is None:
             return
-        if optimizer not in self._hooked:
-            self._hooked.add(optimizer)
-            self._hooks.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)))
-            self._hooks.enter_context(optimizer.register_step_post_hook(torch.compiler.disable(self._lift)))
-        self._lift(optimizer)
-        self._applied[optimizer] = []
-        for group in optimizer.param_groups:
-            if isinstance(own := group.get("lr"), Tensor):
-                own = own.clone()
-                group["lr"].mul_(self.factor)
-            elif own is not None:
-                group["lr"] = own * self.factor
-            self._applied[optimizer].append((own, group["lr"].clone() if isinstance(own, Tensor) else group.get("lr")))
+        for optimizer in self._optimizers:
+            if optimizer not in self._hooked:
+                self._hooked.add(optimizer)
+                self._hooks.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)))
+                self._hooks.enter_context(optimizer.register_step_post_hook(torch.compiler.disable(self._lift)))
 
-    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if optimizer in self._applied:  # the loop may have set a rate since
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._apply(optimizer)
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": self._at_own_rates(optimizer, kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):  # the first is the optimizer
+            return (args[0], self._at_own_rates(optimizer, args[1]), *args[2:]), kwargs
+        return None
+
+    def _at_own_rates(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """Lightning runs the training step as a closure within the update, and that may read or set the rate."""
+
+        def run() -> Any:
+            self._lift(optimizer)
+            result = closure()
             self._apply(optimizer)
+            return result
+
+        return run
+
+    def _apply(self, optimizer: Optimizer) -> None:
+        self._lift(optimizer)  # a subclass's step may call its base's
+        scale, own = self.present_scale(), []
+        for group in optimizer.param_groups:
+            rate = group.get("lr")
+            own.append(rate.clone() if isinstance(rate, Tensor) else rate)
+            if isinstance(rate, Tensor):
+                rate.mul_(scale)  # in place, for captured graphs
+            elif rate is not None:
+                group["lr"] = rate * scale
+        self._scheduled[optimizer] = own
 
     def _lift(self, optimizer: Optimizer, *_: Any) -> None:
-        for group, (own, applied) in zip(optimizer.param_groups, self._applied.pop(optimizer, ()), strict=False):
-            if own is None:
-                continue
-            # A rate that was set in the meantime came from ours if it is nearer to that than to the schedule's.
-            now, between = group["lr"], own * math.sqrt(self.factor)
-            if isinstance(now, Tensor):
-                now.copy_(torch.where(now == applied, own, torch.where(now < between, now / self.factor, now)))
-            else:
-                group["lr"] = own if now == applied else now / self.factor if now < between else now
-
-
-def _plain_rates(optimizer: Optimizer) -> list[Any]:
-    return [None if isinstance(rate := group.get("lr"), Tensor) else rate for group in optimizer.param_groups]
+        for group, own in zip(optimizer.param_groups, self._scheduled.pop(optimizer, ()), strict=False):
+            if isinstance(own, Tensor):
+                group["lr"].copy_(own)
+            elif own is not None:
+                group["lr"] = own

@@ -1,10 +1,9 @@
-"""Dealing out what several ranks hold alike, so that only one of them keeps a copy.
+"""Spreads what several ranks hold alike over them, so that only one keeps each copy.
 
 Replicas are found by their content. That holds for any way of splitting a model or an optimizer, and a rank whose
 values have come to differ keeps its own.
 """
 
-import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,21 +13,12 @@ from torch import Tensor
 from lightning_hstats.distributed import Ranks, Share
 from lightning_hstats.model.discovery.sharding import is_distributed
 
-_COLUMNS = 1021  # a prime, so that the checksum changes when values move by whole rows
-_PRIME, _MODULUS = 2**31 - 1, 2**55 - 55
-
 
 class Keeper(NamedTuple):
     """Who keeps the copy of some tensors."""
 
     is_this_rank: bool = True
     among: Ranks | None = None  # the ranks that hold the same values; None if no other does
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    """Return a plain tensor's values as one row of bytes: a view, where it is contiguous."""
-    flat = tensor.detach().contiguous().view(-1)
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)  # one element may have any stride
 
 
 def replica_group(tensor: Tensor) -> Any:
@@ -44,23 +34,9 @@ def may_have_replicas(tensor: Tensor) -> bool:
     return not is_distributed(tensor) or replica_group(tensor) is not None
 
 
-def checksum(parts: Sequence[Tensor], device: torch.device) -> Tensor:
-    """Reduce the shapes and bits of some tensors to one integer, without waiting for the device."""
-    layout = zlib.crc32(ascii([(part.shape, part.dtype) for part in parts]).encode())
-    total = torch.full((), layout + 1, dtype=torch.int64, device=device)
-    for part in parts:
-        data = as_bytes(part)
-        fits = len(data) % 4 == 0 and data.storage_offset() % 4 == 0
-        words = data.view(torch.int32) if fits and len(data) else data
-        whole = len(words) - len(words) % _COLUMNS
-        sums = torch.cat([words[:whole].view(-1, _COLUMNS).sum(0, dtype=words.dtype), words[whole:]]).long()
-        # Weights that grow evenly would give all shifts of a pattern one sum.
-        weights = (torch.arange(1, len(sums) + 1, device=sums.device) * 1_103_515_245 % _PRIME) ** 2 % _PRIME
-        total = (total * 31 + (sums * weights).sum().to(device)) % _MODULUS
-    return total
-
-
-def deal(checksums: Sequence[Tensor], sizes: Sequence[int], groups: Sequence[Any], ranks: Ranks) -> list[Keeper]:
+def choose_keepers(
+    checksums: Sequence[Tensor], sizes: Sequence[int], groups: Sequence[Any], ranks: Ranks
+) -> list[Keeper]:
     """Choose a keeper for each item. Every rank must call it.
 
     Args:

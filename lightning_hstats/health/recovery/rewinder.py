@@ -1,30 +1,46 @@
-"""When to take a snapshot, when to go back, when to lower the rate, and when to give up."""
+"""Recovery for one fit: when to take a snapshot, and carrying out what `decision` calls for."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_hstats.distributed import Ranks
 from lightning_hstats.errors import SetupError, warn
+from lightning_hstats.health.alerts.detector import Detector, Trouble
 from lightning_hstats.health.recovery import slots
-from lightning_hstats.health.recovery.rate import RateFactor
+from lightning_hstats.health.recovery.checkpoints import CheckpointPolicy
+from lightning_hstats.health.recovery.decision import Action, Level, Situation
+from lightning_hstats.health.recovery.rate import RateCut
 from lightning_hstats.health.recovery.settings import Rewind
-from lightning_hstats.health.recovery.snapshots import SnapshotError, Snapshots
-from lightning_hstats.monitors.base import Context, Monitor
-from lightning_hstats.monitors.spike_alerts import SpikeAlerts, Trouble
-from lightning_hstats.records.rewinds import RewindEvent, Rewound
+from lightning_hstats.health.recovery.snapshots import Snapshot, SnapshotError, Snapshots
+from lightning_hstats.model.discovery.parts import Parts
+from lightning_hstats.outputs.console import say
+from lightning_hstats.records.alerts import Ending, with_ending
+from lightning_hstats.records.rewinds import RewindEvent
+
+_WATCHED_STEPS = 200  # after its latest alert, for which trouble that is left alone may still be undone
+_NO_SNAPSHOT = "no snapshot from before the onset was followed by a healthy step"
+
+
+@dataclass
+class _Trial:
+    """One step on a snapshot's weights. Its update is thrown away."""
+
+    situation: Situation
+    present: Snapshot | None = None  # what training goes on with if the snapshot does no better; None until it begins
 
 
 class Rewinder:
-    """Recovery for one fit. Every rank makes the same calls, and comes to the same decisions.
+    """Every rank makes the same calls, and comes to the same decisions.
 
     What fails in the first step raises `SetupError`. What fails later switches recovery off, with a warning.
 
     Args:
-        monitors: The run's, which need not have started yet.
         holders: Objects whose attributes may be copies of the model, such as a trainer's callbacks.
         saved: From `state_dict`, on a resume.
     """
@@ -32,41 +48,60 @@ class Rewinder:
     def __init__(
         self,
         settings: Rewind,
-        context: Context,
-        monitors: Sequence[Monitor],
+        model: Parts,
+        ranks: Ranks,
+        detector: Detector,
+        checkpoints: CheckpointPolicy,
         holders: Sequence[Any],
         saved: dict[str, Any],
     ) -> None:
-        _refuse_unserved(context)
-        self._settings, self._context = settings, context
-        self.detector = next(monitor for monitor in monitors if isinstance(monitor, SpikeAlerts))
+        self._settings, self._ranks, self._detector, self._checkpoints = settings, ranks, detector, checkpoints
         self.events: list[RewindEvent] = []  #: of this fit, with the one that stopped it
-        self._count, self._rate = int(saved.get("rewinds", 0)), RateFactor(saved.get("rate", {}))
-        modules = partial(_modules, [context.model.root, *settings.also_restore], holders)
+        self.rate = RateCut(saved.get("rate", {}))
+        self._count = int(saved.get("rewinds", 0))
+        modules = partial(_modules, [model.root, *settings.also_restore], holders)
         counts = [slots.attribute_slot(holder, "n_averaged") for holder in holders if hasattr(holder, "n_averaged")]
-        self._snapshots = Snapshots(modules, counts, context.model.sharding, context.ranks, settings.every_n_steps)
+        self._snapshots = Snapshots(modules, counts, model.sharding, ranks, settings.every_n_steps)
         self._optimizers: list[Optimizer] = []
         self._scalers: list[Any] = []
         self._earliest = 0  # step of the next snapshot
         self._is_on, self._has_started = True, False
-        for optimizer in context.optimizers:
-            self._meet(optimizer)
-        context.may_stop = True
+        self._looked_at: int | None = None  # the latest judged step that was acted on
+        # Of the present trouble:
+        self._trial: _Trial | None = None
+        self._tried_at: int | None = None
+        self._said: set[str] = set()
+        detector.holds_trouble, checkpoints.margin = True, self._snapshots.margin
 
     @property
-    def trusted_until(self) -> int:
-        """Checkpoints of fewer steps than this have been followed by enough healthy ones."""
-        return self._healthy_until - self._snapshots.margin + 1 if self._is_on else 2**62
+    def in_trial(self) -> bool:
+        """Whether the step in progress runs on a snapshot's weights, only to see how they do."""
+        return self._trial is not None and self._trial.present is not None
 
-    def wants_verdict(self, step: int, *, ends_run: bool) -> bool:
+    @property
+    def has_stopped(self) -> bool:
+        return bool(self.events) and self.events[-1].stop_reason is not None
+
+    def wants_verdict(self, step: int) -> bool:
         """Whether ``step`` is to be judged at once. A snapshot or a rewind must leave no step waiting for that."""
-        return self._is_on and (ends_run or self._is_due(step + 1) or self.detector.trouble is not None)
+        has_news = self._detector.trouble is not None and self._looked_at != self._detector.step
+        return self._is_on and (self._is_due(step + 1) or self.in_trial or has_news)
+
+    def add_optimizer(self, wrapped: Optimizer) -> None:
+        optimizer = slots.plain_optimizer(wrapped)
+        if all(optimizer is not known for known in self._optimizers):
+            self._optimizers.append(optimizer)
+            self.rate.add(optimizer)
+            if self._is_on:
+                self._snapshots.add_optimizer(optimizer)
 
     def start_step(self, step: int) -> None:
         held = self._snapshots.held
-        if self._is_on and (not held or (self._is_due(step) and held[-1].step < step)):
-            with self._guard():
-                self._snapshots.take(step, self.detector.baselines(), self._healthy_until)
+        with self._guard():
+            if self._is_on and self._trial is not None:
+                self._start_trial(self._trial, step)
+            elif self._is_on and (not held or (self._is_due(step) and held[-1].step < step)):
+                self._take(step)
 
     def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
         with self._guard():
@@ -74,7 +109,7 @@ class Rewinder:
                 self._scalers.append(scaler)
                 if scaler.is_enabled():
                     self._snapshots.add_scaler(scaler)
-            self._rate.before_update(self._meet(optimizer))
+            self.add_optimizer(optimizer)
         self.before_change()
 
     def before_change(self) -> None:
@@ -82,90 +117,197 @@ class Rewinder:
         self._snapshots.join()
 
     def end_step(self) -> None:
-        self._rate.end_step()
+        self.rate.end_step()
         if not self._has_started and self._optimizers:
             memory, every = self._snapshots.describe_memory(), self._settings.every_n_steps
             self._has_started = True
-            if self._context.ranks.rank == 0:
-                self._context.say(f"HStats: recovery takes a snapshot every {every} steps, and keeps {memory}.")
+            self._say(f"recovery takes a snapshot every {every} steps, and keeps {memory}.")
 
-    def act(self, step: int, *, detector_is_on: bool) -> list[Rewound]:
-        """Go back if the judged steps call for it. Call it between steps: ``step`` is the next."""
-        if self._is_on and not detector_is_on:
-            self._switch_off("`SpikeAlerts` is off.")
+    def act(self, step: int, *, must_stop: bool) -> list[RewindEvent | Ending]:
+        """Do what the judged steps call for, and return what came of it. Call it between steps: ``step`` is the next.
+
+        Args:
+            must_stop: An alert in `stop_on` was raised.
+        """
+        detector, trouble = self._detector, self._detector.trouble
         if not self._is_on or not self._snapshots.held:
             return []
-        if not self._optimizers and self.detector.judge.age:
+        if not self._optimizers and detector.rules.age:
             raise SetupError("`recovery` has met no optimizer. Call `recorder.before_update(optimizer)` in each step.")
-        if (trouble := self.detector.trouble) is None:
-            self._snapshots.note_healthy(self._healthy_until)
+        if trouble is None:
+            self._snapshots.note_healthy(detector.healthy_until)
+            self._forget_trouble()
             return []
-        self.events.append(event := self._rewind(step, trouble))
-        if self._context.ranks.rank == 0:
-            self._context.teller.announce("rewind", event, self._settings.on_rewind)
-        return [Rewound(step=step - 1, event=event)]
+        if self.in_trial:
+            return self._end_trial(step, trouble)
+        if self._looked_at == detector.step or detector.due is not None:  # an alert that waits may tell more
+            return []
+        self._looked_at = detector.step
+        if must_stop:
+            return self._rewind(step, trouble, stop_reason="an alert in `stop_on` was raised")
+        obstacle = self._obstacle(trouble)
+        if trouble.is_non_finite and (obstacle is None or not detector.is_finite):
+            return self._rewind(step, trouble, stop_reason=obstacle)
+        return self._act_on_finite(step, trouble)
+
+    def switch_off(self, why: str) -> None:
+        """The cut of the rate stays."""
+        if self._is_on and self._ranks.rank == 0:
+            warn(f"Recovery is off, and training goes on. {why}")
+        self._is_on, self._trial, self._detector.holds_trouble = False, None, False
+        self._snapshots.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rewinds": self._count, "rate": self._rate.state_dict()}
+        return {"rewinds": self._count, "rate": self.rate.state_dict()}
 
     def close(self) -> None:
-        self._is_on = False
+        self._is_on, self._trial = False, None
         self._snapshots.clear()
-        self._rate.close()
-
-    @property
-    def _healthy_until(self) -> int:
-        return 0 if (last := self.detector.last_healthy_step) is None else last + 1
+        self.rate.close()
 
     def _is_due(self, step: int) -> bool:
         return step % self._settings.every_n_steps == 0 and step >= self._earliest
 
-    def _meet(self, wrapped: Optimizer) -> Optimizer:
-        optimizer = slots.plain_optimizer(wrapped)
-        if all(optimizer is not known for known in self._optimizers):
-            self._optimizers.append(optimizer)
-            self._rate.add(optimizer)
-            if self._is_on:
-                self._snapshots.add_optimizer(optimizer)
-        return optimizer
+    def _take(self, step: int) -> Snapshot:
+        detector = self._detector
+        return self._snapshots.take(step, detector.baselines(), Level.of(detector), detector.healthy_until)
 
-    def _rewind(self, step: int, trouble: Trouble) -> RewindEvent:
-        context, settings = self._context, self._settings
-        snapshot, is_good = self._snapshots.best_for(trouble.onset)
-        reasons = {
-            "an alert in `stop_on` was raised": context.stop,
-            "no snapshot from before the onset was followed by a healthy step": not is_good,
-            f"`max_rewinds` is {settings.max_rewinds}, and they are used up": self._count >= settings.max_rewinds,
-        }
-        reason = next((text for text, holds in reasons.items() if holds), None)
-        restored = True
+    # Deciding.
+
+    def _obstacle(self, trouble: Trouble) -> str | None:
+        """Return why the run cannot go back, if it cannot."""
+        if not self._snapshots.best_for(trouble.onset).is_good_for(trouble.onset):
+            return _NO_SNAPSHOT
+        if self._count >= self._settings.max_rewinds:
+            return f"`max_rewinds` is {self._settings.max_rewinds}, and they are used up"
+        return None
+
+    def _act_on_finite(self, step: int, trouble: Trouble) -> list[RewindEvent | Ending]:
+        snapshot = self._snapshots.best_for(trouble.onset)
+        good_step = min(snapshot.step + self._snapshots.margin, trouble.onset) - 1
+        situation = Situation(self._detector, trouble, snapshot.level, good_step)
+        came_straight_back = bool(self.events) and trouble.onset <= self.events[-1].step
+        action = situation.action(came_straight_back=came_straight_back, tried_at=self._tried_at)
+        if action is Action.WATCH:
+            self._watch(step, trouble, "going back would not lower the loss")
+        elif action is Action.TRY and snapshot.is_good_for(trouble.onset):
+            self._trial = _Trial(situation)
+        else:
+            return self._rewind_if_possible(step, trouble, situation, action is Action.REWIND_AT_LOWER_RATE)
+        return []
+
+    def _rewind_if_possible(
+        self, step: int, trouble: Trouble, situation: Situation, lower_rate: bool = False
+    ) -> list[RewindEvent | Ending]:
+        """A finite run may well mend itself, so it is stopped only where it has diverged, or the user wants that."""
+        obstacle = self._obstacle(trouble)
+        if obstacle is None:
+            max_lr = None
+            if lower_rate and situation.rate:
+                max_lr = min(situation.healthy_rate or situation.rate, situation.rate * self._settings.lr_factor)
+            return self._rewind(step, trouble, max_lr=max_lr)
+        if obstacle != _NO_SNAPSHOT and (situation.has_diverged or self._settings.max_rewinds == 0):
+            return self._rewind(step, trouble, stop_reason=obstacle)
+        self._watch(step, trouble, obstacle)
+        return []
+
+    def _watch(self, step: int, trouble: Trouble, why: str) -> None:
+        if why not in self._said and self._tried_at is None:
+            self._said.add(why)
+            self._say(f"training goes on without a rewind to before step {trouble.onset}, since {why}.")
+        latest = trouble.alerts[-1].raised_at or trouble.onset
+        if not self._detector.rules.incidents.is_open or step - latest >= _WATCHED_STEPS:
+            self._detector.accept()
+            self._forget_trouble()
+
+    def _forget_trouble(self) -> None:
+        self._trial, self._tried_at = None, None
+        self._said.clear()
+
+    # Trials.
+
+    def _start_trial(self, trial: _Trial, step: int) -> None:
+        snapshot = self._snapshots.best_for(self._detector.healthy_until)
+        trial.present = self._take(step)
+        self._detector.trial_loss = None
+        try:
+            self._snapshots.restore(snapshot)
+        except SnapshotError:
+            self._snapshots.restore(trial.present)
+            raise
+
+    def _end_trial(self, step: int, trouble: Trouble) -> list[RewindEvent | Ending]:
+        assert self._trial is not None
+        assert self._trial.present is not None
+        situation, present, loss = self._trial.situation, self._trial.present, self._detector.trial_loss
+        self._trial = None
+        does_better = situation.snapshot_does_better(loss)
+        if does_better:
+            events = self._rewind_if_possible(step, trouble, situation)
+            if events:
+                return events
+        try:
+            self._snapshots.restore(present)
+        except SnapshotError:
+            return self._rewind(step, trouble, stop_reason="the weights could not be put back after a trial")
+        is_first, self._tried_at = self._tried_at is None, step - 1
+        if does_better or loss is None or not is_first:
+            return []
+        good_step = self._snapshots.best_for(trouble.onset).step
+        tried = f"the weights of step {good_step} do no better on the present batches (loss {loss:.3g})"
+        if situation.causes <= {None, "data"} or "data" in situation.causes:
+            self._say(f"the data changed at step {trouble.onset}: {tried}. Training goes on.")
+            return [*self._detector.blame_data(trouble.onset)]
+        self._say(f"training goes on without a rewind, since {tried}.")
+        return []
+
+    # Going back.
+
+    def _rewind(
+        self, step: int, trouble: Trouble, *, stop_reason: str | None = None, max_lr: float | None = None
+    ) -> list[RewindEvent | Ending]:
+        snapshot = self._snapshots.best_for(trouble.onset)
+        is_good, restored = snapshot.is_good_for(trouble.onset), True
         try:
             self._snapshots.restore(snapshot)
         except SnapshotError as error:
-            restored, reason = False, f"the weights may be only partly restored. {error}".rstrip(".")
-        came_back = bool(self.events) and snapshot.step <= self.events[-1].to_step
-        cut = settings.lr_factor if came_back and reason is None else 1.0
-        self._rate.multiply(cut)
-        self.detector.go_back(snapshot.baselines, step, cut)
+            restored, stop_reason = False, f"the weights may be only partly restored. {error}".rstrip(".")
+        self._snapshots.drop_after(snapshot)
+        if stop_reason is None:
+            self._count += 1
+            if max_lr is not None:
+                self.rate.hold_to(max_lr)
+            elif self.events and snapshot.step <= self.events[-1].to_step:  # the trouble has come back
+                self.rate.multiply(self._settings.lr_factor)
+        else:
+            self._is_on = False
+        self._detector.go_back(snapshot.baselines, trouble.onset, step)
+        self._forget_trouble()
         # A snapshot of nearly the same weights would hide that the trouble has come back.
-        self._earliest, snapshot.is_good = step + max(self._snapshots.margin, settings.every_n_steps // 2), is_good
-        self._count += reason is None
-        if reason is not None:
-            context.stop, self._is_on = True, False
+        self._earliest = step + max(self._snapshots.margin, self._settings.every_n_steps // 2)
+        snapshot.is_good = is_good
         # The weights that the onset ran on may be its cause, so a checkpoint of them is spoiled too.
-        first_spoiled = max(trouble.onset, snapshot.step + 1)
-        spoiled = [entry for entry in context.checkpoints if entry[0] + 1 >= first_spoiled]
-        context.checkpoints[:] = [entry for entry in context.checkpoints if entry not in spoiled]
-        return RewindEvent(
+        first_spoiled = max(trouble.onset, snapshot.step + 1) if is_good else trouble.onset
+        alert = next((each for each in trouble.alerts if each.kind == "non_finite"), trouble.alerts[0])
+        event = RewindEvent(
             step=step,
             to_step=snapshot.step,
-            alert=trouble.alert,
-            lr_factor=self._rate.factor,
+            alert=alert,
+            lr_factor=float(self.rate.present_scale()),
+            max_lr=None if self.rate.ceiling is None else self.rate.ceiling * self.rate.factor,
             onset=trouble.onset,
-            spoiled_checkpoints=tuple(path for _, path in spoiled),
-            stop_reason=reason,
+            spoiled_checkpoints=self._checkpoints.note_rewind(step, first_spoiled, is_good=is_good and restored),
+            stop_reason=stop_reason,
             restored=restored,
         )
+        if event.undoes(alert):
+            event = replace(event, alert=with_ending(alert, "undone", step - alert.step))
+        self.events.append(event)
+        return [event]
+
+    def _say(self, text: str) -> None:
+        if self._ranks.rank == 0:
+            say(f"HStats: {text}")
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
@@ -174,14 +316,7 @@ class Rewinder:
         except SetupError as error:
             if not self._has_started:
                 raise
-            self._switch_off(str(error))
-
-    def _switch_off(self, why: str) -> None:
-        """The factor on the rate stays."""
-        if self._is_on and self._context.ranks.rank == 0:
-            warn(f"Recovery is off, and training goes on. {why}")
-        self._is_on = False
-        self._snapshots.clear()
+            self.switch_off(str(error))
 
 
 def _modules(named: list[nn.Module], holders: Sequence[Any]) -> list[nn.Module]:
@@ -190,15 +325,17 @@ def _modules(named: list[nn.Module], holders: Sequence[Any]) -> list[nn.Module]:
     return [*named, *(value for value in held if isinstance(value, nn.Module))]
 
 
-def _refuse_unserved(context: Context) -> None:
-    root, sharding = context.model.root, context.model.sharding
-    unserved = {
-        "DeepSpeed": sharding.zero3 or type(root).__module__.startswith("deepspeed"),
-        "`FullyShardedDataParallel`, the first FSDP": sharding.wrappers,
-        "XLA": context.device.type == "xla",
-    }
-    if found := [name for name, holds in unserved.items() if holds]:
-        raise SetupError(
-            f"`recovery` cannot restore a model under {found[0]}. Use one device, DDP or FSDP2 "
-            "(`fully_shard`, or Lightning's `ModelParallelStrategy`), or leave `recovery` out."
-        )
+def refuse_unserved(model: Parts, device_type: str) -> None:
+    """Raise `SetupError` for a model that recovery cannot restore."""
+    if model.sharding.zero3 or type(model.root).__module__.startswith("deepspeed"):
+        unserved = "DeepSpeed"
+    elif model.sharding.wrappers:
+        unserved = "`FullyShardedDataParallel`, the first FSDP"
+    elif device_type == "xla":
+        unserved = "XLA"
+    else:
+        return
+    raise SetupError(
+        f"`recovery` cannot restore a model under {unserved}. Use one device, DDP or FSDP2 "
+        "(`fully_shard`, or Lightning's `ModelParallelStrategy`), or leave `recovery` out."
+    )

@@ -13,13 +13,14 @@ class Rewind:
     """Puts the weights back to before a NaN or a lasting instability, and goes on with the next batches.
 
     Weights, buffers, optimizer state and the loss scaler are copied to host memory at regular steps. When
-    `SpikeAlerts` finds a non-finite value or an incident that persists, all ranks restore the newest good copy from
-    before its onset. The data, the step counter and the schedule do not go back, so the bad batches are skipped.
+    `SpikeAlerts` finds a non-finite value, or an incident that persists and has done harm, all ranks restore the newest
+    good copy from before its onset. The data, the step counter and the schedule do not go back, so the bad batches are
+    skipped. Where that copy does no better on the present batches, the data has changed, and training goes on.
 
     Args:
         every_n_steps: Steps between two snapshots. Three are kept, or four if this is below 25.
-        max_rewinds: How often a run may go back, counted across resumes. At the next incident the best snapshot is
-            restored and training stops.
+        max_rewinds: How often a run may go back, counted across resumes. After that, a run that is not finite or has
+            diverged is stopped on the best snapshot, and any other trains on. With 0, it stops where it would go back.
         lr_factor: Multiplies the learning rate each time the trouble comes back from the same snapshot. Above 0 and at
             most 1.
         also_restore: Modules outside the model that go back with it, such as an average of its weights. Those that a

@@ -1,6 +1,6 @@
 """The places that hold the state of training: weights, buffers, optimizer state and the loss scaler."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,15 +22,15 @@ class Slot(NamedTuple):
     waits_for_update: bool = False  # no pass changes it, so it can be copied beside the next ones
 
 
-def module_slots(modules: Iterable[nn.Module]) -> list[Slot]:
-    """List each parameter and buffer once."""
+def module_slots(modules: Iterable[nn.Module], but: Collection[int] = ()) -> list[Slot]:
+    """List each parameter and buffer once, ``but`` for the tensors with these ids."""
     slots: dict[int, Slot] = {}
     for module in (inner for outer in modules for inner in outer.modules()):
         parameters = dict(module.named_parameters(recurse=False))
         for name, tensor in (*parameters.items(), *module.named_buffers(recurse=False)):
             # A buffer that has changed its shape is a cache, and the module remembers its size elsewhere.
             slots.setdefault(id(tensor), Slot(partial(getattr, module, name, None), None, name in parameters))
-    return list(slots.values())
+    return [slot for key, slot in slots.items() if key not in but]
 
 
 def attribute_slot(owner: Any, name: str) -> Slot:

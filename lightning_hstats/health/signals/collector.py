@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_hstats.errors import WarnOnce
-from lightning_hstats.health.alerts.builtin import STATES
+from lightning_hstats.health.signals.builtin import STATES
 from lightning_hstats.model.capture.backlog import Backlog
 from lightning_hstats.model.capture.passes import Pass, Step
 from lightning_hstats.model.discovery.sharding import local_part
@@ -23,7 +23,8 @@ from lightning_hstats.records.signals import Signal
 KEPT_TOKENS = 2**22  # of recent batches, to name and save the culprit: at most 52 MB
 LOG_UNIT = 1e-6  # geometric means add up log1p(x / unit), which is zero where a token is masked out
 _ID_BINS = 2048  # ids that are equal modulo this count as one token
-_PRIME = 65521
+_PRIME = 65521  # a row's checksum stays below it
+_LEAST_JUMP = 0.01  # of the norm
 
 
 class TokenSummary(NamedTuple):
@@ -140,7 +141,9 @@ class Collector:
 
     def _fits(self, signal: Signal, value: Any) -> bool:
         """Return whether a value from `measure_step` has its signal's shape, and warn if not."""
-        shape = (*[2][: signal.merge == "norm_ratio"], *[self._blocks][: signal.per == "block"])
+        shape: tuple[int, ...] = (self._blocks,) if signal.per == "block" else ()
+        if signal.merge == "norm_ratio":
+            shape = (2, *shape)
         with self._warn.guard(f"The signal {signal.name!r} is not stored"):
             found = tuple(value.shape) if isinstance(value, Tensor) else np.asarray(value, float).shape
             if value is not None and found != shape and (shape, found) != ((), (1,)):
@@ -160,7 +163,7 @@ class Collector:
         )
         norms, jumps, ids, token_mask, follows, position = map(torch.stack, zip(*map(fields, passes), strict=True))
         # A first token is often huge, and so is the jump away from it. A jump of zero has no logarithm.
-        later = (norms, follows), (torch.maximum(jumps, norms * 0.01), follows & (position > 1))
+        later = (norms, follows), (torch.maximum(jumps, norms * _LEAST_JUMP), follows & (position > 1))
         sources = dict(zip(STATES, [*later, *later, (norms, token_mask ^ follows)], strict=True))
         for name in passes[0].measured:
             if self._declared[name].per == "block" and self._declared[name].merge != "norm_ratio":
@@ -206,4 +209,5 @@ def _to_host(tensors: list[Tensor], device: torch.device) -> Iterator[Array]:
     empty = torch.zeros(0, dtype=torch.float64, device=device)  # makes the result float64, which holds indices exactly
     flat, start = torch.cat([empty, *(tensor.reshape(-1) for tensor in tensors)]).cpu().numpy(), 0
     for tensor in tensors:
-        yield flat[start : (start := start + tensor.numel())].reshape(tensor.shape)
+        yield flat[start : start + tensor.numel()].reshape(tensor.shape)
+        start += tensor.numel()

@@ -1,15 +1,14 @@
-"""Where an incident came from: its rank, batch and token, and what it looks like."""
+"""Where an incident came from: its rank, batch and token."""
 
 import math
 import socket
 from dataclasses import dataclass, field
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from lightning_hstats.health.alerts.incidents import Finding
 from lightning_hstats.health.signals.collector import PassSummary, StepSummary
 from lightning_hstats.health.signals.window import finish
 from lightning_hstats.model.discovery.vocabulary import Vocabulary
@@ -32,84 +31,107 @@ class Culprit:
     shared: bool = False  # the signal does not tell ranks apart, as gradients that are already merged do not
 
 
-def find(finding: Finding, signal: Signal, step: StepSummary, rank: int, vocabulary: Vocabulary) -> Culprit | None:
+@dataclass(frozen=True)
+class Change:
+    """What an alert says has moved."""
+
+    signal: Signal
+    layer: int | None  # a column of `Signals.per_layer`
+    value: float
+    baseline: float | None  # None if the value is not finite
+
+    @property
+    def is_fall(self) -> bool:
+        return self.value < (self.baseline or 0)
+
+    def moved(self, values: Any) -> Any:
+        """Return how far values lie from the baseline, in the direction of the change. NaN is "not measured"."""
+        if self.baseline is None:
+            return np.where(values == np.inf, np.inf, 0.0)
+        distance = self.signal.scaled(values) - self.signal.scaled(np.array(self.baseline))
+        return np.fmax(-distance if self.is_fall else distance, 0.0)
+
+
+class _Spot(NamedTuple):
+    """A pass, and in it a row and a column where they are known."""
+
+    moved: float
+    summary: PassSummary
+    sample: int | None = None
+    position: int | None = None
+
+
+def find(change: Change, step: StepSummary, rank: int, vocabulary: Vocabulary) -> Culprit | None:
     """Return this rank's candidate, or None if it ran no pass that could be to blame."""
-    layer = finding.layer
+    signal, layer = change.signal, change.layer
     passes = [summary for summary in step.passes if layer is None or layer in summary.rows]
     if not passes:
         return None
-    of_tokens = signal.name in passes[0].signals
+    of_tokens, is_own = signal.name in passes[0].signals, signal.merge in ("mean", "max", "min")
     if layer is not None and of_tokens:
-        moved, summary, sample, position = _worst_state(finding, signal, layer, passes)
+        is_extreme = signal.merge in ("max", "min") or change.baseline is None
+        spot = _worst_token(change, layer, passes) if is_extreme else _worst_pass(change, layer, passes)
     else:
-        summary, sample, position = _worst_loss(finding, passes)
         # A rank's term of a sum says nothing by itself.
-        own = step.values.get(signal.name, math.nan) if signal.merge in ("mean", "max", "min") else finding.value
-        moved = float(_moved(finding, signal, np.ravel(own)[(layer or 0) if np.ndim(own) else 0]))
-    place: dict[str, Any] = {"host": socket.gethostname(), "epoch": summary.epoch, "batch_idx": summary.batch_idx}
-    place |= {"sample": sample, "position": position}
-    if summary.ids is not None and sample is not None and position is not None:
-        row = summary.ids[sample].tolist()
-        start = max(0, position - _BEFORE)
-        place |= {
-            "token_id": row[position],
-            "text": vocabulary.around(row[start : position + 1 + _AFTER], position - start),
-        }
+        own = np.ravel(step.values.get(signal.name, math.nan) if is_own else change.value)
+        moved = float(change.moved(own[layer or 0] if len(own) > 1 else own[0]))
+        spot = _worst_loss(change, passes)._replace(moved=moved)
     in_batch = of_tokens or signal.name == "loss" or signal.name.endswith("grad_norm")
-    batches = _saved([summary, *(other for other in passes if other is not summary)]) if in_batch else []
-    shared = not of_tokens and signal.merge not in ("mean", "max", "min")
-    return Culprit(rank, moved, place, batches, in_batch=in_batch, shared=shared)
+    batches = _saved([spot.summary, *(other for other in passes if other is not spot.summary)]) if in_batch else []
+    shared = not of_tokens and not is_own
+    return Culprit(rank, spot.moved, _place(spot, vocabulary), batches, in_batch=in_batch, shared=shared)
 
 
-def _moved(finding: Finding, signal: Signal, values: Any) -> Any:
-    """Return how far values lie from the baseline, in the direction of the finding. NaN is "not measured"."""
-    if finding.kind == "non_finite" or finding.baseline is None:
-        return np.where(values == np.inf, np.inf, 0.0)
-    change = signal.scaled(values) - signal.scaled(np.array(finding.baseline))
-    return np.fmax(change if finding.value >= finding.baseline else -change, 0.0)
+def _place(spot: _Spot, vocabulary: Vocabulary) -> dict[str, Any]:
+    summary, position = spot.summary, spot.position
+    place: dict[str, Any] = {"host": socket.gethostname(), "epoch": summary.epoch, "batch_idx": summary.batch_idx}
+    place |= {"sample": spot.sample, "position": position}
+    if summary.ids is not None and spot.sample is not None and position is not None:
+        row, start = summary.ids[spot.sample].tolist(), max(0, position - _BEFORE)
+        place["token_id"] = row[position]
+        place["text"] = vocabulary.around(row[start : position + 1 + _AFTER], position - start)
+    return place
 
 
-def _worst_state(
-    finding: Finding, signal: Signal, layer: int, passes: list[PassSummary]
-) -> tuple[float, PassSummary, int | None, int | None]:
-    """Return how far this rank moved, and the pass, row and column of its worst token."""
-    if signal.merge not in ("max", "min") and finding.kind != "non_finite":
-        parts = [(p.signals[signal.name].totals[p.rows.index(layer)], p.signals[signal.name].counts) for p in passes]
-        totals = (np.concatenate(each).sum() for each in zip(*parts, strict=True))
-        moved = float(_moved(finding, signal, finish(signal.merge, *totals)))
-        by_row = [_moved(finding, signal, finish(signal.merge, *part)) for part in parts]
-        summary, rows = max(zip(passes, by_row, strict=True), key=lambda pair: pair[1].max())
-        if finding.value < (finding.baseline or 0) and signal.bad != "low":  # only the highest token is known
-            return moved, summary, int(rows.argmax()), None
-        return (
-            moved,
-            summary,
-            *divmod(int(summary.signals[signal.name].places[summary.rows.index(layer)]), summary.time),
-        )
+def _worst_pass(change: Change, layer: int, passes: list[PassSummary]) -> _Spot:
+    """For a signal that adds up: how far this rank moved, and the pass whose worst row moved most."""
+    signal = change.signal
+    totals = [each.signals[signal.name].totals[each.rows.index(layer)] for each in passes]
+    counts = [each.signals[signal.name].counts for each in passes]
+    moved = float(change.moved(finish(signal.merge, np.concatenate(totals).sum(), np.concatenate(counts).sum())))
+    by_row = [change.moved(finish(signal.merge, total, count)) for total, count in zip(totals, counts, strict=True)]
+    worst = max(range(len(passes)), key=lambda index: by_row[index].max())
+    summary = passes[worst]
+    if change.is_fall and signal.bad != "low":  # only the highest token is known
+        return _Spot(moved, summary, int(by_row[worst].argmax()))
+    sample, position = divmod(int(summary.signals[signal.name].places[summary.rows.index(layer)]), summary.time)
+    return _Spot(moved, summary, sample, position)
+
+
+def _worst_token(change: Change, layer: int, passes: list[PassSummary]) -> _Spot:
     # Where nothing is finite, a row's first token tells more than its second.
-    names = ["first_norm", signal.name] if finding.kind == "non_finite" else [signal.name]
-    options = []
+    names = ["first_norm", change.signal.name] if change.baseline is None else [change.signal.name]
+    spots = []
     for name, summary in product(names, passes):
         tokens, index = summary.signals[name], summary.rows.index(layer)
         peak = tokens.peaks[index] if np.isfinite(tokens.peaks[index]) else np.inf
-        score = float(_moved(finding, signal, peak)) if tokens.counts.any() else 0.0
-        options.append((score, summary, *divmod(int(tokens.places[index]), summary.time)))
-    return max(options, key=lambda option: option[0])
+        sample, position = divmod(int(tokens.places[index]), summary.time)
+        spots.append(_Spot(float(change.moved(peak)) if tokens.counts.any() else 0.0, summary, sample, position))
+    return max(spots, key=lambda spot: spot.moved)
 
 
-def _worst_loss(finding: Finding, passes: list[PassSummary]) -> tuple[PassSummary, int | None, int | None]:
+def _worst_loss(change: Change, passes: list[PassSummary]) -> _Spot:
     """Return the row with the most unusual mean loss and its worst token, if `PositionLoss` has measured them."""
-    sign = -1 if finding.value < (finding.baseline or 0) else 1
-    best: tuple[float, PassSummary, int | None, int | None] = (-math.inf, passes[0], None, None)
+    sign, worst = -1 if change.is_fall else 1, _Spot(-math.inf, passes[0])
     for summary in passes:
         if summary.losses is not None:
             losses, counted = summary.losses[0].cpu().double(), summary.losses[1].cpu() >= 0
             losses = torch.where(counted, sign * losses.nan_to_num(math.inf), -math.inf)
             means = (torch.where(counted, losses, 0.0).sum(1) / counted.sum(1)).nan_to_num(-math.inf)
             row = int(means.argmax())
-            if counted.any() and means[row] > best[0]:
-                best = (float(means[row]), summary, row, int(losses[row].argmax()))
-    return best[1:]
+            if counted.any() and means[row] > worst.moved:
+                worst = _Spot(float(means[row]), summary, row, int(losses[row].argmax()))
+    return worst
 
 
 def _saved(passes: list[PassSummary]) -> list[dict[str, Any]]:

@@ -26,7 +26,7 @@ def expert_counts(block: nn.Module) -> set[int]:
     return {count for count in counts if isinstance(count, int) and count > 1}
 
 
-class Choices:
+class ExpertChoices:
     """The experts that one call of a block has chosen for the tokens."""
 
     def __init__(self, counts: set[int], token_mask: Tensor) -> None:
@@ -39,7 +39,8 @@ class Choices:
         top_k, scores = function in _TOP_K, args[0] if args else kwargs.get("input")
         if not (top_k or (function in _TOP_1 and not self._by_top_k)) or not isinstance(scores, Tensor):
             return
-        dim = args[1 + top_k] if len(args) > 1 + top_k else kwargs.get("dim", -1 if top_k else None)
+        place, default = (2, -1) if top_k else (1, None)  # of the argument `dim`
+        dim = args[place] if len(args) > place else kwargs.get("dim", default)
         if not isinstance(dim, int) or scores.ndim < 2 or dim % scores.ndim != scores.ndim - 1:
             return
         experts, mask = scores.shape[-1], self._token_mask

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from lightning_hstats.functional.attention import in_chunks, sdpa_logits, sharpness
-from lightning_hstats.health.signals.experts import Choices, balance, expert_counts
+from lightning_hstats.health.signals.experts import ExpertChoices, balance, expert_counts
 from lightning_hstats.health.signals.weights import nan_as_inf
 from lightning_hstats.model.discovery.sharding import local_part
 
@@ -33,7 +33,7 @@ class Observer(TorchFunctionMode):
         super().__init__()
         self._blocks, self._token_mask = blocks, token_mask
         self._experts = [expert_counts(block) for block in blocks]
-        self._running: tuple[int, Choices] | None = None
+        self._running: tuple[int, ExpertChoices] | None = None
         self._found: dict[str, dict[int, list[Tensor]]] = {}
         self.error: Exception | None = None  # the first failure of ours, which must not end the pass
 
@@ -71,7 +71,7 @@ class Observer(TorchFunctionMode):
         return result
 
     def _before(self, index: int, *_: Any) -> None:
-        self._running = index, Choices(self._experts[index], self._token_mask)
+        self._running = index, ExpertChoices(self._experts[index], self._token_mask)
 
     def _after(self, *_: Any) -> None:
         running, self._running = self._running, None
@@ -83,7 +83,13 @@ class Observer(TorchFunctionMode):
             self._found.setdefault(name, {}).setdefault(block, []).append(value)
 
     def _see(
-        self, block: int, choices: Choices, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any
+        self,
+        block: int,
+        choices: ExpertChoices,
+        func: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
+        result: Any,
     ) -> None:
         if func is F.scaled_dot_product_attention:
             self._see_sdpa(block, dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | kwargs)

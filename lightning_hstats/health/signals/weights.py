@@ -33,9 +33,8 @@ class Weights:
         self._sampled: list[nn.Parameter] = []
         self._addresses: list[int] = []
         self._parts: list[Tensor] = []  # views of the sampled values, in block order, each block padded to one length
-        self._gathered: list[
-            tuple[int, Tensor, tuple[Tensor, ...]]
-        ] = []  # parts that are no views: index, source, places
+        # The parts that are no views, each with its index, its source and its places in that.
+        self._gathered: list[tuple[int, Tensor, tuple[Tensor, ...]]] = []
         self._scales: Tensor | None = None  # [blocks, length]: how many values each one stands for
         self._before: Tensor | None = None
 
@@ -60,11 +59,11 @@ class Weights:
         """Return ``[blocks + 1]``: the squared norm of each block's weights and of the rest; NaN where none is held."""
         groups = enumerate((*self._blocks, self._outer))
         # Frozen weights count too, or thawing them would be a change.
-        held = [(group, p, values) for group, each in groups for p in each if _is_plain(values := _values(p))]
+        held = [(group, p) for group, each in groups for p in each if _is_plain(_values(p))]
         if not held:
             return None
-        squares = nan_as_inf(self._grouped([values for *_, values in held], [(g, self._share(p)) for g, p, _ in held]))
-        for group in set(range(len(squares))) - {group for group, *_ in held}:
+        squares = nan_as_inf(self._grouped([_values(p) for _, p in held], [(g, self._share(p)) for g, p in held]))
+        for group in set(range(len(squares))) - {group for group, _ in held}:
             squares[group].fill_(math.nan)
         return squares
 
@@ -146,7 +145,8 @@ def _values(parameter: Tensor) -> Tensor:
 
 
 def _shape(parameter: Tensor) -> tuple[int, ...]:
-    return (*parameter.shape, *[2][: parameter.is_complex()]) or (1,)
+    shape = (*parameter.shape, 2) if parameter.is_complex() else tuple(parameter.shape)
+    return shape or (1,)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

@@ -17,9 +17,16 @@ _ID_BITS = 31
 def finish(merge: str, totals: Any, weights: Any) -> Array:
     """Turn sums into a signal's values: NaN where nothing was added, and +inf where a term was not finite."""
     with np.errstate(all="ignore"):
-        values = np.sqrt(totals) if merge == "root_of_sum" else totals if merge == "sum" else totals / weights
-        if merge in ("geometric_mean", "norm_ratio"):
-            values = np.sqrt(values) if merge == "norm_ratio" else np.expm1(values) * LOG_UNIT
+        if merge == "sum":
+            values = totals
+        elif merge == "root_of_sum":
+            values = np.sqrt(totals)
+        elif merge == "norm_ratio":
+            values = np.sqrt(totals / weights)
+        elif merge == "geometric_mean":
+            values = np.expm1(totals / weights) * LOG_UNIT
+        else:
+            values = totals / weights
     return np.where(weights == 0, np.nan, np.where(np.isfinite(values), values, np.inf))
 
 
@@ -46,7 +53,8 @@ class SignalWindow(Mergeable):
         for step in steps:
             numbers[step.index % len(numbers)] = step.index + 1
         for signal in (*self._additive, *self._extremes):
-            if not (terms := list(_terms(signal, steps))):
+            terms = list(_terms(signal, steps))
+            if not terms:
                 continue
             indices, *columns = zip(*terms, strict=True)
             layers, values, others = map(np.concatenate, columns)
@@ -94,9 +102,15 @@ def _terms(signal: Signal, steps: Sequence[StepSummary]) -> Iterator[tuple[int, 
                 weights = np.full(len(values), float(not extreme))
             yield step.index, np.arange(len(values)), values, weights
         for summary in step.passes:
-            if (tokens := summary.signals.get(signal.name)) and (count := tokens.counts.sum()):
+            tokens = summary.signals.get(signal.name)
+            if tokens and tokens.counts.any():
                 values = np.fmin(tokens.peaks if extreme else tokens.totals.sum(1), np.inf)  # NaN becomes +inf
-                yield step.index, summary.rows, values, tokens.ids if extreme else np.full(len(values), count)
+                yield (
+                    step.index,
+                    summary.rows,
+                    values,
+                    tokens.ids if extreme else np.full(len(values), tokens.counts.sum()),
+                )
             elif signal.name == "depth":
                 yield step.index, summary.rows, np.arange(len(summary.rows)), np.ones(len(summary.rows))
             elif (pair := summary.totals.get(signal.name)) is not None:

@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 
-def _items(value: Any) -> list[tuple[Any, Any]]:
+def items_of(value: Any) -> list[tuple[Any, Any]]:
+    """Return the keys and items of a container; nothing for any other value."""
     if isinstance(value, Mapping):
         return list(value.items())
     if isinstance(value, list | tuple):
@@ -28,14 +29,14 @@ def tensors_in(value: Any, name: str = "") -> dict[str, Tensor]:
     if isinstance(value, Tensor):
         return {name: value}
     found: dict[str, Tensor] = {}
-    for key, item in _items(value):
+    for key, item in items_of(value):
         found.update(tensors_in(item, f"{name}.{key}" if name else str(key)))
     return found
 
 
 def leaves(value: Any, name: str = "") -> dict[str, Any]:
     """Return all that is no container, by dotted name. An empty container has no leaves."""
-    items = _items(value)
+    items = items_of(value)
     if not items and not isinstance(value, Mapping | list | tuple):
         return {name: value}
     named = (leaves(item, f"{name}.{key}" if name else str(key)) for key, item in items)
@@ -48,7 +49,12 @@ def with_tensors(value: Any, replace: Callable[[str, Tensor], Any], name: str = 
         return replace(name, value)
     if not tensors_in(value):
         return value
-    items = {key: with_tensors(item, replace, f"{name}.{key}" if name else str(key)) for key, item in _items(value)}
+    return rebuilt(value, lambda key, item: with_tensors(item, replace, f"{name}.{key}" if name else str(key)))
+
+
+def rebuilt(value: Any, change: Callable[[Any, Any], Any]) -> Any:
+    """A copy of a container in which each item has gone through ``change(key, item)``."""
+    items = {key: change(key, item) for key, item in items_of(value)}
     if isinstance(value, list | tuple):
         return type(value)(*items.values()) if hasattr(value, "_fields") else type(value)(items.values())
     result = copy(value)

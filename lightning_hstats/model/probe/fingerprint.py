@@ -5,14 +5,14 @@ import zlib
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from lightning_hstats import torch_private
+from lightning_hstats.functional.checksum import checksum
 from lightning_hstats.model.discovery.sharding import Sharding
 from lightning_hstats.model.probe import model_state
 
-_CHUNK = 2**22  # values that are summed at once
+_CHUNK = 2**22  # values of an array that are read
 
 
 def fingerprint(root: nn.Module, sharding: Sharding) -> dict[str, Any]:
@@ -49,8 +49,5 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _checksum(tensor: Tensor) -> tuple[Any, ...]:
-    """Integer sums of the bits, which unlike sums of floats are exact and the same each time."""
     data = model_state.as_bytes(tensor.untyped_storage())
-    words = data.view(torch.int32) if len(data) and len(data) % 4 == 0 else data
-    sums = [torch.stack([chunk.sum(), chunk[::3].sum()]) for chunk in words.split(_CHUNK)]
-    return tensor.shape, tensor.dtype, torch.stack(sums).tolist()
+    return tensor.shape, tensor.dtype, int(checksum([data], data.device))

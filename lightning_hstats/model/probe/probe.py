@@ -47,6 +47,11 @@ class Probe:
         return self._working is not None and not self.lost
 
     @property
+    def can_read(self) -> bool:
+        """Whether `read` can turn states into logits."""
+        return self._working is not None and self.usable and self._working.readout.method is not None
+
+    @property
     def batch(self) -> ProbeBatch | None:
         return self._working.batch if self._working else None
 

@@ -13,8 +13,6 @@ from itertools import dropwhile
 from math import inf
 from typing import Any
 
-import numpy as np
-
 from lightning_hstats.records.alerts import Incident, Signals
 from lightning_hstats.records.base import Chart, End, Record, Scalars, Start
 from lightning_hstats.records.loss import LossCurve
@@ -224,11 +222,5 @@ def _cut(branch: Branch, end: float, later: Sequence[Entry]) -> tuple[list[Entry
 
 def _part(entry: Entry, signals: Signals, steps: Any) -> Entry:
     """Make the record of some of a record's steps."""
-
-    def cut(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: cut(each) for name, each in value.items()}
-        return value[steps] if isinstance(value, np.ndarray) else value
-
-    part = replace(signals, **cut(vars(signals)) | {"step": int(signals.steps[steps][-1])})
+    part = signals.part(steps)
     return replace(entry, step=part.step, blob=encode(part, entry.origin))

@@ -54,14 +54,15 @@ def test_an_alert_names_its_culprit_everywhere(tmp_path, caplog):
     assert (alert.epoch, alert.batch_idx, alert.sample, alert.position, alert.token_id) == (0, 110, 5, 7, row[7])
     assert alert.text == tuple(map(Letters().decode, (row[:7], row[7:8], row[8:])))
     assert (alert.learning_rate, Path(alert.checkpoint).name) == (pytest.approx(1e-3), "step=70.ckpt")
-    assert "one batch" in alert.summary
+    assert alert.summary.endswith("rose at step 110, and was back at step 111. The change starts in block 1.")
     assert json.loads(Path(alert.batch_file).read_text())["batches"][0]["ids"] == BATCHES[110][:, :-1].tolist()
 
     assert "HStats alert: spike at step 110" in caplog.text
     (line,) = map(json.loads, (tmp_path / "alerts.jsonl").read_text().splitlines())
     assert (line["version"], line["step"], line["token_id"]) == (1, 110, row[7])
     run, tags = read_run(tmp_path), events(tmp_path).Tags()
-    assert run.alerts == [alert]
+    assert run.alerts == [replace(alert, ended="passed", ended_after=1, advice=run.alerts[0].advice)]
+    assert "HStats: the alert of step 110 passed after 1 step." in caplog.text
     assert np.concatenate([signals.steps for signals in run.signals]).tolist() == list(range(130))
     assert run.incidents[0].signals.steps[0] < 100
     assert scalars(tmp_path)["hstats_alerts/count"][129] == 1

@@ -63,10 +63,11 @@ def test_a_batch_of_one_repeated_token_is_data(tmp_path):
     assert (alert.step, alert.cause, alert.evidence[0].signal) == (110, "data", "distinct_tokens")
 
 
-def test_a_glitch_in_one_block_has_no_cause(tmp_path):
+def test_a_glitch_in_one_block_is_blamed_on_that_block_and_not_on_the_batch(tmp_path):
     (alert,) = alerts_of(tmp_path, Faulty())
-    assert (alert.layer, alert.cause) == (1, None)
-    assert alert.advice
+    assert (alert.layer, alert.cause, alert.ended, alert.ended_after) == (1, "block", "passed", 1)
+    assert "one block" in alert.summary
+    assert "batch" not in alert.summary + alert.advice
 
 
 @pytest.mark.parametrize(("name", "by_attention"), [("llama", True), ("qwen3", False)], ids=["plain", "QK-norm"])

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from lightning_hstats import Signal
-from lightning_hstats.health.alerts.builtin import BUILT_IN
-from lightning_hstats.health.alerts.incidents import Finding, Persists
+from lightning_hstats.health.alerts.detector import Detector, Persisted
 from lightning_hstats.health.alerts.judge import Judge
-from lightning_hstats.records.alerts import Signals
+from lightning_hstats.health.signals.builtin import BUILT_IN
+from lightning_hstats.records.alerts import Incident, Signals
 
 LAYERED = ("norm", "jump", "norm_max", "jump_max", "first_norm")
 
@@ -43,8 +43,18 @@ def cut(signals, span):
     return replace(signals, steps=signals.steps[span], largest_ids=signals.largest_ids[span], **parts)
 
 
+def anomalies(judge, signals):
+    return [anomaly for judged in judge.judge(signals) for anomaly in judged.raised]
+
+
 def alerts(signals, **settings):
-    return [(f.step, f.kind, f.signal, f.layer) for f in Judge(**settings).judge(signals) if isinstance(f, Finding)]
+    return [(each.step, each.kind, each.signal, each.layer) for each in anomalies(Judge(**settings), signals)]
+
+
+def news_of(signals, detector=None):
+    detector = detector or Detector()
+    detector.judge(signals)
+    return detector.conclude()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -130,7 +140,7 @@ def test_baselines_stay_with_their_signal_when_another_is_added():
     state, judge = judge.state_dict(), Judge()
     judge.load_state_dict(state)
     more = with_signal(signals, Signal("mine", per="block"), np.full((600, 4), 1e6))
-    assert [(f.step, f.signal, f.layer) for f in judge.judge(cut(more, slice(200, None)))] == [(205, "norm", 2)]
+    assert [(f.step, f.signal, f.layer) for f in anomalies(judge, cut(more, slice(200, None)))] == [(205, "norm", 2)]
 
 
 @pytest.mark.parametrize("share", [0.005, 0.1, 0.5])
@@ -158,17 +168,19 @@ def test_an_incident_does_not_spoil_the_baseline():
 
 def test_after_a_lasting_shift_the_baseline_settles_again():
     signals = scale(scale(healthy(), slice(200, None), 10, 1), 450, 2, 3)
-    found = Judge().judge(signals)
-    assert [type(each) for each in found] == [Finding, Persists, Finding]
-    assert [(each.step, each.layer, each.lasts) for each in found[::2]] == [(200, 1, True), (450, 3, False)]
+    found = [each for each in news_of(signals) if isinstance(each, Incident | Persisted)]
+    assert [type(each) for each in found] == [Incident, Persisted, Incident]
+    assert [(each.alert.step, each.alert.layer) for each in found[::2]] == [(200, 1), (450, 3)]
+    assert "still high at step 205" in found[0].alert.summary
+    assert "back at step 451" in found[2].alert.summary
 
 
 @pytest.mark.parametrize("rate", [0.01, -0.01])
 def test_exponential_change_is_one_drift_that_is_dated_back(rate):
     signals = scale(healthy(), slice(400, None), np.exp(rate * np.arange(200))[:, None])
-    finding, _persists = Judge().judge(signals)
-    assert finding.kind == "drift"
-    assert 385 <= finding.step <= 425 < finding.raised_at <= 500
+    (anomaly,) = anomalies(Judge(), signals)
+    assert anomaly.kind == "drift"
+    assert 385 <= anomaly.step <= 425 < anomaly.raised_at <= 500
 
 
 def test_a_loss_that_creeps_up_is_drift():
@@ -240,19 +252,3 @@ def test_sensitivity_and_ignore():
     assert alerts(signals, sensitivity=0.1) == alerts(signals, ignore=["spike"]) == []
     assert alerts(signals, ignore=LAYERED) == [(200, "spike", "loss", None)]
     assert alerts(scale(healthy(), 200, 1.13, 2), sensitivity=2)[0] == (200, "spike", "norm", 2)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_findings_do_not_depend_on_windows_or_restarts(seed):
-    signals = scale(
-        scale(loud(healthy(), [20, 130], 7), 150, 3), slice(400, None), np.exp(np.arange(200) / 80)[:, None]
-    )
-    edges = [0, *sorted(np.random.default_rng(seed).choice(np.arange(1, 600), 40, replace=False)), 600]
-    judge, found = Judge(), []
-    for start, stop in zip(edges, edges[1:], strict=False):  # noqa: RUF007
-        state, judge = judge.state_dict(), Judge()
-        judge.load_state_dict(state)
-        found += judge.judge(cut(signals, slice(start, stop)))
-    whole = Judge().judge(signals)
-    assert len(whole) == 3
-    assert [replace(f, lasts=None) for f in found[:2]] == [replace(f, lasts=None) for f in whole[:2]]

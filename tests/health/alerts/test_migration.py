@@ -7,7 +7,7 @@ import torch
 
 from lightning_hstats import Recorder, SpikeAlerts, Stability
 from lightning_hstats.health.alerts.judge import Judge
-from lightning_hstats.health.alerts.migration import from_version_1
+from lightning_hstats.health.alerts.migration import migrated
 from tests.support.models import GPT
 
 SAMPLES = Path(__file__).parents[2] / "samples"
@@ -16,7 +16,7 @@ SAMPLES = Path(__file__).parents[2] / "samples"
 def test_each_baseline_of_version_1_lands_on_its_signal():
     old = torch.load(SAMPLES / "v1/step-112.ckpt", weights_only=True)["callbacks"]["HStats"]["monitors"]["SpikeAlerts"]
     judge = Judge()
-    judge.load_state_dict(from_version_1(old)["judge"])
+    judge.load_state_dict(migrated(old)["judge"])
     new, levels = judge.state_dict()["signals"], old["judge"]["arrays"]["level"]
     assert (new["loss"]["level"], new["grad_norm"]["level"]) == (levels[:1], levels[1:2])
     assert (new["norm"]["level"], new["first_norm"]["level"]) == (levels[2::6], levels[6::6])
@@ -29,7 +29,7 @@ def test_a_state_of_version_2_keeps_its_baselines_and_its_open_incident(tmp_path
     with Recorder(GPT(), [monitor, Stability()], log_dir=tmp_path):
         monitor.load_state_dict(state)
     assert (
-        monitor.judge.state_dict()["signals"]["weight_norm"]["level"]
+        monitor.detector.rules.state_dict()["signals"]["weight_norm"]["level"]
         == state["judge"]["signals"]["weight_norm"]["level"]
     )
     onset, alert, persists = monitor.incident

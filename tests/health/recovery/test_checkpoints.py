@@ -35,6 +35,14 @@ def sound(path):
     return not is_spoiled(torch.load(path, weights_only=True)["state_dict"])
 
 
+def in_use(folder):
+    return sorted(folder.glob("*.ckpt"))
+
+
+def set_aside(folder):
+    return sorted(path.name for path in folder.iterdir() if path.suffix != ".ckpt")
+
+
 def train(directory, *callbacks, steps=REWIND + 1, recovery=None, **options):
     planted = [Plant(ONSET, fault=scaled), recovery or recovering()]
     return fit(directory, Scored(), BATCHES[:steps], *planted, *callbacks, enable_checkpointing=True, **options)
@@ -42,14 +50,17 @@ def train(directory, *callbacks, steps=REWIND + 1, recovery=None, **options):
 
 @pytest.mark.parametrize("save_last", [True, "link"])
 @pytest.mark.parametrize("kept", [1, -1])
-def test_the_latest_and_the_last_are_saved_again(tmp_path, save_last, kept):
+def test_the_latest_and_the_last_are_saved_again(tmp_path, caplog, save_last, kept):
     saving = ModelCheckpoint(tmp_path / "saved", "{step}", every_n_train_steps=41, save_last=save_last, save_top_k=kept)
     train(tmp_path, saving)
     (event,) = read_run(tmp_path).rewinds
     assert str(tmp_path / "saved/step=123.ckpt") in event.spoiled_checkpoints
     names = ["last.ckpt", "step=130.ckpt", *["step=41.ckpt", "step=82.ckpt"] * (kept == -1)]
-    assert sorted(os.listdir(tmp_path / "saved")) == names
-    assert all(map(sound, [saving.best_model_path, saving.last_model_path, *(tmp_path / "saved").iterdir()]))
+    assert [path.name for path in in_use(tmp_path / "saved")] == names
+    aside = ["last.ckpt.spoiled", "step=123.ckpt.spoiled"] if save_last is True else ["step=123.ckpt.spoiled"]
+    assert set_aside(tmp_path / "saved") == aside
+    assert "is set aside as step=123.ckpt.spoiled" in caplog.text
+    assert all(map(sound, [saving.best_model_path, saving.last_model_path, *in_use(tmp_path / "saved")]))
     assert torch.load(saving.last_model_path, weights_only=True)["global_step"] == REWIND
 
 
@@ -60,8 +71,8 @@ def test_the_best_from_before_comes_back(tmp_path, kept, steps, save_last):
     train(tmp_path, saving, val=BATCHES[:1], val_check_interval=31)
     paths = [str(tmp_path / f"saved/step={step}.ckpt") for step in steps]
     assert (saving.best_model_path, saving.best_model_score, list(saving.best_k_models)) == (paths[0], 31, paths)
-    assert sorted(map(str, (tmp_path / "saved").iterdir())) == [saving.last_model_path, *paths]
-    assert all(map(sound, (tmp_path / "saved").iterdir()))
+    assert sorted(map(str, in_use(tmp_path / "saved"))) == [saving.last_model_path, *paths]
+    assert all(map(sound, in_use(tmp_path / "saved")))
     stored = torch.load(saving.last_model_path, weights_only=True)["callbacks"][saving.state_key]
     assert stored["best_model_path"] == paths[0]
 
@@ -71,7 +82,7 @@ def test_a_rewind_that_comes_with_the_last_step_or_a_stop_leaves_a_sound_last(tm
         saving = ModelCheckpoint(tmp_path / name, every_n_train_steps=2, save_last=True)
         train(tmp_path / f"{name}-log", saving, **options)
         assert len(read_run(tmp_path / f"{name}-log").recovery_events) == 1
-        assert all(map(sound, [saving.best_model_path, saving.last_model_path, *(tmp_path / name).iterdir()]))
+        assert all(map(sound, [saving.best_model_path, saving.last_model_path, *in_use(tmp_path / name)]))
 
 
 def test_validation_and_early_stopping_meet_the_restored_weights(tmp_path):

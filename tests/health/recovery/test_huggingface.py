@@ -63,7 +63,13 @@ class Rates(TrainerCallback):
         self.used = {}
 
     def on_pre_optimizer_step(self, args, state, control, optimizer, **kwargs):
-        self.used[state.global_step] = optimizer.param_groups[0]["lr"]
+        def note(inner, *_):
+            self.used[state.global_step] = inner.param_groups[0]["lr"]
+
+        self.hook = optimizer.optimizer.register_step_pre_hook(note)  # the last, so it sees what the update uses
+
+    def on_optimizer_step(self, *_, **__):
+        self.hook.remove()
 
 
 def test_the_schedule_and_a_resume_keep_the_factor(tmp_path):

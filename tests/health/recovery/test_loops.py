@@ -11,7 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
 from lightning_hstats import HStatsWarning, Recorder, Rewind, SetupError, SpikeAlerts, read_run
-from lightning_hstats.health.recovery import host_memory, replicas
+from lightning_hstats.functional.checksum import checksum
+from lightning_hstats.health.recovery import host_memory
 from tests.health.recovery.support import BATCHES, nan, told
 from tests.support.models import GPT, usual_loss
 from tests.support.runs import assert_same_weights, weights
@@ -146,7 +147,7 @@ def test_ranks_whose_weights_differ_each_get_their_own_back(tmp_path, on_ranks):
 @pytest.mark.parametrize("size", [33, 64])
 def test_a_checksum_tells_apart_the_same_values_in_other_places(dtype, size):
     shifted = [torch.eye(size).roll(shift, 0).to(dtype) for shift in (0, 0, 1, 2)]
-    sums = [int(replicas.checksum([each], torch.device("cpu"))) for each in shifted]
+    sums = [int(checksum([each], torch.device("cpu"))) for each in shifted]
     assert (sums[0] == sums[1], len(set(sums))) == (True, 3)
 
 
@@ -157,7 +158,7 @@ def test_a_loop_that_never_shows_its_optimizer_is_refused(tmp_path):
                 recorder.start_batch(batch)
                 recorder.end_batch(usual_loss(model, batch))
 
-    with pytest.raises(SetupError, match=r"recorder\.before_update"):
+    with pytest.warns(HStatsWarning), pytest.raises(SetupError, match=r"recorder\.before_update"):
         loop()
 
 
@@ -168,13 +169,15 @@ def test_an_optimizer_with_weights_of_its_own_is_refused(tmp_path):
         usual_loss(model, BATCHES[0]).backward()
         with pytest.raises(SetupError, match="cannot restore a SimpleNamespace"):
             recorder.before_update(SimpleNamespace(param_groups=optimizer.param_groups, state={}))
+        recorder.before_update(optimizer)
+        recorder.end_batch()
 
 
 def test_recovery_goes_off_with_a_detector_that_fails(tmp_path, monkeypatch):
     model, optimizer = fresh()
     with recorder_of(model, tmp_path) as recorder:
         train(model, optimizer, BATCHES[:5], recorder)
-        monkeypatch.setattr(SpikeAlerts, "exchange", lambda self: 1 / 0)
+        monkeypatch.setattr(SpikeAlerts, "judge_steps", lambda self: 1 / 0)
         with pytest.warns(HStatsWarning) as caught:
             train(model, optimizer, BATCHES[:20], recorder)
     assert ["Recovery is off" in str(each.message) for each in caught] == [False, True]

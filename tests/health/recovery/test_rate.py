@@ -59,7 +59,7 @@ class Scheduled(Lit):
 
 
 class Seen(L.Callback):
-    """What a logger of the rate would see."""
+    """The rates between updates."""
 
     def __init__(self):
         self.rates = []
@@ -73,10 +73,23 @@ def used(directory, module, *callbacks, batches=BATCHES[:40], **options):
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_schedulers_keep_the_factor_and_loggers_see_it(tmp_path, name):
+def test_updates_use_the_factor_and_schedulers_never_meet_it(tmp_path, name):
     rates = used(tmp_path / "run", Scheduled(SCHEDULES[name]), seen := Seen(), Plant(*FAULTS), recovering())
-    np.testing.assert_allclose(rates, used(tmp_path, Scheduled(SCHEDULES[name])) * FACTORS[:, None], rtol=1e-12)
-    assert seen.rates == rates.tolist()
+    scheduled = used(tmp_path, Scheduled(SCHEDULES[name]))
+    np.testing.assert_allclose(rates, scheduled * FACTORS[:, None], rtol=1e-12)
+    assert seen.rates == scheduled.tolist()
+    stored = np.concatenate([each.per_step["learning_rate"] for each in read_run(tmp_path / "run").signals])
+    np.testing.assert_allclose(stored, rates.max(1), rtol=1e-6)
+
+
+def test_a_rate_that_the_training_step_sets_is_cut_and_kept(tmp_path):
+    class Setting(Scheduled):
+        def training_step(self, batch, batch_idx):
+            decayed_by_hand(self.trainer.optimizers[0], batch_idx)
+            return super().training_step(batch, batch_idx)
+
+    rates = used(tmp_path / "run", Setting(SCHEDULES["constant"]), Plant(*FAULTS), recovering())
+    np.testing.assert_allclose(rates, used(tmp_path, Setting(SCHEDULES["constant"])) * FACTORS[:, None], rtol=1e-12)
 
 
 def test_a_scheduler_that_acts_on_a_plateau(tmp_path):
@@ -114,7 +127,7 @@ def decayed_by_hand(optimizer, step):
 
 
 def loop(directory, schedule, where, *, faults=(), lr=1e-3, resume_at=None):
-    """Return the rates of 40 steps. The schedule is followed at one of three places in a step."""
+    """Return the rates of 40 steps. The schedule is followed at one place in a step, or after each epoch."""
     model = GPT()
     optimizer = Noting(model, lr)
     scheduler = SCHEDULES[schedule](optimizer) if isinstance(schedule, str) else None
@@ -144,6 +157,8 @@ def loop(directory, schedule, where, *, faults=(), lr=1e-3, resume_at=None):
         follow("after the update")
         recorder.end_batch(loss)
         follow("last")
+        if step % 7 == 6:
+            follow("each epoch")
     recorder.close()
     assert not optimizer._optimizer_step_pre_hooks | optimizer._optimizer_step_post_hooks
     return np.array(optimizer.used)
@@ -153,6 +168,7 @@ def loop(directory, schedule, where, *, faults=(), lr=1e-3, resume_at=None):
     ("schedule", "where"),
     [
         *[(name, where) for name in ("lambda", "cosine", "sequential") for where in ("after the update", "last")],
+        *[(name, "each epoch") for name in ("lambda", "sequential", "steps")],
         *[(rule, where) for rule in (by_hand, decayed_by_hand) for where in ("first", "after the update")],
     ],
 )

@@ -7,18 +7,28 @@ from lightning_hstats.records.signals import Signal
 _typical = partial(Signal, per="block", merge="geometric_mean", bad="either", tag="")  # a few huge tokens hardly count
 _largest = partial(Signal, per="block", merge="max", least_change=2.5, tag="")
 
-TYPICAL = (_typical("norm", least_change=1.3, least_drift=1.35), _typical("jump", least_change=1.5))
-LARGEST = (_largest("norm_max"), _largest("jump_max"), _largest("first_norm"))
+TYPICAL = (
+    _typical("norm", least_change=1.3, least_drift=1.35, label="typical norm"),
+    _typical("jump", least_change=1.5, label="typical token jump"),
+)
+LARGEST = (
+    _largest("norm_max", label="largest norm"),
+    _largest("jump_max", label="largest token jump"),
+    _largest("first_norm", label="first token's norm"),
+)
 STATES = TYPICAL + LARGEST
 LOSS = Signal("loss", scale="asinh", least_change=1.5, least_drift=1.25, tag="")
+# What kind of text a batch holds. Tokenizers number their tokens by kind and by frequency, so the ids tell much.
+OF_TOKENS = (
+    Signal("distinct_tokens", bad=None, scale="linear", tag="", label="different tokens in a row (share)"),
+    Signal("typical_token_id", merge="geometric_mean", bad=None, tag="", label="typical token id"),
+)
 BUILT_IN = (
     *STATES,
     LOSS,
-    Signal("grad_norm", merge="root_of_sum", least_change=20, least_lasting=4, tag=""),
-    Signal("distinct_tokens", bad=None, scale="linear", tag="", label="different tokens in a row (share)"),
-    # Tokenizers number their tokens by kind and by frequency, so this tells one kind of text from another.
-    Signal("typical_token_id", merge="geometric_mean", bad=None, tag="", label="typical token id"),
-    Signal("learning_rate", bad=None, tag=""),
+    Signal("grad_norm", merge="root_of_sum", least_change=20, least_lasting=4, tag="", label="gradient norm"),
+    *OF_TOKENS,
+    Signal("learning_rate", bad=None, tag="", label="learning rate"),
 )
 
 # A block's typical norm over that of the block before it. What a batch does to all blocks cancels in it.
@@ -31,7 +41,7 @@ FACTS = (
     Signal("depth", per="block", bad=None),  # how many blocks ran before this one in its pass
     Signal("epoch", merge="max", bad=None),
     Signal("mid_epoch", merge="min", bad=None),  # 1 unless the step holds an epoch's first batch
-    Signal("checksum", merge="sum", bad=None),  # of the step's tokens, however its rows are dealt to ranks
+    Signal("checksum", merge="sum", bad=None),  # of the step's tokens, however its rows are spread over ranks
     Signal("trial", merge="max", bad=None),  # 1 where recovery ran the step on earlier weights, to see how they do
     # On the first step after a resume:
     Signal("resumed", merge="max", bad=None),
@@ -39,3 +49,8 @@ FACTS = (
     Signal("saved_rate", merge="max", bad=None),  # the rate that the optimizer held when the checkpoint was saved
 )
 RESERVED = frozenset(signal.name for signal in (*BUILT_IN, GAIN, *FACTS))
+
+
+def names(signals: tuple[Signal, ...]) -> tuple[str, ...]:
+    """Return the names of some signals. Stored declarations may differ from today's in all else."""
+    return tuple(signal.name for signal in signals)

@@ -1,0 +1,123 @@
+"""Whether trouble calls for a rewind. Going back costs the steps that it undoes, so it must gain more."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum, auto
+from statistics import median
+
+from lightning_hstats.health.alerts.detector import Detector, Trouble
+from lightning_hstats.health.alerts.incidents import LARGE
+from lightning_hstats.health.alerts.loss_rise import step_noise
+from lightning_hstats.health.alerts.recent import HISTORY
+
+_GOOD_VALUES, _PRESENT_VALUES = 16, 5  # losses that give the level of a snapshot, and the present one
+_HURT_SIGMAS, _LEAST_HURT = 2.0, 0.02  # by which the loss must lie above the snapshot's: of its noise; of itself
+_DIVERGED = 2  # times the snapshot's loss
+_SHIFT_VALUES, _SHIFT_SIGMAS, _SHIFT_SHARE = 3, 4, 1 / 3  # an abrupt shift: on each side; of the noise; of the rise
+_RISEN = 1.5  # a rate that has grown by this factor may be behind growing attention logits
+_JUMPED, _NEAR_PEAK = 2, 1.1  # a schedule that restarts jumps by at least that, to at most this times its peak
+_FAR_TOO_HIGH = 4  # times the last healthy rate: it will hurt, even if it has not yet
+_IN_THE_WEIGHTS = {"weights", "optimizer"}  # causes that have changed them, by their evidence
+
+
+class Action(Enum):
+    WATCH = auto()  # train on, and keep the snapshot at hand
+    TRY = auto()  # run one step on the snapshot, to see whether it does better on the present batches
+    REWIND = auto()
+    REWIND_AT_LOWER_RATE = auto()
+
+
+@dataclass(frozen=True)
+class Level:
+    """How a run was doing when a snapshot was taken."""
+
+    loss: float | None  # None if too few were known
+    noise: float
+    peak_rate: float
+
+    @classmethod
+    def of(cls, detector: Detector) -> "Level":
+        losses = detector.recent.latest("loss", _GOOD_VALUES)
+        if len(losses) < 2:
+            return cls(None, 0.0, detector.rules.peak_rate)
+        return cls(median(losses), step_noise(losses), detector.rules.peak_rate)
+
+
+class Situation:
+    """Finite trouble, against the snapshot from before it.
+
+    Args:
+        good_step: The last step that is known to have been healthy with that snapshot.
+    """
+
+    def __init__(self, detector: Detector, trouble: Trouble, good: Level, good_step: int) -> None:
+        self._recent, self._trouble, self._good = detector.recent, trouble, good
+        self.causes = {alert.cause for alert in trouble.alerts}
+        losses = self._recent.latest("loss", _PRESENT_VALUES, first=trouble.onset)
+        self.loss = median(losses) if losses else None
+        self.rate = next(iter(self._recent.latest("learning_rate", 1)), None)
+        self.healthy_rate = next(iter(self._recent.latest("learning_rate", 1, last=good_step)), good.peak_rate or None)
+
+    def action(self, *, came_straight_back: bool, tried_at: int | None) -> Action:
+        """Return what to do.
+
+        Args:
+            came_straight_back: The trouble began with the first step after a rewind, so the weights may be innocent.
+            tried_at: The step of the latest trial in this trouble, in which the snapshot did no better.
+        """
+        if self._is_schedule_restart():
+            return Action.REWIND if self.has_diverged else Action.WATCH
+        if self._rate_is_to_blame():
+            return Action.REWIND_AT_LOWER_RATE
+        if self.loss is None:  # the loop gives none, so nothing speaks against the alert
+            return Action.WATCH if came_straight_back or "data" in self.causes else Action.REWIND
+        if not came_straight_back:
+            if "weights" in self.causes and self._trouble.size > LARGE:
+                return Action.REWIND
+            if self.causes & _IN_THE_WEIGHTS and self.is_hurt:
+                return Action.REWIND
+        if self.is_hurt and (tried_at is None or self._has_shifted(tried_at)):
+            return Action.TRY
+        return Action.WATCH
+
+    @property
+    def is_hurt(self) -> bool:
+        """Whether the loss is clearly worse than that of the snapshot."""
+        good = self._good
+        if self.loss is None or good.loss is None:
+            return False
+        return self.loss - good.loss > max(_HURT_SIGMAS * good.noise, _LEAST_HURT * abs(good.loss))
+
+    @property
+    def has_diverged(self) -> bool:
+        return self.is_hurt and (self.loss or 0) > _DIVERGED * abs(self._good.loss or 0)
+
+    def snapshot_does_better(self, trial_loss: float | None) -> bool:
+        """Whether the loss of a trial is nearer to the snapshot's earlier one than to the present one."""
+        if trial_loss is None or self.loss is None or self._good.loss is None or not math.isfinite(trial_loss):
+            return False
+        return trial_loss < (self.loss + self._good.loss) / 2
+
+    def _is_schedule_restart(self) -> bool:
+        """The rate has jumped, but only to where it has been healthy before."""
+        if "learning_rate" not in self.causes or not self.rate or not self.healthy_rate:
+            return False
+        return _JUMPED * self.healthy_rate <= self.rate <= _NEAR_PEAK * self._good.peak_rate
+
+    def _rate_is_to_blame(self) -> bool:
+        if not self.rate:
+            return False
+        growth = self.rate / self.healthy_rate if self.healthy_rate else 1.0
+        if "learning_rate" in self.causes:
+            return self.is_hurt or growth >= _FAR_TOO_HIGH or self._good.loss is None
+        return "attention" in self.causes and self.is_hurt and growth >= _RISEN
+
+    def _has_shifted(self, since: int) -> bool:
+        """Whether the loss has changed abruptly, as when a stretch of other data ends."""
+        losses = self._recent.latest("loss", HISTORY, first=since - _SHIFT_VALUES)
+        rise = max(losses, default=0) - (self._good.loss or 0)
+        least = max(_SHIFT_SIGMAS * self._good.noise, _SHIFT_SHARE * rise)
+        for at in range(_SHIFT_VALUES, len(losses) - _SHIFT_VALUES + 1):
+            if abs(median(losses[at : at + _SHIFT_VALUES]) - median(losses[at - _SHIFT_VALUES : at])) > least:
+                return True
+        return False
