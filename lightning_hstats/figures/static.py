@@ -6,6 +6,7 @@ import textwrap
 import unicodedata
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ _USUAL_POINTS, _NARROW_POINTS = 8.5, 7.0
 _LETTER_WIDTH = 0.6 / 72  # inches, of an average letter at a size of one point
 _GAP = 0.05  # inches, between the title, the subtitle, the panels and the legend
 _AXIS_INCHES = 0.45  # that ticks and a label take beside a panel
+_NARROW_COLUMNS = 6  # of cells with text
 _ONE_LINE = 99  # letters
 _INK = "#1a1a1a"
 _DASHES = {"solid": "-", "dash": "--", "dot": ":", "dashdot": "-.", "none": ""}
@@ -55,6 +57,8 @@ class _Drawing:
     """One figure at one width."""
 
     def __init__(self, figure: Figure, width: float, dpi: int, *, any_character: bool) -> None:
+        if width <= _NARROW:
+            figure = replace(figure, panels=[_with_fewer_columns(panel) for panel in figure.panels])
         self.figure, self.width, self.dpi = figure, width, dpi
         self.fonts = fonts_for(string.printable + "".join(_texts(figure)))
         self._drawable = None if any_character else self.fonts.drawable
@@ -227,8 +231,9 @@ class _Drawing:
         for text in page.findobj(Text):  # whatever the user's style says
             text.set(usetex=False, family=self.fonts.families)
         for text in (title, subtitle):  # lines are broken by their count of letters, and some letters are wide
-            overflow = text.get_window_extent().width / (0.94 * self.width * self.dpi)
-            text.set(size=text.get_size() / max(overflow, 1), va="top")
+            text.set(va="top")
+            while text.get_window_extent().width > 0.97 * self.width * self.dpi and text.get_size() > 1:
+                text.set(size=0.9 * text.get_size())
 
         title_inches, subtitle_inches, legend_inches = (
             part.get_window_extent().height / self.dpi + _GAP for part in (title, subtitle, legend)
@@ -249,6 +254,21 @@ class _Drawing:
         shown = visible(text, self._drawable)
         per_line = max(1, letters * len(shown) // max(_letters(shown), 1))
         return "\n".join(textwrap.wrap(shown, per_line, max_lines=6, placeholder="…")).replace("$", r"\$")
+
+
+def _with_fewer_columns(panel: Panel) -> Panel:
+    """Keep of a table of printed cells only as many columns as can be read, with the first and the last."""
+    x = panel.axes[0]
+    is_table = all(isinstance(mark, Heatmap) and mark.x is None for mark in panel.marks)
+    if not is_table or len(x.names) <= _NARROW_COLUMNS or not any(getattr(mark, "printed", 0) for mark in panel.marks):
+        return panel
+    kept = np.linspace(0, len(x.names) - 1, _NARROW_COLUMNS).round().astype(int).tolist()
+    marks = [
+        replace(cells, z=cells.z[:, kept], text=[[row[at] for at in kept] for row in cells.text])
+        for cells in panel.marks
+        if isinstance(cells, Heatmap)
+    ]
+    return replace(panel, marks=marks, x=replace(x, names=[x.names[at] for at in kept], range=None))
 
 
 def _letters(text: str) -> int:

@@ -120,7 +120,10 @@ def check_views(frame):
 def test_the_overview_opens_an_alert_by_keyboard_and_by_its_marker(page, url):
     frame = board.open_tab(page, url)
     expect(frame.locator(".verdict")).to_have_text(
-        ["1 alert: spike at step 30: norm of block 2.", "No alerts. 1 abandoned by a rollback."]
+        [
+            "Trouble at step 30, not seen to pass: the typical norm of block 2 had a spike.",
+            "No alerts. 1 abandoned by a rollback.",
+        ]
     )
     expect(frame.locator(".alerts tbody tr").last).to_contain_text("170abandoned")
     frame.get_by_role("button", name="Open spike at step 30").press("Enter")
@@ -160,7 +163,7 @@ def test_slider_block_picker_runs_hover_and_zoom(page, url):
     board.show(frame, "Layer JSD")
     cells = frame.locator(".card", has_text="JSD by token and block").locator(".nsewdrag")
     cells.hover(position={"x": cells.bounding_box()["width"] * 4.3 / 12, "y": 10})
-    expect(frame.locator(".hovertext")).to_contain_text("“␣eggs”")
+    expect(frame.locator(".hovertext")).to_contain_text("token ␣eggs")
 
 
 def test_it_follows_tensorboards_dark_mode(chromium, url):
@@ -177,12 +180,12 @@ def test_it_follows_a_run_from_nothing_under_a_prefix_and_the_python_loader(page
         expect(frame.get_by_role("status")).to_contain_text("lightning-hstats demo")
         logs.write(tmp_path / "live", [logs.start(), logs.signals(49)])
         expect(frame.locator(".verdict")).to_have_text(
-            "No non-finite values. Spikes, drops and drift are judged from the 100th step on."
+            re.compile("Too short to judge in full: .* from the 100th step on.")
         )
         logs.write(tmp_path / "live", [logs.signals(99)], spoil=logs.as_version_99)
         path = logs.write(tmp_path / "live", [made_up.incident(120), logs.signals(149)])
         path.write_bytes(path.read_bytes()[:-100])
-        expect(frame.locator(".verdict")).to_contain_text("1 alert: spike at step 120")
+        expect(frame.locator(".verdict")).to_contain_text("Trouble at step 120")
         expect(frame.locator(".skipped")).to_contain_text("newer format, version 99")
         page.goto("about:blank")
 
@@ -215,7 +218,7 @@ def test_a_live_sweep(page, tmp_path):
         frame = board.open_tab(page, address)
         expect(frame.locator(".verdict")).to_have_count(4)
         logs.write(tmp_path / "run0", [made_up.incident(120)], "0")
-        expect(frame.locator(".verdict").first).to_contain_text("1 alert: spike at step 120")
+        expect(frame.locator(".verdict").first).to_contain_text("Trouble at step 120")
         expect(frame.get_by_role("checkbox", name="run0")).to_be_checked()
 
         button = frame.get_by_role("button", name="Open spike at step 120")
@@ -328,3 +331,147 @@ def test_a_sweeps_report_opens_on_all_its_runs_worst_first(page, tmp_path):
     assert [box.input_value() for box in page.get_by_label("Short name").all()[:3]] == ["seed=4", "seed=7", "seed=0"]
     expect(rows.nth(1)).to_contain_text("failed (KeyError)")
     assert len(set(rows.locator(".swatch").evaluate_all("all => all.map((each) => each.style.background)"))) == 12
+
+
+def report(page, logdir, address=""):
+    assert cli.main(["report", str(logdir), "-o", str(logdir / "report.html")]) == 0
+    page.goto((logdir / "report.html").as_uri() + address)
+    board.settle(page)
+
+
+# For some points of each trace: its place on each axis, the label of the tick there if it has one, and the hover.
+PROBE = """(chart) => chart._fullData.filter((trace) => trace.visible === true).flatMap((trace) => {
+  const [xaxis, yaxis] = [trace.xaxis, trace.yaxis].map((id) => chart._fullLayout[`${id[0]}axis${id.slice(1)}`]);
+  const isCells = trace.type === "heatmap";
+  const all = isCells
+    ? [...trace.z].flatMap((row, j) => [...row].map((z, i) => ({ x: trace.x[i], y: j, z })))
+    : [...trace.x].map((x, i) => ({ x, y: trace.y[i], z: trace.y[i], number: i }));
+  const points = all.filter(({ x, z }) => Number.isFinite(x + z));
+  return [points[points.length >> 1], points.at(-1)].filter(Boolean).map(({ x, y, number }) => {
+    const at = { curveNumber: trace.index, ...(isCells ? { xval: x, yval: y } : { pointNumber: number }) };
+    Plotly.Fx.unhover(chart); // which also ends the pause between two hovers
+    Plotly.Fx.hover(chart, [at], trace.xaxis + trace.yaxis);
+    const label = chart.querySelector(".hovertext text.nums");
+    const lines = label?.querySelector(".line") ? [...label.querySelectorAll(".line")] : [label];
+    const place = (axis, value) => ({
+      label: axis._input.title.text,
+      value,
+      named: Boolean(axis.labelalias),
+      tick: [...chart.querySelectorAll(`.${axis._id}tick text`)].find((text) => text.__data__.x === value)?.textContent,
+    });
+    return { places: [place(xaxis, x), place(yaxis, y)], hover: lines.map((line) => line?.textContent ?? "") };
+  });
+})"""
+
+
+def test_hover_csv_and_ticks_agree_on_every_figure_of_a_deep_model_that_loops(page, tmp_path):
+    layers = tuple((block, call) for block in range(30) for call in range(2 if block == 3 else 1))
+    names = [f"{block} (call 2)" if call else str(block) for block, call in layers]
+    records = [logs.start(), made_up.incident(80, 31, layer=3, call=1), made_up.incident(90, 31, layer=None)]
+    for step in (49, 99):
+        deep = [logs.signals(step, 31), made_up.jumps(step, 31, 50), made_up.jsd(step, 31, 8)]
+        deep.append(replace(made_up.paths(step, 31, 2), axis="depth"))
+        records += [replace(record, layers=layers) for record in deep]
+        records += [made_up.loss(step, length=32), made_up.decoding(step, 1, 6)]
+    logs.write(tmp_path, records)
+    report(page, tmp_path)
+    checked = set()
+    for view in ("Overview", *VIEWS):
+        board.show(page, view)
+        for card in page.locator(".card:has(.js-plotly-plot .main-svg)").all():
+            title, chart = card.locator("h2").evaluate("h2 => h2.firstChild.textContent"), card.locator(".chart")
+            rows = list(csv.DictReader(download(page, card, "CSV").decode().splitlines()))
+            for point in chart.evaluate(PROBE):
+                shown = {}
+                for which, place in zip("xy", point["places"], strict=True):
+                    if place["label"]:
+                        line = next((each for each in point["hover"] if each.startswith(f"{place['label']} ")), "")
+                        assert line, (title, point)
+                        shown[which] = text = line.removeprefix(f"{place['label']} ").partition(" ± ")[0]
+                        if place["named"]:
+                            assert place.get("tick") in (None, text), title
+                        else:
+                            assert float(text.replace(",", "").replace("−", "-")) == pytest.approx(
+                                place["value"], rel=1e-3
+                            ), title
+                            shown[which] = place["value"]
+                assert any(all(same(row[which], value) for which, value in shown.items()) for row in rows), title
+            blocks = {row[which] for row in rows for which in "xy" if row[f"{which}_axis"] == "block"}
+            assert not blocks or {"0", "29"} <= blocks <= {*names, "none"}, title
+            if title == "What each block predicts":
+                assert {row["y"] for row in rows} == {word.replace(" ", "␣") for word in made_up.WORDS[:8]}
+            if title == "Paths along depth":
+                assert all(re.match("token [01] “␣(A|farmer)”", row["text"]) for row in rows)
+                assert any(row["text"].endswith("block 3 (call 2)") for row in rows)
+            checked.add(title)
+    assert len(checked) >= 30
+
+
+def same(cell, value):
+    return (
+        cell == value
+        if isinstance(value, str)
+        else bool(re.fullmatch(r"[-+.\de]+", cell)) and float(cell) == pytest.approx(value)
+    )
+
+
+def test_the_report_has_every_passage_and_prompt_and_its_runs_can_be_unticked(page, tmp_path):
+    for name, last, factor in (("calm", 99, 1.0), ("wild", 49, 1e6)):
+        records = [made_up.jumps(last, count=20, factor=factor), made_up.jsd(last), made_up.decoding(last)]
+        logs.write(tmp_path / name, [logs.start(), *records], name)
+    report(page, tmp_path)
+    board.show(page, "Layer JSD")
+    page.get_by_label("Probe text").select_option("2")
+    expect(page.locator(".card", has_text="What each block predicts").first).to_contain_text("row 2, tokens 0–3")
+    board.show(page, "Decoding")
+    page.get_by_label("Prompt", exact=True).select_option("3")
+    expect(page.locator(".subtitle").first).to_contain_text("prompt 3")
+    board.show(page, "Jumps")
+    expect(page.locator(".subtitle").first).to_contain_text("wild")
+    page.get_by_label("wild", exact=True).uncheck()
+    expect(page.locator(".subtitle").first).to_have_text("training data; block 3; steps 0–99")
+    board.settle(page)
+    assert page.locator(".chart").first.evaluate("chart => chart.layout.xaxis.range[1]") < 4
+
+
+@pytest.mark.parametrize("place", ["tab", "report"])
+def test_a_hidden_run_leaves_an_export(page, url, logdir, tmp_path, place):
+    if place == "report":
+        report(page, shutil.copytree(logdir, tmp_path / "logs"))
+    frame = board.open_tab(page, url) if place == "tab" else page
+    board.show(frame, "Loss by position")
+    assert ODD_NAME in " ".join(ElementTree.fromstring(download(page, frame, "SVG")).itertext())
+    frame.locator(".chart").first.locator(".legendtoggle").last.click()
+    frame.wait_for_function("document.querySelector('.chart').data.some((trace) => trace.visible === 'legendonly')")
+    text = " ".join(ElementTree.fromstring(download(page, frame, "SVG")).itertext())
+    assert ("$a$" in text, "step 49" in text, "plain/0" in text) == (False, False, True)
+
+
+def test_columns_sort_and_a_double_click_leaves_the_alert_open(page, tmp_path):
+    for name, mean in (("b", 2.52), ("a", 56.5), ("c", 10.0)):
+        records = [logs.signals(49), replace(made_up.loss(split="train"), mean=mean), made_up.incident(30)]
+        logs.write(tmp_path / name, [logs.start(), *records], name)
+    report(page, tmp_path)
+    for column, order in (("Loss", "bca"), ("Loss", "acb"), ("Run", "abc")):
+        page.locator(".sweep").get_by_role("button", name=column, exact=True).click()
+        assert "".join(box.input_value() for box in page.get_by_label("Short name").all()) == order
+    page.get_by_role("button", name="Open spike at step 30").first.dblclick(delay=100)
+    expect(page.get_by_role("dialog")).to_contain_text("how it ended")
+    expect(page.get_by_role("dialog")).to_be_visible()
+
+
+@pytest.mark.slow
+def test_links_to_missing_runs_and_a_reload_after_a_run_turned_bad(page, tmp_path):
+    for index in range(5):
+        logs.write(tmp_path / f"run{index}", [logs.start(time=1.0 + index), logs.signals(49)], str(index))
+    with board.tensorboard(tmp_path) as address:
+        page.goto(f"{address}#hstats&view=overview&runs=gone&of=gone&alert=1-a")
+        frame = page.frame_locator("iframe")
+        expect(frame.get_by_role("dialog")).to_contain_text("This alert is not in these logs.")
+        expect(frame.locator("main")).to_contain_text("The link names a run that is not in these logs.")
+        frame.get_by_role("button", name="Close").click()
+        logs.write(tmp_path / "run0", [made_up.incident(40)], "0")
+        expect(frame.get_by_role("checkbox", name="run0")).to_be_checked()
+        page.reload()
+        expect(frame.locator(".verdict")).to_have_count(5)
+        page.goto("about:blank")

@@ -141,3 +141,54 @@ def test_loading_the_plugin_imports_nothing_heavy():
     code = "import sys, lightning_hstats.dashboard.plugin; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "lightning", "plotly", "matplotlib"} & set(loaded)
+
+
+def test_a_model_that_is_not_finite_gets_a_reason_and_no_picture(tmp_path):
+    no_paths = replace(made_up.paths(components=0), distance=np.full((16, 24), np.nan))
+    logs.write(tmp_path, [logs.start(), no_paths, made_up.jsd(factor=np.nan)])
+    runs = runs_in(tmp_path)
+    paths, layers = contents("trajectories", runs), contents("layers", runs)
+    assert paths["Paths along recurrence"]["figure"] is None
+    assert "not finite" in paths["Paths along recurrence"]["note"]
+    del layers["Depth of thinking over training"]
+    for content in (paths["Distance to the last state"], *layers.values()):
+        assert "not finite" in [trace["name"] for trace in content["figure"]["data"]]
+
+
+def test_signals_of_several_runs_say_whose_they_are_and_what_is_left_out(tmp_path):
+    for name, loss in (("fine", 3.0), ("broken", np.inf)):
+        record = logs.signals(49)
+        logs.write(tmp_path / name, [logs.start(), replace(record, per_step={"loss": np.full(50, loss)})], name)
+    runs = runs_in(tmp_path)
+    (band,) = contents("signals", runs)["Loss"]["figure"]["layout"]["shapes"]
+    assert band["label"]["text"] == "broken: not finite"
+    assert "typical norm, largest norm" in pages.page("signals", runs, {})["notices"][0]
+
+
+def test_a_last_short_window_shows_the_step_jumps_before_it(tmp_path):
+    whole, short = made_up.jumps(99, count=20), made_up.jumps(109, count=20)
+    short = replace(short, distance={"token": short.distance["token"]})
+    logs.write(tmp_path, [logs.start(), whole, short])
+    curves = contents("jumps", runs_in(tmp_path))["Distance ‖b − a‖"]["figure"]["data"]
+    (curve,) = [trace for trace in curves if trace["name"].startswith("step (at step 99)")]
+    np.testing.assert_array_equal(curve["x"], whole.distance["step"].cdf(3)[0])
+
+
+def test_old_records_take_the_names_of_looped_blocks_from_the_jumps(tmp_path):
+    looped = replace(made_up.jumps(layers=3, count=9), layers=((0, 0), (0, 1), (1, 0)))
+    logs.write(tmp_path, [logs.start(), looped, made_up.jsd(layers=3)])
+    axis = contents("layers", runs_in(tmp_path))["Mean JSD by block"]["figure"]["layout"]["xaxis"]
+    assert axis["ticktext"] == ["0", "0 (call 2)", "1"]
+
+
+def test_the_report_writes_its_figures_without_a_browser(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    logs.write(tmp_path / "logs/深度", [logs.start(), made_up.loss(length=32), made_up.loss(length=32, split="train")])
+    assert cli.main(["report", "logs", "--figures", "paper/figures", "--format", "svg"]) == 0
+    files = {path.name: path.read_text() for path in (tmp_path / "paper/figures").iterdir()}
+    assert f"Wrote {len(files)} figures" in capsys.readouterr().out
+    for split in ("train", "val"):
+        text = files[f"loss_loss_by_position_{split}.svg"]
+        assert ("深度" in text, 'width="244.8pt"' in text, "T⁻ᵅ" in text) == (True, True, True)
+    assert cli.main(["report", "logs", "--figures", f"paper/figures/{min(files)}"]) == 1
+    assert "cannot be written" in capsys.readouterr().err

@@ -6,6 +6,8 @@ import random
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 
 import matplotlib
 import numpy as np
@@ -15,6 +17,7 @@ from matplotlib.text import Text
 from PIL import Image
 
 from lightning_hstats.figures import static
+from lightning_hstats.figures.fonts import fonts_for
 from lightning_hstats.figures.style import BLUE
 from lightning_hstats.outputs import gallery
 from lightning_hstats.records.alerts import Incident
@@ -29,9 +32,10 @@ def figures(*records):
     """The first figure under each tag of the Images tab."""
     histories, found = {}, {}
     for record in records:
-        histories[type(record)] = gallery.extended(histories.get(type(record), []), record)
         if isinstance(record, Incident):
             found["alert"] = incident_figure(record)
+        else:
+            histories[type(record)] = gallery.extended(histories.get(type(record), []), record)
     found |= {each.tag: each.cards[0].figure() for history in histories.values() for each in gallery.subjects(history)}
     return {tag: figure for tag, figure in found.items() if figure.panels}
 
@@ -170,3 +174,27 @@ def test_no_gui_loads_and_no_figure_stays(count, pytestconfig):
     command, environment = [sys.executable, "-c", MANY_FIGURES, str(count)], os.environ | {"DISPLAY": ":0"}
     printed = subprocess.check_output(command, cwd=pytestconfig.rootpath, env=environment, text=True)
     assert printed.split() == ["0", "matplotlib.backends.backend_agg"]
+
+
+@pytest.mark.parametrize("width", [static.COLUMN, static.PAGE])
+def test_every_axis_of_a_deep_model_has_three_ticks_whose_labels_do_not_collide(width):
+    records = [
+        made_up.jumps(layers=30, count=99),
+        made_up.paths(points=30),
+        made_up.decoding(),
+        made_up.incident(layers=30),
+    ]
+    records += [make(step) for step in (0, 99) for make in (made_up.loss, partial(made_up.jsd, layers=30))]
+    for tag, figure in figures(*records).items():
+        for axes in drawn(figure, width).axes[: len(figure.panels)]:
+            for ruler in (axes.xaxis, axes.yaxis):
+                assert len(ruler.get_ticklocs()) >= 3, tag
+                boxes = [text.get_window_extent().padded(-1) for text in ruler.get_ticklabels() if text.get_text()]
+                assert not any(first.overlaps(second) for first, second in pairwise(boxes)), tag
+            assert axes.get_xlabel() != "step" or axes.get_xlim()[0] > -1, tag
+
+
+@pytest.mark.skipif(ord("深") not in fonts_for("深").drawable, reason="no installed font has Chinese")
+def test_an_installed_font_draws_what_matplotlibs_own_lacks():
+    figure = figures(made_up.jsd(words=("深度",), tokens=2))["hstats_jsd/by_token"]
+    assert drawn(figure).axes[0].get_xticklabels()[0].get_text() == "深度"  # a missing glyph would warn

@@ -12,6 +12,7 @@ import torch
 
 from lightning_hstats import Chart, HStats, Monitor, Scalars, SetupError, Signal, read_run
 from lightning_hstats.figures import Axis, Figure, Guide, Heatmap, Line, Panel
+from lightning_hstats.functional.power_law import in_context_score
 from lightning_hstats.outputs import Outputs
 from tests.dashboard.test_pages import contents, runs_in
 from tests.outputs import made_up
@@ -130,3 +131,16 @@ def test_a_depth_that_changes_draws_everywhere(tmp_path):
 def test_a_repr_fits_on_a_screen(record):
     assert repr(record).startswith(f"{type(record).__name__}(step=")
     assert len(repr(record)) < 900
+
+
+def test_the_in_context_scores_error_is_its_spread_over_repeats():
+    random, positions, counts = np.random.default_rng(0), np.arange(1, 513), np.full(512, 16)
+    scores, errors = [], []
+    for loss in 3 + random.normal(0, 2.5 / 4, (400, 512)):
+        score, compared = in_context_score(positions, loss, counts)
+        curve = replace(
+            made_up.loss(length=512), loss=loss, counts=counts, in_context=score, in_context_positions=compared
+        )
+        scores.append(score)
+        errors.append(curve.in_context_error)
+    assert np.mean(errors) == pytest.approx(np.std(scores), rel=0.1)

@@ -1,6 +1,7 @@
 // Saves a card as a figure for a paper, or its numbers as CSV.
 
 const EXPORT_PIXELS = { column: 326, page: 614 }; // 3.4 and 6.4 inches
+const NARROW_COLUMNS = 6; // of cells with text, as in static.py
 
 function exportButtons(box) {
   const button = (format) => make("button", { ariaLabel: `Export ${format}`, onclick: () => box.save(format.toLowerCase()) }, format);
@@ -21,10 +22,10 @@ async function save(chart, card, place, format, actions) {
     if (format === "csv") file = new Blob([table(chart)], { type: "text/csv" });
     else if (actions.file) file = await actions.file(place, format, hidden.join());
     else {
-      const width = EXPORT_PIXELS[actions.width()];
       const { layout } = card.content.figure;
       const shapes = layout.shapes.filter((shape) => !gone.some((run) => run.key === shape.name));
-      const url = await picture(shown, { ...layout, shapes }, card.title, about, format === "png" ? "png" : "svg", width);
+      const figure = { data: shown, layout: { ...layout, shapes } };
+      const url = await picture(chart, figure, card.title, about, format === "png" ? "png" : "svg", EXPORT_PIXELS[actions.width()]);
       if (format === "pdf") return printAlone(url);
       file = await (await fetch(url)).blob();
     }
@@ -37,36 +38,66 @@ async function save(chart, card, place, format, actions) {
   }
 }
 
-function picture(data, layout, title, about, format, width) {
+/** Draws a figure in the sizes of a paper, and gives the file's address. */
+function picture(chart, figure, title, about, format, width) {
+  const narrow = width < EXPORT_PIXELS.page;
+  const isTable = figure.data.some((trace) => trace.texttemplate);
+  const { data, layout } = narrow && isTable ? withFewerColumns(chart, figure) : figure;
+  // On so small a plot, a guide's label would cover the curves.
+  const shapes = layout.shapes.map(({ label, ...shape }) => ({ ...shape, name: label.text, showlegend: Boolean(label.text) }));
+  const names = [...data, ...shapes].filter((each) => each.showlegend).map((each) => each.name);
+  const perRow = Math.max(1, Math.floor(width / (45 + 5.2 * Math.max(...names.map((name) => name.length), 0))));
   const wrapped = (text, pixels) => escaped(text).match(new RegExp(`\\S.{0,${Math.floor(width / pixels)}}(?=\\s|$)|\\S+`, "g")) ?? [];
   const [titleLines, lines] = [wrapped(title, 6.8), wrapped(about, 5.2)];
-  const names = data.filter((trace) => trace.showlegend).map((trace) => trace.name);
-  const perRow = Math.max(1, Math.floor(width / (45 + 5.2 * Math.max(...names.map((name) => name.length), 0))));
-  const legendPixels = 19 * Math.ceil(names.length / perRow);
-  const top = 16 + 15 * titleLines.length + 11 * lines.length;
-  const plotPixels = (width < EXPORT_PIXELS.page ? 0.72 : 0.85) * layout.meta.panel_pixels;
+  const top = 24 + 15 * titleLines.length + 11 * lines.length;
+  const plotPixels = (narrow ? 0.72 : 0.85) * layout.meta.panel_pixels + layout.meta.name_pixels;
+  const height = Math.round(top + plotPixels + 45 + 19 * Math.ceil(names.length / perRow));
   const heading = { text: titleLines.join("<br>"), subtitle: { text: lines.join("<br>"), font: { size: 9 } } };
   const paper = {
+    ...layout,
+    shapes,
+    showlegend: names.length > 0,
     title: { ...heading, font: { size: 12 }, x: 0.02, y: 1, yanchor: "top", pad: { t: 6 } },
-    legend: { ...layout.legend, xref: "container", font: { size: 9 }, itemwidth: 30 },
+    legend: { ...layout.legend, xref: "container", font: { size: 9 } },
     margin: { l: 40, r: 10, t: top, b: 30 },
-    template: template("light", 9),
+    template: template("light", 8),
   };
-  for (const [name, axis] of Object.entries(layout)) if (/^[xy]axis/.test(name)) paper[name] = narrowAxis(name, axis, width);
-  const height = Math.round(top + plotPixels + 45 + layout.meta.name_pixels + legendPixels);
-  const traces = data.map((trace) => (trace.texttemplate ? { ...trace, textfont: {} } : trace)); // each cell's text shrinks to fit
-  return Plotly.toImage({ data: traces, layout: { ...layout, ...paper } }, { format, width, height, scale: format === "png" ? 3.125 : 1 });
+  for (const [name, axis] of Object.entries(layout)) {
+    if (/^[xy]axis/.test(name)) paper[name] = { ...axis, ...paperTicks(name, axis, chart._fullLayout[name].range, width) };
+  }
+  return Plotly.toImage({ data: data.map(finer), layout: paper }, { format, width, height, scale: format === "png" ? 3.125 : 1 });
 }
 
-/** Plotly would leave a small axis with two ticks, and let long names run into each other. */
-function narrowAxis(name, axis, width) {
+function finer(trace) {
+  if (trace.type === "heatmap") return { ...trace, textfont: {}, colorbar: { ...trace.colorbar, thickness: 8, xpad: 2 } };
+  return { ...trace, line: { ...trace.line, width: 0.7 * trace.line.width }, marker: { ...trace.marker, size: 0.6 * trace.marker.size } };
+}
+
+/** Keeps of a table of printed cells only as many columns as can be read, with the first and the last. */
+function withFewerColumns(chart, { data, layout }) {
+  const names = Object.values(layout.xaxis.labelalias ?? {});
+  if (names.length <= NARROW_COLUMNS) return { data, layout };
+  const places = [...Array(NARROW_COLUMNS).keys()];
+  const kept = (row) => places.map((place) => row[Math.round((place * (names.length - 1)) / (NARROW_COLUMNS - 1))]);
+  const thinned = (trace) => {
+    const { z } = chart._fullData.find((full) => full.uid === trace.uid);
+    return { ...trace, x: places, z: [...z].map(kept), text: trace.text.map(kept) };
+  };
+  const xaxis = { ...layout.xaxis, tickvals: places, ticktext: kept(names), labelalias: undefined, range: undefined, autorange: true };
+  return { data: data.map((trace) => (trace.type === "heatmap" ? thinned(trace) : trace)), layout: { ...layout, xaxis } };
+}
+
+/** Plotly would leave a small axis with two ticks, or let its labels run into each other. */
+function paperTicks(name, axis, [first, last], width) {
   if (axis.ticktext) {
     const letters = Math.max(...axis.ticktext.map((text) => text.length));
-    const fits = name[0] === "y" || 6 * letters * axis.ticktext.length < 0.6 * width;
-    return { ...axis, tickangle: fits ? 0 : -90, tickfont: { size: width < EXPORT_PIXELS.page ? 7 : 8 } };
+    const fits = name[0] === "y" || 5 * letters * axis.ticktext.length < 0.6 * width;
+    return { tickangle: fits ? 0 : -90, tickfont: { size: 7 } };
   }
   const isSmall = axis.domain[1] - axis.domain[0] < 0.4;
-  return { ...axis, tickangle: 0, nticks: isSmall ? 4 : 7, tickfont: { size: isSmall ? 7 : 9 } };
+  const decades = Math.abs(last - first);
+  if (axis.type !== "log" || decades < 1) return { tickangle: 0, nticks: isSmall ? 5 : 6 };
+  return { tickangle: 0, tickmode: "linear", tick0: 0, dtick: decades < 2.5 ? "D2" : Math.ceil(decades / 6) };
 }
 
 /** A browser makes a PDF only by printing. */

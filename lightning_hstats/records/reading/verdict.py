@@ -172,7 +172,10 @@ def _about_alerts(facts: RunFacts) -> Iterator[Sentence]:
     text = f"{outcome}: {_what_moved(worst, facts.labels)}."
     if len(facts.alerts) > 1:
         text += f" It is the worst of {len(facts.alerts):,} alerts."
-    yield Sentence(Rank.RECOVERED if has_settled(worst) else Rank.UNSTABLE, text)
+    if has_settled(worst):
+        yield Sentence(Rank.RECOVERED, text)
+    else:
+        yield Sentence(Rank.NOT_FINITE if worst.kind == "non_finite" else Rank.UNSTABLE, text)
 
 
 def _what_moved(alert: Alert, labels: dict[str, str]) -> str:

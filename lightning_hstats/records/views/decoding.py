@@ -70,7 +70,7 @@ def _trace(run: RunRecords, record: Decoding, prompt: int) -> Figure:
         hover = [[labels[token] for token in row] for row in predictions.tolist()]
     cells = Heatmap(state, x=range(1, steps + 1), kinds=kinds, colours=[_KINDS[kind] for kind in kinds], text=hover)
     names = [f"“{token_label(text)}” at {at}" for at, text in enumerate(final)]
-    y = Axis("output position, with its final token", whole=True, range=(length - 0.5, -0.5), names=names)
+    y = Axis("final token, at its position", whole=True, range=(length - 0.5, -0.5), names=names)
     x = Axis("decoding step", whole=True, range=(0.5, steps + 0.5))
     note = f"Prompt: “{record.prompts[prompt]}” Output, by token: “{'·'.join(final)}”"
     return Figure([Panel([cells, *guides], x, y, height_for(length))], subtitle=caption(*said), note=note)

@@ -1,5 +1,6 @@
 """Figures of the JSD between each block's prediction and the model's own."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -70,7 +71,7 @@ def _by_block(records: Mapping[RunRecords, JSDSnapshot]) -> Figure:
     names = all_names([_rows(run, record) for run, record in records.items()])
     marks: list[Line | Guide] = []
     notes = ["A block has settled if it is at or below the threshold. Early blocks usually have not yet."]
-    deep = {}
+    deep = defaultdict(list)  # runs, by the places at which their deep blocks begin and end
     for run, record in records.items():
         places = np.array([names.index(name) for name in _rows(run, record)])
         marks += _mean_curves(run, record, places)
@@ -78,16 +79,15 @@ def _by_block(records: Mapping[RunRecords, JSDSnapshot]) -> Figure:
             ratio = ratio_in_words(record.deep_thinking_ratio, record.supervised_deep_thinking_ratio)
             notes.append(run.says(f"Deep-thinking ratio {ratio}."))
         if record.deep_from <= len(places):
-            deep[run] = places[record.deep_from - 1] - 0.5, places[-1] + 0.5
+            deep[places[record.deep_from - 1] - 0.5, places[-1] + 0.5].append(run)
     marks += [legend_key("settled", "dot"), legend_key("not settled yet", "ring")]
     # Runs that agree share one threshold line and one band.
     marks += [Guide(at, f"threshold {at:g}", axis="y") for at in {record.threshold for record in records.values()}]
-    if len(set(deep.values())) == 1:
-        first, last = next(iter(deep.values()))
-        marks.append(Guide(first, "deep", to=last, colour=GREY))
-    else:
-        for run, (first, last) in deep.items():
-            marks.append(Guide(first, run.says("deep"), to=last, colour=run.colour, run=run.key))
+    for (first, last), runs in deep.items():
+        if len(runs) == 1 and len(deep) > 1:
+            marks.append(Guide(first, runs[0].says("deep"), to=last, colour=runs[0].colour, run=runs[0].key))
+        else:
+            marks.append(Guide(first, "deep", to=last, colour=GREY))
     panel = Panel(marks, block_axis(names), replace(_BITS, range=(-0.04, 1.04)))
     return Figure([panel], subtitle=caption("probe", shown_steps(records)), note=" ".join(notes))
 
