@@ -27,6 +27,7 @@ _NO_BLOCK = "none"  # the row of alerts that name no block
 _LABELLED_RESTARTS = 8
 _LETTERS_BEFORE, _LETTERS_AFTER = 24, 16  # an alert's token, in the table
 _LOSS_HEIGHT = 0.35
+_BAND_GREEN = "#d0ede5"  # as a band of GREEN looks on white
 
 
 def cards(runs: Sequence[Shown], controls: Controls) -> Iterator[Card]:
@@ -159,6 +160,8 @@ def _recovery_marks(run: Shown, loss: Line) -> Iterator[Line | Guide]:
     """Shade the steps that were undone, and mark on the loss what recovery did. A click opens its alert."""
     finite = np.isfinite(loss.y)
     keys = {(shown.alert.raised_at, headline(shown.alert)): shown.key for shown in run.alerts}
+    if run.history.rewinds:
+        yield Line([np.nan], [np.nan], "undone", _BAND_GREEN, dash="none", marker="square")
     stops = [event for event in run.history.recovery_events if event.stop_reason]
     for events, name, colour, marker in (
         (run.history.rewinds, "rewind", GREEN, "square"),

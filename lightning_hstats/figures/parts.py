@@ -148,7 +148,7 @@ class Guide:
     to: float | None = None
     axis: str = "x"
     colour: str = GREY
-    run: str = ""  # the key of its run, in a figure of several
+    run: str = ""  # in a figure of several runs, the keys of its own, with spaces between
 
 
 @dataclass(frozen=True, eq=False)

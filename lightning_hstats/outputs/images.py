@@ -107,6 +107,7 @@ class ImageWriter(Worker):
         start = time.thread_time()
         for subject in waiting:
             with self._warn_once.guard(f"The figure {subject.tag} could not be drawn; its record is kept"):
-                if png := draw(subject):
+                png = draw(subject)
+                if png:
                     self._deliver(subject.tag, subject.step, png)
         return time.thread_time() - start

@@ -354,7 +354,7 @@ PROBE = """(chart) => chart._fullData.filter((trace) => trace.visible === true).
     const label = chart.querySelector(".hovertext text.nums");
     const lines = label?.querySelector(".line") ? [...label.querySelectorAll(".line")] : [label];
     const place = (axis, value) => ({
-      label: axis._input.title.text,
+      label: axis._input.title.text.replaceAll("&#37;", "%"),
       value,
       named: Boolean(axis.labelalias),
       tick: [...chart.querySelectorAll(`.${axis._id}tick text`)].find((text) => text.__data__.x === value)?.textContent,

@@ -177,3 +177,15 @@ def test_the_command_refuses_in_one_line(tmp_path, folders, capsys, content, mod
     )
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_every_record_names_the_calls_of_a_looped_block_alike():
+    class Looped(GPT):
+        def hidden(self, ids):
+            x = self.embed(ids)
+            for index in (0, 1, 1, 2):
+                x = self.blocks[index](x)
+            return x
+
+    run = inspect_model(Looped(), BATCHES[0])
+    assert run.jsd[0].layers == run.paths[0].layers == run.jumps[0].layers == ((0, 0), (1, 0), (1, 1), (2, 0))

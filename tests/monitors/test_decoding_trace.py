@@ -55,6 +55,19 @@ def test_a_scripted_denoiser_settles_exactly_where_its_script_says(tmp_path):
     assert logged == pytest.approx({"accuracy": 0.75, "settled_at": 10 / 15, "first_match": 8 / 15, "committed_at": 1})
 
 
+class Words:
+    """As SentencePiece does, it puts spaces only between tokens."""
+
+    def decode(self, ids):
+        return " ".join(f"w{token}" for token in ids)
+
+
+def test_a_wrong_answer_is_shown_with_its_spaces(tmp_path):
+    trace = DecodingTrace(prompts=[[0b00001]], answers=[[RIGHT, RIGHT]], mask_id=MASK, length=5)
+    fit(tmp_path, denoising(Scripted(causal=False)), BATCHES, HStats([trace], tokenizer=Words()))
+    assert "it gave “w7 w8”" in read_run(tmp_path).decoding[-1].figures()[0].layout.title.text
+
+
 def decode_alone(model, prompt, length, block_length):
     """One commit per step, in a plain loop."""
     tokens, history = [MASK] * length, []

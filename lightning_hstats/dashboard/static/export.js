@@ -23,7 +23,7 @@ async function save(chart, card, place, format, actions) {
     else if (actions.file) file = await actions.file(place, format, hidden.join());
     else {
       const { layout } = card.content.figure;
-      const shapes = layout.shapes.filter((shape) => !gone.some((run) => run.key === shape.name));
+      const shapes = layout.shapes.filter((shape) => !shape.name.split(" ").every((key) => gone.some((run) => run.key === key)));
       const figure = { data: shown, layout: { ...layout, shapes } };
       const url = await picture(chart, figure, card.title, about, format === "png" ? "png" : "svg", EXPORT_PIXELS[actions.width()]);
       if (format === "pdf") return printAlone(url);

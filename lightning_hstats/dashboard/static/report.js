@@ -41,7 +41,7 @@ function keepRuns(content, runs, reword) {
   }
   const { figure } = content;
   if (!figure) return;
-  const isKept = (key) => !key || runs.some((run) => run.key === key);
+  const isKept = (keys) => !keys || runs.some((run) => keys.split(" ").includes(run.key));
   figure.data = figure.data.filter((trace) => isKept(trace.meta.run));
   figure.layout.shapes = figure.layout.shapes.filter((shape) => isKept(shape.name));
   for (const run of runs) {

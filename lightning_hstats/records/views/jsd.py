@@ -87,7 +87,7 @@ def _by_block(records: Mapping[RunRecords, JSDSnapshot]) -> Figure:
         if len(runs) == 1 and len(deep) > 1:
             marks.append(Guide(first, runs[0].says("deep"), to=last, colour=runs[0].colour, run=runs[0].key))
         else:
-            marks.append(Guide(first, "deep", to=last, colour=GREY))
+            marks.append(Guide(first, "deep", to=last, colour=GREY, run=" ".join(run.key for run in runs)))
     panel = Panel(marks, block_axis(names), replace(_BITS, range=(-0.04, 1.04)))
     return Figure([panel], subtitle=caption("probe", shown_steps(records)), note=" ".join(notes))
 
