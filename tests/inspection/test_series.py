@@ -56,7 +56,8 @@ def test_pairs_are_one_run_that_holds_one_model_at_a_time(tmp_path):
 def test_a_list_is_sorted_and_one_model_has_no_step(tmp_path):
     run = inspect_model([(9, GPT()), (2, GPT())], BATCHES[0], monitors=[JumpNorms()])
     assert [(record.step, record.start_step) for record in run.jumps] == [(2, None), (9, 2)]
-    inspect_model(GPT(), BATCHES[0], log_dir=tmp_path)
+    run = inspect_model(GPT(), BATCHES[0], log_dir=tmp_path)
+    assert run.jumps[0].figures()[0].layout.title.text.endswith("<sup>block 2</sup>")
     for view in ("overview", "jumps", "loss", "layers", "trajectories"):
         assert "step 0" not in to_json(contents(view, runs_in(tmp_path)))
 

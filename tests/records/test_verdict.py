@@ -32,9 +32,9 @@ def ended(step, status="finished", error=None):
     return End(step=step, status=status, error=error, time=2.0)
 
 
-def alert(step=60, ending=None, **fields):
+def alert(step=60, ending=None, factor=6):
     """An alert's records. The signals of `healthy` never move, so nothing can be inferred from them."""
-    yield made_up.incident(step, raised_at=step, value=90.0, baseline=15.0, **fields)
+    yield made_up.incident(step, raised_at=step, value=15.0 * factor, baseline=15.0)
     if ending:
         yield Ending(step=step + 30, raised_at=step, kind="spike", ended=ending, ended_after=2)
 
@@ -58,6 +58,12 @@ CASES = {
     "new data": ([*healthy(), *alert(60, "data")], "unsure", "alerts", "The data changed at step 60"),
     "undone": ([*healthy(), *alert(60, "lasted"), rewound(75, 50, 60)], "unsure", "alerts", "step 60 was undone"),
     "one of two lasts": ([*healthy(), *alert(60, "passed"), *alert(110, "lasted")], "bad", "alerts", "since step 110"),
+    "two last": (
+        [*healthy(), *alert(60, "lasted"), *alert(110, "lasted", factor=99)],
+        "bad",
+        "alerts",
+        "since step 60",
+    ),
     "given up": (
         [*healthy(), *alert(140), rewound(150, 100, 140, stop_reason="it recurs"), ended(149, "stopped")],
         "bad",

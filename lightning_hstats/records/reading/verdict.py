@@ -94,9 +94,11 @@ def verdict_of(facts: RunFacts) -> Verdict:
     )
 
 
-def severity(alert: Alert) -> tuple[bool, float, int]:
-    """Rank an alert: one that has not settled is worst, then the largest, then the earliest."""
-    return not has_settled(alert), _size(alert), -alert.step
+def severity(alert: Alert) -> tuple[int, float, int]:
+    """Rank an alert. Of those that last, the first is worst, since the trouble began there; of others, the largest."""
+    if alert.ended == "lasted":
+        return 2, 0.0, -alert.step
+    return (0 if has_settled(alert) else 1), _size(alert), -alert.step
 
 
 def has_settled(alert: Alert) -> bool:
@@ -172,10 +174,11 @@ def _about_alerts(facts: RunFacts) -> Iterator[Sentence]:
     text = f"{outcome}: {_what_moved(worst, facts.labels)}."
     if len(facts.alerts) > 1:
         text += f" It is the worst of {len(facts.alerts):,} alerts."
+    not_finite = any(alert.kind == "non_finite" and not has_settled(alert) for alert in facts.alerts)
     if has_settled(worst):
         yield Sentence(Rank.RECOVERED, text)
     else:
-        yield Sentence(Rank.NOT_FINITE if worst.kind == "non_finite" else Rank.UNSTABLE, text)
+        yield Sentence(Rank.NOT_FINITE if not_finite else Rank.UNSTABLE, text)
 
 
 def _what_moved(alert: Alert, labels: dict[str, str]) -> str:

@@ -57,4 +57,6 @@ def plotly_figures(kind: type[Record], runs: list[RunRecords], asked: dict[str, 
 
 def record_figures(record: Record, asked: dict[str, Any]) -> list[Any]:
     """Draw one record for a notebook."""
-    return plotly_figures(type(record), [RunRecords([record])], asked, one_record=True)
+    # Alone, a record does not say whether its model was trained here, and an inspected model's step 0 means nothing.
+    alone = RunRecords([record], trained=record.series == "train", has_steps=record.step > 0)
+    return plotly_figures(type(record), [alone], asked, one_record=True)
