@@ -89,10 +89,10 @@ CASES = {
     ),
     "unwatched and NaN": ([made_up.jumps(49, count=9, factor=np.nan)], "bad", "unwatched", "Not finite since step 49"),
     "the worst comes late": (
-        [*healthy(), *(made_up.incident(step, value=value, baseline=1.0) for step, value in ((60, 2.0), (70, 0.01)))],
+        [*healthy(), *(made_up.incident(step, value=value, baseline=15.0) for step, value in ((60, 30), (70, 0.15)))],
         "bad",
         "alerts",
-        "step 70, not seen to pass: the typical norm of block 2 fell from 1 to 0.01. It is the worst of 2 alerts.",
+        "step 70, not seen to pass: the typical norm of block 2 fell from 15 to 0.15. It is the worst of 2 alerts.",
     ),
     "non-finite is worst": (
         [*healthy(), made_up.incident(60, value=1e9, baseline=1.0), made_up.incident(70, kind="non_finite")],
