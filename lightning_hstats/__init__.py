@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lightning_hstats.inspection import inspect_model
     from lightning_hstats.model.discovery.tokens import Tokens
     from lightning_hstats.monitors.base import Monitor
+    from lightning_hstats.monitors.checks import Checks
     from lightning_hstats.monitors.decoding_trace import DecodingTrace
     from lightning_hstats.monitors.jump_norms import JumpNorms
     from lightning_hstats.monitors.layer_jsd import LayerJSD
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from lightning_hstats.recorder import Recorder
     from lightning_hstats.records.alerts import Alert
     from lightning_hstats.records.base import Chart, Scalars
+    from lightning_hstats.records.findings import Finding
     from lightning_hstats.records.reading import Run, Runs, read_run, read_runs
     from lightning_hstats.records.rewinds import RewindEvent
     from lightning_hstats.records.signals import Signal
@@ -30,7 +32,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Alert",
     "Chart",
+    "Checks",
     "DecodingTrace",
+    "Finding",
     "HStats",
     "HStatsWarning",
     "JumpNorms",
@@ -57,7 +61,9 @@ __all__ = [
 _HOMES = {
     "Alert": "records.alerts",
     "Chart": "records.base",
+    "Checks": "monitors.checks",
     "DecodingTrace": "monitors.decoding_trace",
+    "Finding": "records.findings",
     "HStats": "callback",
     "HStatsWarning": "errors",
     "JumpNorms": "monitors.jump_norms",

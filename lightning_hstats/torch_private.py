@@ -111,6 +111,18 @@ def set_version(tensor: Tensor, count: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
 
 
+def saved_log_probs(node: Any) -> Tensor | None:
+    """Return the result that a log-softmax's node keeps, with the vocabulary last.
+
+    None if it was packed away, as by activation checkpointing or offloading: reading it would compute or fetch it.
+    """
+    if node._raw_saved_result.unpack_hook is not None:
+        return None
+    values: Tensor = node._saved_result.detach()
+    dim = node._saved_dim - 2**64 if node._saved_dim >= 2**63 else node._saved_dim  # it is kept without a sign
+    return values.movedim(dim, -1)
+
+
 def norm_of_each(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """Return the 2-norm of each tensor, in a few launches."""
     return list(torch._foreach_norm(tensors, 2, dtype=dtype))
@@ -126,6 +138,11 @@ def is_unscaled(optimizer: Optimizer, scaler: Any) -> bool:
     """Whether a `GradScaler` has already unscaled this optimizer's gradients in this step."""
     state = scaler._per_optimizer_states.get(id(getattr(optimizer, "optimizer", optimizer)))
     return state is not None and state["stage"].name != "READY"
+
+
+def has_communication_hook(wrapper: Any) -> bool:
+    """Whether the user has changed how DDP shares gradients."""
+    return bool(wrapper._comm_hooks)
 
 
 def is_fsdp_root(unit: Any) -> bool:

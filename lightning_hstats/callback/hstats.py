@@ -32,8 +32,8 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
     """Shows a language model's hidden states in TensorBoard while it trains, and alerts on spikes.
 
     Args:
-        monitors: by default `JumpNorms`, `PositionLoss`, `LayerJSD`, `SpikeAlerts` and `Stability`. A list takes the
-            place of all of these.
+        monitors: by default `JumpNorms`, `PositionLoss`, `LayerJSD`, `SpikeAlerts`, `Stability` and `Checks`. A list
+            takes the place of all of these.
         extra: monitors on top of the list or the defaults. One of a class that is already there takes its place.
         every_n_steps: the period of the default monitors, but for `SpikeAlerts`. Those that you pass keep their own.
         recovery: a `Rewind`, to go back past a NaN or a lasting instability. Without it, nothing is copied.

@@ -15,6 +15,7 @@ from lightning_hstats.model.capture.passes import Pass, Step
 from lightning_hstats.model.discovery.description import Description
 from lightning_hstats.model.discovery.layers import Layers
 from lightning_hstats.model.discovery.parts import Parts
+from lightning_hstats.model.discovery.special_ids import SpecialIds
 from lightning_hstats.model.discovery.vocabulary import Vocabulary
 from lightning_hstats.model.probe.probe import Probe
 from lightning_hstats.outputs.teller import Teller
@@ -39,6 +40,7 @@ class Context:
     device: torch.device  # where state belongs
     ranks: Ranks
     vocabulary: Vocabulary
+    special_ids: SpecialIds
     directory: str  # a path or an fsspec URL, the same on all ranks
     is_kept: bool  # False if the directory is temporary
     say: Callable[[str], None]  # prints a line from this rank, without breaking a progress bar
@@ -90,6 +92,8 @@ class Monitor:
     wants: ClassVar[frozenset[str]] = frozenset()
     #: The values that `measure_block` and `measure_step` give.
     signals: Sequence[Signal] = ()
+    #: Where "losses" cost a pass through the head, as under some fused losses: on which training steps they are wanted.
+    run_head_every_n_steps: int = 1
     #: Report before each checkpoint too, instead of saving an unfinished window.
     reports_before_saving: ClassVar[bool] = False
     #: Report after a new run's first step too. No window is merged or reset for that.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_hstats.errors import SetupError
+from lightning_hstats.errors import SetupError, whole_number
 from lightning_hstats.metrics import LossByPosition
 from lightning_hstats.metrics.mergeable import Mergeable
 from lightning_hstats.model.capture.backlog import Backlog, joined
@@ -14,6 +14,9 @@ from lightning_hstats.model.capture.passes import Pass
 from lightning_hstats.model.probe.probe import NoProbe
 from lightning_hstats.monitors.base import Context, Monitor
 from lightning_hstats.records.base import Record
+
+_HEAD_PERIOD = 10  # steps; a pass through the head is about 7% of the step of a 1B model
+_LEAST_HEAD_RUNS = 5  # in a window
 
 
 class _Windows(NamedTuple):
@@ -26,12 +29,18 @@ class PositionLoss(Monitor):
 
     Args:
         every_n_steps: the window of the training curve. Validation and test curves follow each run of theirs.
+        run_head_every_n_steps: only for a fused loss that gives neither logits nor log-probabilities. We then run
+            the head ourselves, on one training step in so many: by default 10, or less in a window of under 50 steps.
+            With 1, every training token counts. Validation and test curves always count every token.
     """
 
     wants = frozenset({"losses"})
 
-    def __init__(self, *, every_n_steps: int = 50) -> None:
+    def __init__(self, *, every_n_steps: int = 50, run_head_every_n_steps: int | None = None) -> None:
         super().__init__(every_n_steps=every_n_steps)
+        if run_head_every_n_steps is None:
+            run_head_every_n_steps = max(1, min(_HEAD_PERIOD, self.every_n_steps // _LEAST_HEAD_RUNS))
+        self.run_head_every_n_steps = whole_number("run_head_every_n_steps", run_head_every_n_steps, most=every_n_steps)
 
     def start(self, context: Context) -> None:
         super().start(context)
@@ -39,6 +48,7 @@ class PositionLoss(Monitor):
         self._backlog = Backlog()
         self._evaluation: dict[str, _Windows] = {}
         self._told_empty: set[str] = set()
+        self._has_curves = False  # then a run's last few steps may well have had no pass through the head
 
     def check(self) -> None:
         if (reason := self.context.description.no_losses) is not None:
@@ -71,7 +81,7 @@ class PositionLoss(Monitor):
         return _Windows(*(LossByPosition().to(self.context.device) for _ in _Windows._fields))
 
     def _curves(self, step: int, windows: Mapping[str, _Windows]) -> list[Record]:
-        if self.context.ranks.rank:
+        if self.context.ranks.rank or self.context.description.no_losses:
             return []
         curves: list[Record] = []
         for split, window in windows.items():
@@ -80,7 +90,8 @@ class PositionLoss(Monitor):
                 curve = replace(curve, answer=answer)
             if curve.counts.size or curve.non_finite:
                 curves.append(curve)
-            elif split not in self._told_empty:
+                self._has_curves |= split == "train"
+            elif split not in self._told_empty and not (split == "train" and self._has_curves):
                 self._told_empty.add(split)
                 self.context.say(
                     f"HStats: no loss curve for {split} at step {step}: none of its passes had both logits and known "

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -11,12 +11,14 @@ from lightning_hstats.model.capture.gradients import of_deepspeed
 from lightning_hstats.model.discovery.sharding import is_distributed
 
 _WATCHED_STEPS = 3  # a loop that is right so often stays right; and one may skip an update or lose a batch
+_PLACE = "Call it after `backward()`, and before clipping and `optimizer.step()`."
 
 
 class CallOrder:
-    """Warns once of each kind of misuse. It waits for the device in the first step alone."""
+    """Warns once of each kind of misuse. It waits for the device only until it has seen a gradient."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._has_gradients = module, False
         self._told: set[str] = set()
         self._in_batch = False
         self._starts = self._ends = self._steps = self._updates = 0
@@ -34,14 +36,14 @@ class CallOrder:
     def before_update(self, optimizer: Optimizer) -> None:
         self._updates += 1
         self._announced = True
-        if self._steps >= _WATCHED_STEPS or of_deepspeed(optimizer) is not None:
+        self._has_gradients |= of_deepspeed(optimizer) is not None  # which keeps them to itself
+        if self._steps >= _WATCHED_STEPS:
             return
-        parameters = _parameters(optimizer)
-        cure = "Call it after `backward()`, and before clipping and `optimizer.step()`."
-        if any(id(parameter) in self._stepped for parameter in parameters):
-            self.tell(f"`before_update` came after `optimizer.step()`, so no update can be measured. {cure}")
-        elif not self._steps and not any(_has_gradient(parameter) for parameter in parameters):
-            self.tell(f"`before_update` finds no gradients, as after `zero_grad()` or before `backward()`. {cure}")
+        if any(id(parameter) in self._stepped for parameter in _parameters(optimizer)):
+            self.tell(f"`before_update` came after `optimizer.step()`, so no update can be measured. {_PLACE}")
+            self._has_gradients = True  # one message says enough
+        elif not self._has_gradients:
+            self._has_gradients = any(_has_gradient(parameter) for parameter in self._module.parameters())
 
     def end_batch(self, *, ends_step: bool) -> None:
         was_started, self._in_batch = self._in_batch, False
@@ -78,6 +80,8 @@ class CallOrder:
                 "`before_update` is never called, so gradients, updates and the learning rate are not watched. "
                 "Call `recorder.before_update(optimizer)` after `backward()`, and before `optimizer.step()`."
             )
+        elif self._steps and not self._has_gradients:
+            self.tell(f"`before_update` finds no gradients, as after `zero_grad()` or before `backward()`. {_PLACE}")
 
     def _after_optimizer_step(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
         if self._in_batch and not self._announced:

@@ -18,6 +18,7 @@ from lightning_hstats.model.capture.gradients import GradientNorms
 from lightning_hstats.model.capture.passes import Step
 from lightning_hstats.monitors.base import Monitor, name_of
 from lightning_hstats.recorder import judging, state
+from lightning_hstats.recorder.checking import Checking
 from lightning_hstats.recorder.loss_check import LossCheck
 from lightning_hstats.recorder.monitored_run import MonitoredRun
 from lightning_hstats.recorder.run_info import RunInfo, make_context
@@ -48,7 +49,8 @@ class Engine:
         self._schedule = Schedule(self._monitors, every_step=info.dry_run, is_new=self.step == 0)
         self._totals = StepTotals(context.device, context.ranks.size)
         self._gradients = GradientNorms(context.model, context.ranks.size)
-        self._loss_check = LossCheck()
+        self._loss_check = LossCheck(context, head_is_given=settings.options.head is not None)
+        self._checking = Checking(self._run)
         self._saved_windows: dict[str, Any] = dict(info.saved.get("windows", {}))
         self._unfinished_evaluation: Callable[[], None] | None = None
         self.is_closed = False
@@ -75,12 +77,12 @@ class Engine:
 
     @property
     def should_stop(self) -> bool:
-        return self._monitors.should_stop
+        return self._monitors.should_stop or self._checking.should_stop
 
     @property
     def may_save(self) -> bool:
         """False once an alert has stopped the run, unless recovery has then put good weights back."""
-        if not self.should_stop:
+        if not self._monitors.should_stop:
             return True
         return self.recovery is not None and self.recovery.has_stopped and self.checkpoints.has_good_weights
 
@@ -101,9 +103,11 @@ class Engine:
         self._schedule.ends_run = ends_run
         if not self._totals.batches:
             self._start_step()
-        self._run.begin_batch(batch, "train", epoch, batch_idx, observed=True)
+        example = self._checking.wants_example
+        self._run.begin_batch(batch, "train", epoch, batch_idx, observed=True, step=self.step, example=example)
 
     def _start_step(self) -> None:
+        self._checking.start_step(self.step, ends_run=self._schedule.ends_run)
         if self.recovery is not None:
             with self._meter.running():
                 self.recovery.start_step(self.step)
@@ -147,7 +151,8 @@ class Engine:
         self, loss: Tensor | float | None = None, *, accumulating: bool = False, weighted: bool = False
     ) -> None:
         run = self._run
-        waits_anyway = not run.startup.is_done or (not self._totals.batches and bool(self._schedule.due(self.step)))
+        is_first, is_first_batch = self.step == self._info.first_step, not self._totals.batches
+        waits_anyway = not run.startup.is_done or (is_first_batch and (is_first or bool(self._schedule.due(self.step))))
         own_loss = None
         with self._meter.running():
             run.capture.end()
@@ -158,10 +163,10 @@ class Engine:
         self.context.probe.clear_cache()
         run.advance_startup()
         run.startup.count_batch()
-        is_comparable = own_loss is not None and not weighted and self.context.description.no_losses is None
-        if waits_anyway and is_comparable and self.context.ranks.rank == 0:
+        self._checking.end_batch(own_loss)
+        if waits_anyway and run.startup.is_done:
             with self._meter.running(waits=True):
-                self._loss_check.compare(self.step, run.passes, own_loss)
+                self._loss_check.compare(run.passes, None if weighted else own_loss)
         if run.startup.has_rows:
             self._schedule.note_batch()
         if not accumulating:
@@ -177,6 +182,8 @@ class Engine:
             self._measure(step, due)
             self._report_first(step.index, due)
             self._report(due, step.index)
+            self._checking.end_step(step.index)
+            self._loss_check.tell_of_gap(step.index, is_explained=self._checking.explains_loss_gap)
         if self.recovery is not None:
             self.recovery.end_step()
         if self._schedule.ends_run:
@@ -343,6 +350,7 @@ class Engine:
         self._finish_evaluation()
         self._report(self._schedule.unreported(), self._last_step)
         self._judge(run_ends=True)
+        self._checking.review(self._last_step, is_last=True)
         self._recover()
         self.context.probe.clear_cache()
         self._run.report_cost(self.step, 1)

@@ -6,11 +6,14 @@ from torch import nn
 
 from lightning_hstats.monitors.base import name_of
 from lightning_hstats.recorder import state
+from lightning_hstats.recorder.checking import Checking
+from lightning_hstats.recorder.loss_check import LossCheck
 from lightning_hstats.recorder.monitored_run import MonitoredRun
 from lightning_hstats.recorder.run_info import RunInfo, make_context
 from lightning_hstats.recorder.settings import Settings
 
 _STARTUP_ROUNDS = 2  # one after the first batch, and one at the end
+_EXAMINED_BATCHES = 4
 
 
 class Inspector:
@@ -29,6 +32,9 @@ class Inspector:
         observers = [monitor for monitor in monitors if info.inspects and not monitor.needs_training]
         required = settings.chosen if strict else []
         self._run = MonitoredRun(self.context, monitors, settings, info, observers=observers, required=required)
+        self._checking = Checking(self._run)
+        self._loss_check = LossCheck(self.context, head_is_given=settings.options.head is not None)
+        self._batches = 0
         self._splits: list[str] = []
         self._rounds = 0
         self._closed = False
@@ -36,13 +42,17 @@ class Inspector:
     def start_evaluation(self, split: str, loaders: int) -> None:
         self._splits = self._run.start_evaluation(split, loaders).splits
         self._run.startup.split = split
+        self._checking.start_step(self.step, ends_run=True)
 
     def start_evaluation_batch(self, batch: Any, epoch: int | None, batch_idx: int | None, loader: int = 0) -> None:
-        self._run.begin_batch(batch, self._splits[loader], epoch, batch_idx, observed=True)
+        example = self._checking.wants_example and self._batches < _EXAMINED_BATCHES
+        self._run.begin_batch(batch, self._splits[loader], epoch, batch_idx, observed=True, example=example)
 
     def end_evaluation_batch(self) -> None:
         with self._run.meter.running():
             self._run.capture.end()
+        self._batches += 1
+        self._checking.end_batch(None)
         if not self._rounds:
             self._advance_startup()
 
@@ -56,6 +66,7 @@ class Inspector:
             with run.probing():
                 windows = run.monitors.merge_windows(run.observers)
                 run.emit(run.monitors.report(self.step, run.observers, windows))
+            self._checking.review(self.step, is_last=True)
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a fit that follows takes over: the run's identity, and a probe of validation data."""
@@ -78,4 +89,7 @@ class Inspector:
 
     def _advance_startup(self) -> None:
         self._rounds += 1
-        self._run.advance_startup()
+        if not self._run.startup.is_done:
+            self._run.advance_startup()
+            if self._run.startup.is_done:
+                self._loss_check.compare(self._run.passes, None)

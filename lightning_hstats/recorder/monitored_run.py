@@ -56,7 +56,7 @@ class MonitoredRun:
         self.stored_probe: dict[str, Any] | None = info.saved.get("probe")  #: from a checkpoint or validation data
         self.passes: list[Pass] = []  #: those of the latest batch that was for the observers
         self._observers, self._is_observed = observers, False
-        self._held: list[Pass] = []  # until the ranks have agreed on the rows of the layers
+        self._held: list[Pass] = []  # until start-up has said what their layers and losses are
         self._boundaries = boundary_table(context.boundary_ids, info.device or context.model.compute_device())
         self.outputs: Outputs | None = None
         if context.ranks.rank == 0:
@@ -69,25 +69,50 @@ class MonitoredRun:
 
     # Passes.
 
-    def begin_batch(self, batch: Any, split: str, epoch: int | None, batch_idx: int | None, *, observed: bool) -> None:
-        """Listen to a batch. If it is ``observed``, its passes describe the model and are shown to the observers."""
-        self._is_observed, self.passes = observed, []
-        self.capture.begin(batch, split, epoch, batch_idx, self._needs(self.observers if observed else []))
+    def begin_batch(
+        self,
+        batch: Any,
+        split: str,
+        epoch: int | None,
+        batch_idx: int | None,
+        *,
+        observed: bool,
+        step: int | None = None,
+        example: bool = False,
+    ) -> None:
+        """Listen to a batch.
 
-    def _needs(self, observers: list[Monitor]) -> Needs:
+        Args:
+            observed: Whether its passes describe the model, and are shown to the observers.
+            step: Of a training batch.
+            example: Whether to keep an `Example` of it.
+        """
+        self._is_observed, self.passes = observed, []
+        observers = self.observers if observed else []
         measuring = self.monitors.defining("measure_block", observers)
         wants_states = bool(measuring) or any("norms" in monitor.wants for monitor in observers)
-        return Needs(
+        needs = Needs(
             measure=partial(self.monitors.measure_block, monitors=measuring) if wants_states else None,
             boundaries=self._boundaries,
             losses="losses" in self.monitors.wants,
-            may_run_head=self.capture.reader.options.probe is not False and not self.context.description.no_losses,
+            may_run_head=self._may_run_head(step),
+            example=example,
         )
+        self.capture.begin(batch, split, epoch, batch_idx, needs)
+
+    def _may_run_head(self, step: int | None) -> bool:
+        """It is the same on all ranks, since a sharded head waits for them."""
+        if self.capture.reader.options.probe is False or self.context.description.no_losses:
+            return False
+        if step is None or not self.startup.is_done:
+            return True
+        periods = [monitor.run_head_every_n_steps for monitor in self.monitors.active if "losses" in monitor.wants]
+        return any((step + 1) % period == 0 for period in periods)
 
     def _take_pass(self, seen: Pass) -> None:
         if self._is_observed:
             self.passes.append(seen)
-        if self._is_observed and not self.startup.has_rows:
+        if self._is_observed and not self.startup.is_done:
             self._held.append(seen)
         else:
             self._deliver(seen)
@@ -118,11 +143,15 @@ class MonitoredRun:
             return
         with self.probing():
             all_have_passes = self.startup.agree_on_rows()
+            if all_have_passes:
+                self.startup.describe(self.stored_probe, self.observers)
             held, self._held = self._held, []
+            if not self.startup.trusts_first_losses:
+                held = [replace(seen, losses=None, log_z=None) for seen in held]
             for seen in held if self.startup.has_rows else ():
                 self._deliver(seen)
             if all_have_passes:
-                self.startup.finish(self.stored_probe, self.observers)
+                self.startup.finish(self.observers)
 
     @contextmanager
     def probing(self) -> Iterator[None]:

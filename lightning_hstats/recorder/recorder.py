@@ -78,7 +78,7 @@ class Recorder:
         _check_arguments(module, log_dir, loggers, state)
         info = RunInfo(log_dir=log_dir, loggers=loggers, saved=readable(state), step=_step_count(step))
         self._engine = Engine(module, settings, info)
-        self._order = CallOrder()
+        self._order = CallOrder(module)
         self._loaders: int | None = None  # of the evaluation in progress
 
     def __enter__(self) -> Self:

@@ -14,6 +14,7 @@ from lightning_hstats.distributed import Ranks, collective_device
 from lightning_hstats.model.discovery.description import Description
 from lightning_hstats.model.discovery.layers import Layers
 from lightning_hstats.model.discovery.parts import find_parts
+from lightning_hstats.model.discovery.special_ids import find_special_ids
 from lightning_hstats.model.discovery.tree import past_data_parallel, unwrapped
 from lightning_hstats.model.discovery.vocabulary import Vocabulary, tokenizer_of
 from lightning_hstats.model.probe.probe import Probe
@@ -57,12 +58,14 @@ def make_context(module: nn.Module, monitors: Sequence[Monitor], settings: Setti
     run_id, branch, directory = ranks.elect(identity) or identity
     origin = Origin(run_id=run_id, branch=branch, name=settings.name or "")
     saved_order = [block for block, _call in info.saved.get("layers") or ()]
+    vocabulary = Vocabulary(tokenizer_of(settings.options.tokenizer, unwrapped(root)), parts.vocab_size)
     return Context(
         origin=origin,
         model=parts,
         device=torch.device("cpu") if device.type == "mps" else device,  # MPS has no float64
         ranks=ranks,
-        vocabulary=Vocabulary(tokenizer_of(settings.options.tokenizer, unwrapped(root)), parts.vocab_size),
+        vocabulary=vocabulary,
+        special_ids=find_special_ids(parts, vocabulary, settings.options),
         directory=directory,
         is_kept=info.is_kept,
         say=say,

@@ -11,6 +11,7 @@ from lightning_hstats.errors import SetupError, whole_number
 from lightning_hstats.health.recovery.settings import Rewind
 from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.monitors.base import Monitor, check_declarations, name_of
+from lightning_hstats.monitors.checks import Checks
 from lightning_hstats.monitors.jump_norms import JumpNorms
 from lightning_hstats.monitors.layer_jsd import LayerJSD
 from lightning_hstats.monitors.position_loss import PositionLoss
@@ -25,12 +26,13 @@ _LONGEST_SIGNAL_WINDOW = 50  # steps, where no `SpikeAlerts` sets the period
 _SHARED_ARGUMENTS = ("monitors", "extra", "every_n_steps", "name", "log_dir", "recovery")
 
 
-def training_defaults(period: dict[str, int]) -> list[Monitor]:
-    return [JumpNorms(**period), PositionLoss(**period), LayerJSD(**period), SpikeAlerts(), Stability(**period)]  # type: ignore[arg-type]
+def training_defaults(period: dict[str, Any]) -> list[Monitor]:
+    measuring = [JumpNorms(**period), PositionLoss(**period), LayerJSD(**period)]
+    return [*measuring, SpikeAlerts(), Stability(**period), Checks()]
 
 
-def inspection_defaults(period: dict[str, int]) -> list[Monitor]:
-    return [JumpNorms(**period), PositionLoss(**period), LayerJSD(**period), Trajectories(**period)]  # type: ignore[arg-type]
+def inspection_defaults(period: dict[str, Any]) -> list[Monitor]:
+    return [JumpNorms(**period), PositionLoss(**period), LayerJSD(**period), Trajectories(**period), Checks()]
 
 
 @dataclass(frozen=True, kw_only=True)

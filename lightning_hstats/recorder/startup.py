@@ -34,6 +34,7 @@ class Startup:
         self.errors: list[Exception] = []  #: from reading this rank's passes
         self.has_rows = has_rows  #: monitors can be shown passes, though a rank may still wait for its first
         self.is_done = False
+        self.trusts_first_losses = True  #: False if they were made with a scale that has proved wrong
         self._idle_batches = 0
 
     @property
@@ -55,11 +56,9 @@ class Startup:
             self.has_rows = True
         return not some_idle
 
-    def finish(self, stored_probe: dict[str, Any] | None, observers: list[Monitor]) -> None:
-        """Describe the model, and let the monitors check that they can run. Every rank must call it."""
-        context, first = self._context, self._capture.first_pass(self.split)
-        assert first is not None
-        self._describe(first, stored_probe, observers)
+    def finish(self, observers: list[Monitor]) -> None:
+        """After `describe`, let the monitors check that they can run. Every rank must call it."""
+        context = self._context
         self._monitors.check(observers, required=self._required)
         self.is_done = True
         if context.ranks.rank == 0:
@@ -94,15 +93,21 @@ class Startup:
             message = str(error) if isinstance(error, SetupError) else f"Reading the first batch raised {error!r}."
         raise SetupError(self._context.ranks.elect(message)) from error
 
-    def _describe(self, first: FirstPass, stored_probe: dict[str, Any] | None, observers: list[Monitor]) -> None:
-        context, reader = self._context, self._capture.reader
+    def describe(self, stored_probe: dict[str, Any] | None, observers: list[Monitor]) -> None:
+        """Once all ranks have seen a pass, set the context's description and probe. Every rank must call it."""
+        context, reader, first = self._context, self._capture.reader, self._capture.first_pass(self.split)
+        assert first is not None
         # Logits that are not the model's own are checked against it, as the probe's readout is.
-        (unchecked,) = context.ranks.any(first.logit_source == "readout" or first.logits_overwritten)
+        (unchecked,) = context.ranks.any(first.losses.relies_on_head or first.losses.overwritten)
         wants_probe = unchecked or any("probe" in monitor.wants for monitor in observers)
         working, problem = None, None
         if wants_probe and reader.options.probe is not False:
             working, problem = probe_setup.agree_on_probe(self._monitors, reader, first, stored_probe)
         context.probe = Probe(working, problem)
+        if working is not None and first.losses.relies_on_head and working.readout.scale != first.losses.scale:
+            plan = replace(first.losses, source="head", scale=working.readout.scale)
+            self._capture.splits[self.split].first = replace(first, losses=plan)
+            self.trusts_first_losses = False
         sees_later_tokens = working is not None and not working.causal
         if sees_later_tokens and self._capture.splits[self.split].notes.from_own_ids:
             reader.masked = True
@@ -121,11 +126,12 @@ class Startup:
             )
         if self._context.inspecting and notes.from_own_ids and self._capture.reader.masked:
             return "the model is not causal, and the data have no masked labels, so there is no loss curve."
-        if first.logit_source is None:
+        plan = first.losses
+        if plan.source is None:
             return "the model gave no logits and no language head was found. If it has one, pass `head=`."
-        if first.logit_source == "readout" and working is None and self._context.probe.problem is None:
+        if plan.relies_on_head and working is None and self._context.probe.problem is None:
             return ""  # it would need the head to be run, and extra passes are off
-        relies_on_head = first.logit_source == "readout" or (first.logits_overwritten and working is not None)
+        relies_on_head = plan.relies_on_head or (plan.overwritten and working is not None)
         if relies_on_head and (working is None or working.readout.method != "modules"):
             return (
                 "the model keeps no full logits in training, and its final norm and head were not shown to give them. "

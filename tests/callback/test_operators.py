@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import lightning_hstats
-from lightning_hstats import HStats, Stability, Trajectories
-from lightning_hstats.recorder import setup
+from lightning_hstats import Checks, HStats, Stability, Trajectories
+from lightning_hstats.recorder import engine
 from tests.model.discovery.test_batches import LAYOUTS
 from tests.support.families import family
 from tests.support.models import Lit, token_batches
@@ -65,7 +65,7 @@ def calls(request, tmp_path_factory):
     mode, to, make_context = (
         Recording([*module.parameters(), *filter(torch.is_tensor, tree_leaves(batches))]),
         torch.Tensor.to,
-        setup.make_context,
+        engine.make_context,
     )
 
     def moving(tensor, *args, **kwargs):
@@ -77,7 +77,7 @@ def calls(request, tmp_path_factory):
             tensor = mode.moved(tensor, to_host)
         return to(tensor, *args, **kwargs)
 
-    listed = [*monitors(2), Stability(every_n_steps=2), Trajectories(every_n_steps=2)]
+    listed = [*monitors(2), Stability(every_n_steps=2), Trajectories(every_n_steps=2), Checks()]
     with pytest.MonkeyPatch.context() as patch, mode:
         patch.setattr("lightning_hstats.outputs.images.draw", lambda subject: None)
         patch.setattr("lightning_hstats.torch_private.outside_dispatch_modes", nullcontext)
@@ -85,10 +85,10 @@ def calls(request, tmp_path_factory):
         patch.setattr(torch.Tensor, "to", moving)
         patch.setattr(torch.Tensor, "cpu", lambda tensor: tensor.to("cpu"))
         # As on MPS, where the windows are on the host.
-        patch.setattr(setup, "make_context", lambda *args: replace(make_context(*args), device=HOST))
+        patch.setattr(engine, "make_context", lambda *args: replace(make_context(*args), device=HOST))
         fit(tmp_path_factory.mktemp("run"), module, batches, HStats(listed), val=batches[:1])
         on_mps = dict(mode.calls)
-        patch.setattr(setup, "make_context", make_context)
+        patch.setattr(engine, "make_context", make_context)
         fit(tmp_path_factory.mktemp("run"), module, batches, HStats(listed), val=batches[:1])
     assert len(on_mps) > 50
     return {"mps": on_mps, "cuda": mode.calls}

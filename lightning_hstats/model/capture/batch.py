@@ -1,7 +1,8 @@
 """The passes of one batch: where each begins and ends, which tokens it is on, and whether it counts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,19 +10,22 @@ from torch import Tensor
 from lightning_hstats.errors import SetupError
 from lightning_hstats.kernels.choice import Kernels
 from lightning_hstats.kernels.pairs import Boundaries
+from lightning_hstats.model.capture.example import Example, line_ups
 from lightning_hstats.model.capture.hooks import Event
+from lightning_hstats.model.capture.losses.choice import FirstPassLosses, reader_for
+from lightning_hstats.model.capture.losses.reader import LossReader, LossRequest, Returned
 from lightning_hstats.model.capture.open_pass import Measure, OpenPass
-from lightning_hstats.model.capture.passes import Pass
-from lightning_hstats.model.capture.scoring import Scores
+from lightning_hstats.model.capture.passes import ModelLoss, Pass
 from lightning_hstats.model.discovery import token_source
-from lightning_hstats.model.discovery.batches import BatchNotes, BatchReader
+from lightning_hstats.model.discovery.batches import BatchNotes, BatchReader, ReadBatch
 from lightning_hstats.model.discovery.calls import Call, Forward
-from lightning_hstats.model.discovery.description import FirstPass
+from lightning_hstats.model.discovery.description import FirstPass, LossPlan
 from lightning_hstats.model.discovery.nested import describe, tensors_in
 from lightning_hstats.model.discovery.parts import Parts
+from lightning_hstats.model.discovery.sharding import local_part
 from lightning_hstats.model.discovery.state_shape import StateShape
 from lightning_hstats.model.discovery.stream import StreamSurvey
-from lightning_hstats.model.discovery.tokens import TokenLayout, cut_like, find_ids
+from lightning_hstats.model.discovery.tokens import cut_like, find_ids
 from lightning_hstats.model.discovery.tree import within
 
 
@@ -33,6 +37,13 @@ class Needs:
     boundaries: Tensor | None  # by token id, whether it ends a segment
     losses: bool
     may_run_head: bool  # where the model makes no logits
+    example: bool  # keep the batch's first pass as an `Example`
+
+
+class _Tokens(NamedTuple):
+    read: ReadBatch
+    ids_time_first: bool  # as the model got them
+    shape: StateShape  # of the states
 
 
 @dataclass
@@ -44,7 +55,7 @@ class Split:
     first: FirstPass | None = None
 
 
-@dataclass
+@dataclass(kw_only=True)
 class BatchCapture:
     """Takes the events of one batch, and puts each pass that counts into `finished`."""
 
@@ -59,6 +70,7 @@ class BatchCapture:
     epoch: int | None
     batch_idx: int | None
     finished: list[Pass] = field(default_factory=list)
+    example: Example | None = None
     _calls: dict[int, Call] = field(default_factory=dict)  # the open ones, by site
     _counts: dict[int, bool] = field(default_factory=dict)  # whether each began as a pass that counts
     _embedded: tuple[Tensor | None, Tensor | None] = (None, None)  # the embedding's latest input and output
@@ -87,10 +99,17 @@ class BatchCapture:
         elif event.kind == "head":
             if event.taken is not None:
                 current.add_input(None, [event.taken], borrowed=event.borrowed)
-            if current.scores is not None:
-                current.scores.add_head_output(event.given, time_first=current.shape.time_first)
+            if current.losses is not None:
+                current.losses.add_head_output(event.given, time_first=current.shape.time_first)
+            if current.example is not None:
+                time_first = current.shape.time_first
+                current.example.watch_gradient(event.given, time_first=time_first, offset=current.shape.offset)
         elif event.kind == "exit" and event.site == current.site and current.running:
             self._exit(current, event)
+
+    def before_backward(self, roots: Sequence[Tensor]) -> None:
+        if self._pass is not None and self._pass.losses is not None:
+            self._pass.losses.before_backward(roots)
 
     def skip_pass(self) -> None:
         self._pass, self._skipping = None, True
@@ -105,6 +124,7 @@ class BatchCapture:
             if self.split.first is None and seen.tokens.ids.numel():
                 self.split.first = self._described(done, seen)
             self.finished.append(seen)
+            self.example = self.example or done.example
 
     def _described(self, done: OpenPass, seen: Pass) -> FirstPass:
         stream, final_norm = done.found_stream()
@@ -118,8 +138,7 @@ class BatchCapture:
             stream=stream,
             shape=done.shape,
             final_norm=self.parts.norms[0] if self.reader.options.final_norm is not None else final_norm,
-            logit_source=done.scores.source if done.scores else None,
-            logits_overwritten=done.scores is not None and done.scores.overwritten,
+            losses=done.losses.plan if isinstance(done.losses, FirstPassLosses) else LossPlan(),
             autocast=done.autocast,
         )
 
@@ -140,11 +159,8 @@ class BatchCapture:
             self._skipping = False
 
     def _open(self, event: Event, counts: bool) -> None:
-        site, first, is_training = (
-            token_source.models_call(self._calls, self.parts),
-            self.split.first,
-            self.split.name == "train",
-        )
+        site = token_source.models_call(self._calls, self.parts)
+        first, is_training = self.split.first, self.split.name == "train"
         call = None if site is None else self._calls[site]
         generating = call is not None and call.has_cache and not is_training
         self._skipping = generating or not (counts if site is None else self._counts[site])
@@ -155,35 +171,66 @@ class BatchCapture:
                 f"`{self.parts.blocks[event.site]}` returns no states. Pass `blocks=` with the list of blocks."
             )
         device = event.given[0].device
-        tokens, ids_time_first, shape = self._read_tokens(event, site)
-        scores = None
-        if self.needs.losses and tokens.targets is not None:
-            scores = Scores(self.parts, self.kernels, tokens.targets, shape.offset, first, self.training)
-        table = self.needs.boundaries
+        read, ids_time_first, shape = self._read_tokens(event, site)
+        tokens, table = read.tokens, self.needs.boundaries
+        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        has_example = self.example is not None or (self._pass is not None and self._pass.example is not None)
+        example = self._new_example(read, call) if self.needs.example and not has_example else None
         opened = OpenPass(
-            self.parts,
-            tokens,
-            call.copied() if call and first is None else call,
-            site,
-            shape,
-            ids_time_first,
-            torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None,
-            (first.stream, first.final_norm) if first else StreamSurvey(self._blocks_take_residual()),
-            self.needs.measure,
-            self.kernels,
-            None if table is None else Boundaries(tokens.ids, tokens.token_mask, tokens.position, table),
-            scores,
+            parts=self.parts,
+            tokens=tokens,
+            call=call.copied() if call and first is None else call,
+            site=site,
+            shape=shape,
+            ids_time_first=ids_time_first,
+            autocast=autocast,
+            stream=(first.stream, first.final_norm) if first else StreamSurvey(self._blocks_take_residual()),
+            measure=self.needs.measure,
+            kernels=self.kernels,
+            boundaries=None if table is None else Boundaries(tokens.ids, tokens.token_mask, tokens.position, table),
+            losses=self._loss_reader(tokens.targets, example, shape, autocast),
+            example=example,
         )
         if self._pass is not None and not is_training:
             _discount_generation(self._pass, opened, tensors_in(self.batch))
         self.finish_pass()
         self._pass = opened
 
+    def _new_example(self, read: ReadBatch, call: Call | None) -> Example:
+        return Example(
+            tokens=read.tokens,
+            call=call.copied() if call and find_ids(tensors_in(call.arguments)) else None,
+            mask_name=read.mask_name,
+            told_restarts=read.told_restarts,
+            in_eval_mode=[module for module in self.parts.root.modules() if not module.training],
+            other_targets=line_ups(read.tokens.ids, read.labels),
+        )
+
+    def _loss_reader(
+        self, targets: Tensor | None, example: Example | None, shape: StateShape, autocast: torch.dtype | None
+    ) -> LossReader | None:
+        first = self.split.first
+        if targets is None or not (self.needs.losses or example or first is None):
+            return None
+        request = LossRequest(
+            parts=self.parts,
+            kernels=self.kernels,
+            targets=targets,
+            other_targets=None if example is None else example.other_targets,
+            offset=shape.offset,
+            autocast=autocast,
+            may_run_head=self.needs.may_run_head,
+        )
+        if first is not None:
+            return reader_for(request, first.losses)
+        training = None if self.training is None else self.training.losses
+        return FirstPassLosses(request, training, is_training=self.split.name == "train")
+
     def _blocks_take_residual(self) -> bool:
         return "residual" in Forward(self.parts.modules[self.parts.blocks[-1]]).names
 
-    def _read_tokens(self, event: Event, site: int | None) -> tuple[TokenLayout, bool, StateShape]:
-        """Return the tokens behind a pass's first states, whether the model got them time first, and the layout."""
+    def _read_tokens(self, event: Event, site: int | None) -> _Tokens:
+        """Return the tokens behind a pass's first states."""
         states, (embedded, embeddings), first = event.given[0], self._embedded, self.split.first
         arguments, batch = token_source.all_arguments(self._calls, site), tensors_in(self.batch)
         decoder = token_source.decoder_side(self._calls, arguments, embedded)
@@ -207,7 +254,7 @@ class BatchCapture:
             )
         ids, ids_time_first, shape = found
         notes, share = self.split.notes, cut_like(batch, ids)
-        tokens = self.reader.read(
+        read = self.reader.read(
             ids,
             states.device,
             arguments,
@@ -216,21 +263,33 @@ class BatchCapture:
             given=given,
             time_first=shape.time_first,
             decoder=decoder is not None,
+            flex_mask=token_source.flex_mask(self._calls),
         )
-        return tokens, ids_time_first, shape
+        return _Tokens(read, ids_time_first, shape)
 
     def _exit(self, current: OpenPass, event: Event) -> None:
         current.running = False
-        head, scores = self.parts.head, current.scores
-        if scores is not None and (head is None or within(head, self.parts.callers[event.site])):
-            scores.add_returned(event.given, time_first=current.ids_time_first)
-            reads_out = self.split.name == "train" or (self.training and self.training.logit_source == "readout")
-            if head and not scores.complete and (reads_out or not scores.partial):  # else it is generating
-                scores.source = "readout"
-                if self.needs.may_run_head and (states := current.take_last_states()) is not None:
-                    given = self.reader.options.final_norm is not None
-                    scores.add_readout(states, self.parts.norms[0] if given else current.found_stream()[1])
+        loss, log_probs = event.taken
+        if self.parts.head is None or within(self.parts.head, self.parts.callers[event.site]):
+            self._take_returned(current, Returned(event.given, loss, log_probs))
         current.drop_last_states()
+
+    def _take_returned(self, current: OpenPass, returned: Returned) -> None:
+        """The call that has returned includes the head."""
+        verifies_head = self.needs.may_run_head and (self.split.first is None or self.split.first.losses.relies_on_head)
+        if returned.loss is not None and current.call is not None and (current.example or verifies_head):
+            value = local_part(returned.loss.detach()).clone()  # a trainer may divide it in place
+            current.model_loss = ModelLoss(value, current.call.arguments.get("num_items_in_batch"))
+        if current.example is not None:
+            current.example.model_loss = current.model_loss
+            offset = current.shape.offset
+            current.example.watch_gradient(returned.logits, time_first=current.ids_time_first, offset=offset)
+        if current.losses is not None:
+            current.losses.add_returned(returned, time_first=current.ids_time_first)
+            states = current.take_last_states() if current.losses.needs_states else None
+            if states is not None:
+                is_given = self.reader.options.final_norm is not None
+                current.losses.add_states(states, self.parts.norms[0] if is_given else current.found_stream()[1])
 
 
 def _discount_generation(earlier: OpenPass, later: OpenPass, batch: dict[str, Tensor]) -> None:
@@ -242,7 +301,7 @@ def _discount_generation(earlier: OpenPass, later: OpenPass, batch: dict[str, Te
     if old.shape == new.shape:
         repeats = (old == new).all()
         extends &= ~repeats
-        if earlier.scores is not None and earlier.scores.complete:
+        if earlier.losses is not None and earlier.losses.result() is not None:
             later.discount(repeats)
     for tensor in batch.values():
         if tensor.shape == new.shape and tensor.device == new.device:

@@ -1,15 +1,18 @@
 """Turning the hooks' events into counted passes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_hstats import torch_private
 from lightning_hstats.kernels.choice import Kernels
+from lightning_hstats.model.capture import backward
 from lightning_hstats.model.capture.batch import BatchCapture, Needs, Split
+from lightning_hstats.model.capture.example import Example
 from lightning_hstats.model.capture.hooks import Event, Hooks
 from lightning_hstats.model.capture.passes import Pass
 from lightning_hstats.model.discovery.batches import BatchReader
@@ -28,6 +31,8 @@ class Capture:
         self.splits: dict[str, Split] = {}
         self.seconds = 0.0  # spent in the hooks
         self.kernels = Kernels()
+        self.example: Example | None = None  #: of the batch that has ended, if one was asked for
+        self.on_backward: Callable[[], None] | None = None  #: called before each backward pass of a training batch
         self._forwards = [Forward(parts.modules[path]) for path in parts.callers]
         self._hooks = Hooks(parts)
         self._batch: BatchCapture | None = None
@@ -39,18 +44,21 @@ class Capture:
     def begin(self, batch: Any, split: str, epoch: int | None, batch_idx: int | None, needs: Needs) -> None:
         known = self.splits.setdefault(split, Split(split))
         self._batch = BatchCapture(
-            self.parts,
-            self.reader,
-            self.kernels,
-            self._forwards,
-            needs,
-            known,
-            self.first_pass("train"),
-            batch,
-            epoch,
-            batch_idx,
+            parts=self.parts,
+            reader=self.reader,
+            kernels=self.kernels,
+            forwards=self._forwards,
+            needs=needs,
+            split=known,
+            training=self.first_pass("train"),
+            batch=batch,
+            epoch=epoch,
+            batch_idx=batch_idx,
         )
-        self._hooks.listener = self._listen
+        self._hooks.listener, self.example = self._listen, None
+        backward.stop_listening(self._before_backward)
+        if split == "train":
+            backward.listen(self._before_backward)
 
     def flush(self) -> None:
         """Hand over the last pass. It is held back since its head, or a pass that shows it up, may still follow."""
@@ -63,7 +71,10 @@ class Capture:
             self.flush()
         if self._batch is not None and self._batch.split.first is not None and self._batch.split.notes.open:
             self._batch.split.notes.close()
+        if self._batch is not None:
+            self.example = self._batch.example
         self._batch = self._hooks.listener = None
+        backward.stop_listening(self._before_backward)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -79,12 +90,21 @@ class Capture:
         self.end(failed=True)
         self._hooks.remove()
         self.splits.clear()
+        self.example = self.on_backward = None
 
     def _listen(self, event: Event) -> None:
         # Activation checkpointing runs blocks again during backward.
         if (batch := self._batch) is not None and not torch_private.in_backward():
             began = perf_counter()
             self._guarded(batch, batch.take, event)
+            self.seconds += perf_counter() - began
+
+    def _before_backward(self, roots: Sequence[Tensor]) -> None:
+        if self._batch is not None and self._hooks.listener is not None:
+            began = perf_counter()
+            self._guarded(self._batch, self._batch.before_backward, roots)
+            if self.on_backward is not None:
+                self.on_backward()
             self.seconds += perf_counter() - began
 
     def _guarded(self, batch: BatchCapture, work: Callable[..., None], *args: Any) -> None:

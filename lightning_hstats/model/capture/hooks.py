@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_hstats import torch_private
 from lightning_hstats.model.capture.compiled import Channel
-from lightning_hstats.model.discovery.logits import logits_in
+from lightning_hstats.model.discovery.logits import log_probs_in, logits_in, loss_in
 from lightning_hstats.model.discovery.module_kinds import is_scripted
 from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.model.discovery.stream import first_states, float_tensors, state_like
@@ -28,7 +28,7 @@ class Event(NamedTuple):
     kind    ``taken``                     ``given``
     ======  ============================  =====================================
     enter   ``(args, kwargs)``
-    exit                                  the logits, as a list of chunks
+    exit    the loss and ``log_probs``    the logits, as a list of chunks
     embed   the ids                       the embeddings, unless compiled
     block   the states, if there are any  the outputs that could be states
     norm    its inputs of states' shape
@@ -103,9 +103,10 @@ class _Hook:
             redirected = not compiling and getattr(unwrapped(module).forward, "__name__", "") == "wrapped_forward"
             taken = ((), {}) if redirected else (args, kwargs)
         elif self.kind == "exit":
-            given = logits_in(output, self.hooks.logit_widths)
+            taken, given = (loss_in(output), log_probs_in(output)), logits_in(output, self.hooks.logit_widths)
         elif self.kind == "embed":
-            taken, given = args[0] if args else next(iter(kwargs.values()), None), None if compiling else output
+            taken = args[0] if args else next(iter(kwargs.values()), None)
+            given = None if compiling else output
         elif self.kind == "norm":
             taken = state_like(float_tensors(args) + float_tensors(kwargs))
         else:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from lightning_hstats.kernels.choice import Kernels, PassMeter
 from lightning_hstats.kernels.pairs import Boundaries
-from lightning_hstats.model.capture.passes import Pass
-from lightning_hstats.model.capture.scoring import Scores
+from lightning_hstats.model.capture.example import Example
+from lightning_hstats.model.capture.losses.reader import LossReader
+from lightning_hstats.model.capture.passes import ModelLoss, Pass
 from lightning_hstats.model.discovery.calls import Call
 from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.model.discovery.state_shape import StateShape
@@ -30,7 +31,7 @@ class _Measures:
     last_states: Tensor | None = None  # only while the logits may have to be made from them
 
 
-@dataclass
+@dataclass(kw_only=True)
 class OpenPass:
     """Takes the events of one pass. In a split's first pass the stream is not known, so each candidate is measured."""
 
@@ -45,7 +46,9 @@ class OpenPass:
     measure: Measure | None  # the monitors' own measures; None if not even norms are wanted
     kernels: Kernels
     boundaries: Boundaries | None  # None if no segments are measured
-    scores: Scores | None  # None if no losses are wanted, or the targets are not known
+    losses: LossReader | None  # None if none are wanted, or the targets are not known
+    example: Example | None
+    model_loss: ModelLoss | None = None
     needs_grad: bool = False
     running: bool = True  # more blocks may follow
     _by_stream: dict[Stream, _Measures] = field(default_factory=dict)
@@ -70,7 +73,7 @@ class OpenPass:
             self._measure(measures, measures.reader.at_input(inputs[0]), borrowed)
 
     def _measure(self, into: _Measures, found: list[tuple[int, Tensor]], borrowed: bool) -> None:
-        keeps = self.scores is not None and self.scores.may_need_states
+        keeps = self.losses is not None and self.losses.needs_states
         rows, time = self.tokens.ids.shape
         for block, states in found:
             # Pooled states belong to no one token, and indexing them by token would go out of bounds.
@@ -111,11 +114,24 @@ class OpenPass:
 
     def finished(self, split: str, epoch: int | None, batch_idx: int | None) -> Pass:
         found = self._by_stream[self.found_stream()[0]]
-        norms, distances, segments = found.meter.result() or (None, None, None)
+        states = found.meter.result()
         names = set.intersection(*map(set, found.custom or [{}]))  # a monitor may have failed halfway
-        measured = {name: torch.stack([values[name] for values in found.custom]) for name in names}
-        losses, log_z = (self.scores and self.scores.result()) or (None, None)
-        order = tuple(found.order)
+        device = self.tokens.ids.device  # a model may be spread over several
+        measured = {name: torch.stack([values[name].to(device) for values in found.custom]) for name in names}
+        scored = None if self.losses is None else self.losses.result()
+        if self.example is not None and scored is not None:
+            self.example.losses, self.example.other_losses = scored.losses, scored.others
         return Pass(
-            self.tokens, split, epoch, batch_idx, order, (), norms, distances, segments, measured, losses, log_z
+            tokens=self.tokens,
+            split=split,
+            epoch=epoch,
+            batch_idx=batch_idx,
+            order=tuple(found.order),
+            norms=None if states is None else states.norms,
+            distances=None if states is None else states.distances,
+            segments=None if states is None else states.segments,
+            measured=measured,
+            losses=None if scored is None else scored.losses.to(device),
+            log_z=None if scored is None else scored.log_z.to(device),
+            model_loss=self.model_loss,
         )

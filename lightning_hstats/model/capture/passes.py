@@ -2,10 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
 from lightning_hstats.model.discovery.tokens import TokenLayout
+
+
+class ModelLoss(NamedTuple):
+    """The loss that the model's own call returned."""
+
+    value: Tensor
+    items: Tensor | int | None  # what the call was told to divide the sum by, in place of its own number of targets
+
+    def means(self, targets: int) -> list[float]:
+        """Return what it may be as a mean over the pass's ``targets``. Waits for the device."""
+        if self.items is None or not targets:
+            return [float(self.value)]
+        return [float(self.value), float(self.value) * float(self.items) / targets]
 
 
 @dataclass(frozen=True)
@@ -27,6 +41,7 @@ class Pass:
     measured: Mapping[str, Tensor] = field(default_factory=dict)  # from `Monitor.measure_block`: [layers, batch, time]
     losses: Tensor | None = None  # [batch, time], nats, where `tokens.targets >= 0`
     log_z: Tensor | None = None  # likewise
+    model_loss: ModelLoss | None = None
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lightning_hstats.errors import SetupError
+from lightning_hstats.model.discovery import documents, tokens
 from lightning_hstats.model.discovery import targets as labels
-from lightning_hstats.model.discovery import tokens
 from lightning_hstats.model.discovery.nested import describe, tensors_in
 from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.model.discovery.tokens import IGNORED, TokenLayout, Tokens, on_device
@@ -47,6 +47,15 @@ class BatchNotes:
         return None
 
 
+class ReadBatch(NamedTuple):
+    """What was read of one pass."""
+
+    tokens: TokenLayout
+    labels: list[Tensor]  # the tensors that could hold its labels, batch first
+    mask_name: str | None = None  # of the padding mask
+    told_restarts: Tensor | None = None  # where the model's own arguments say that a document starts
+
+
 class _Labels(NamedTuple):
     targets: Tensor | None  # [batch, time]
     marks_ignored: Tensor  # scalar bool: the labels hold -100
@@ -62,7 +71,7 @@ class BatchReader:
         self.pad_id = pad_id
         self._pad_ends_text = pad_id is not None and pad_id in (eos_id, options.document_end_id)
         self.masked = False  # the model fills in hidden tokens, instead of predicting the next
-        self._whole_rows = lru_cache(maxsize=2)(tokens.whole_rows)
+        self._whole_rows = lru_cache(maxsize=2)(documents.whole_rows)
 
     def given(self, batch: Any, device: torch.device) -> Tokens | None:
         """What the user's `batch_fn` makes of a batch."""
@@ -92,21 +101,24 @@ class BatchReader:
         given: Tokens | None = None,
         time_first: bool = False,
         decoder: bool = False,
-    ) -> TokenLayout:
+        flex_mask: Any = None,
+    ) -> ReadBatch:
         """Read one pass; a ``decoder`` has an encoder before it. Waits for the device only while ``notes`` is open."""
         theirs = ids
         # A copy, since a loader may reuse its buffer.
         ids = on_device(ids, device).to(torch.long, memory_format=torch.contiguous_format, copy=True)
+        told = documents.restarts_in(arguments, ids, flex_mask)
         if given is None:
             mask = tokens.find_mask(arguments, ids, any_name=True) or tokens.find_mask(batch, ids, any_name=False)
-            positions = tokens.find_positions(arguments, ids) or tokens.find_positions(batch, ids)
+            restarts = told if told is not None else documents.restarts_in(batch, ids, None)
             if notes.open and mask is None:
                 notes.unused_mask = next((n for n in batch if n.endswith("attention_mask")), notes.unused_mask)
         else:
-            mask = None if given.mask is None else ("batch_fn", given.mask != 0)
-            positions = None if given.positions is None else ("batch_fn", given.positions)
+            mask = None if given.mask is None else tokens.Mask("batch_fn", given.mask != 0)
+            restarts = None if given.positions is None else documents.restarts_of_positions(given.positions)
 
         if given is not None and given.targets is not None:
+            candidates = {"batch_fn": given.targets}
             marks_ignored = (given.targets[:, :-1] < 0).any()
             found = _Labels(given.targets.long(), marks_ignored, marks_ignored)
             if notes.open:
@@ -116,27 +128,33 @@ class BatchReader:
             others = {name: t for name, t in batch.items() if all(t is not known for known in arguments.values())}
             sources = arguments | {f"batch.{name}".rstrip("."): tensor for name, tensor in others.items()}
             candidates = labels.label_candidates(sources, ids, time_first)
-            marked = mask or positions or self.pad_id is not None or self.options.document_end_id is not None
-            whole = not (marked or notes.open or self.masked) and theirs.device == device
-            if whole and (shared := labels.shared_targets(theirs, candidates, notes.ruled_out)) is not None:
-                return TokenLayout(ids, *self._whole_rows(ids.shape, ids.device), shared)
+            has_marks = mask is not None or restarts is not None or self._has_special_ids
+            if not (has_marks or notes.open or self.masked) and theirs.device == device:
+                shared = labels.shared_targets(theirs, candidates, notes.ruled_out)
+                if shared is not None:
+                    whole = TokenLayout(ids, *self._whole_rows(ids.shape, ids.device), shared)
+                    return ReadBatch(whole, list(candidates.values()))
             found = self._targets(ids, candidates, notes)
             if notes.open:
                 notes.label_like |= labels.unplaced_labels(sources, candidates)
 
         if mask is not None:
-            token_mask, padding = mask[1], f"from `{mask[0]}`"
+            token_mask, padding = mask.token_mask, f"from `{mask.name}`"
         else:
             token_mask, padding = self._without_mask(ids, found, decoder=decoder)
         if notes.open:
             notes.padding = padding
-        restarts = on_device(positions[1], ids.device) if positions else None
-        follows, position = tokens.documents(ids, token_mask, restarts, self.options.document_end_id)
+        follows, position = documents.follows_and_position(ids, token_mask, restarts, self.options.document_end_id)
         targets = found.targets
         if targets is not None:
             counted = token_mask if self.masked else self._counted(ids, token_mask, follows, found, mask is not None)
             targets = torch.where(counted, targets, IGNORED)
-        return TokenLayout(ids, token_mask, follows, position, targets)
+        layout = TokenLayout(ids, token_mask, follows, position, targets)
+        return ReadBatch(layout, list(candidates.values()), None if mask is None else mask.name, told)
+
+    @property
+    def _has_special_ids(self) -> bool:
+        return self.pad_id is not None or self.options.document_end_id is not None
 
     def _counted(self, ids: Tensor, token_mask: Tensor, follows: Tensor, found: _Labels, has_mask: bool) -> Tensor:
         """Return where a next-token target counts: not if it is another document's, or padding the labels miss."""

@@ -58,6 +58,12 @@ class Call:
         return any(_CACHE.search(name) and value is not None for name, value in self.arguments.items())
 
     @property
+    def is_repeatable(self) -> bool:
+        """Whether all its arguments are known, and none is a cache that the call has changed."""
+        has_unseen = any(isinstance(value, Unseen) for value in leaves(self.arguments).values())
+        return not has_unseen and (self.is_plain_data or not self.has_cache)
+
+    @property
     def is_plain_data(self) -> bool:
         """Whether it holds nothing that an outer call computed from weights, or that the pass may have changed."""
         values = leaves(self.arguments).values()

@@ -1,19 +1,46 @@
 """What start-up has found out, frozen."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_hstats.model.discovery.calls import Call
 from lightning_hstats.model.discovery.layers import Layers
+from lightning_hstats.model.discovery.logit_scale import LogitScale
 from lightning_hstats.model.discovery.state_shape import StateShape
 from lightning_hstats.model.discovery.stream import Stream
 from lightning_hstats.model.discovery.tokens import TokenLayout
 
-#: Where a pass's logits come from: what the model returns, the head's output, or our own call of the head.
-LogitSource = Literal["output", "head", "readout"]
+#: Where a pass's logits come from: what the model returns, or the head's output.
+LogitSource = Literal["output", "head"]
+#: Where its losses come from: the loss's graph, the model's log-probabilities, its logits, or our own call of the head.
+LossSource = Literal["graph", "log_probs", "logits", "head"]
+
+
+class GraphPath(NamedTuple):
+    """How the logits get to the log-softmax of the step's loss."""
+
+    operators: tuple[str, ...]  # those on the way that change the order of the values, or leave some out
+    time_first: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossPlan:
+    """How the losses of a split's passes are got."""
+
+    source: LossSource | None = None  # None if there is no way
+    logits: LogitSource | None = None  # None if the pass makes no full logits
+    overwritten: bool = False  # the model's loss works in place on the logits that it returns
+    graph: GraphPath | None = None
+    scale: LogitScale = field(default_factory=LogitScale)  # for our own call of the head
+    is_verified: bool = False  # that call gave the model's own log-probability of each target
+
+    @property
+    def relies_on_head(self) -> bool:
+        """Whether we make logits ourselves, with the final norm and the head."""
+        return self.source in ("log_probs", "head")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +54,7 @@ class FirstPass:
     stream: Stream
     shape: StateShape
     final_norm: str | None
-    logit_source: LogitSource | None  # None if the pass was not scored
-    logits_overwritten: bool  # the model's loss works in place on the logits that it returns
+    losses: LossPlan
     autocast: torch.dtype | None
 
 

@@ -24,6 +24,30 @@ def logits_in(output: Any, widths: tuple[int, ...]) -> list[Tensor]:
     return logits_in(output.logits, widths) if hasattr(output, "logits") else []
 
 
+def loss_in(output: Any) -> Tensor | None:
+    """Return the scalar loss in what a model returns, if there is one."""
+    if isinstance(output, Tensor):
+        return output if output.ndim == 0 and output.is_floating_point() else None
+    if isinstance(output, (list, tuple)):
+        for item in output:
+            if isinstance(item, Tensor) and item.ndim == 0:
+                return loss_in(item)
+        return None
+    loss = _field(output, "loss")
+    return None if loss is None else loss_in(loss)
+
+
+def log_probs_in(output: Any) -> Tensor | None:
+    """Return the ``[batch, time]`` log-probabilities of the targets, which a fused head gives in place of logits."""
+    log_probs = _field(output, "log_probs")
+    return log_probs if log_probs is not None and log_probs.ndim == 2 else None
+
+
+def _field(output: Any, name: str) -> Tensor | None:
+    value = output[name] if isinstance(output, Mapping) and name in output else getattr(output, name, None)
+    return value if isinstance(value, Tensor) else None
+
+
 def batch_first(
     chunks: Sequence[Tensor], rows: int, time: int, *, time_first: bool, offset: int | None
 ) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
@@ -34,6 +35,13 @@ def all_arguments(calls: Mapping[int, Call], site: int | None) -> dict[str, Tens
     for call in (call for other, call in calls.items() if other != site):
         arguments |= {name: tensor for name, tensor in tensors_in(call.arguments).items() if name not in arguments}
     return arguments
+
+
+def flex_mask(calls: Mapping[int, Call]) -> Any:
+    """Return the one `BlockMask` of FlexAttention among the open calls' arguments, or None."""
+    values = (value for call in calls.values() for value in call.arguments.values())
+    masks = {id(value): value for value in values if type(value).__name__ == "BlockMask"}
+    return next(iter(masks.values())) if len(masks) == 1 else None
 
 
 def decoder_side(

@@ -1,7 +1,8 @@
-"""Which places of a batch are real tokens, and where their documents start. Nothing here waits for the device."""
+"""Which places of a batch are real tokens. Nothing here waits for the device."""
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,6 +55,11 @@ class TokenLayout:
         return self.token_mask
 
 
+class Mask(NamedTuple):
+    name: str
+    token_mask: Tensor  # [batch, time], true at real tokens
+
+
 def could_be_ids(tensor: Tensor) -> bool:
     return tensor.ndim == 2 and not tensor.is_floating_point() and tensor.dtype != torch.bool
 
@@ -98,8 +104,8 @@ def cut_like(batch: dict[str, Tensor], ids: Tensor) -> dict[str, Tensor]:
     return batch
 
 
-def find_mask(tensors: dict[str, Tensor], ids: Tensor, *, any_name: bool) -> tuple[str, Tensor] | None:
-    """The one padding mask among ``tensors``: its name, and where the real tokens are."""
+def find_mask(tensors: dict[str, Tensor], ids: Tensor, *, any_name: bool) -> Mask | None:
+    """Return the one padding mask among ``tensors``."""
     found = {}
     for name, tensor in tensors.items():
         unnamed = any_name and tensor.dtype == torch.bool and not _LOSS_NAME.search(name)
@@ -119,7 +125,7 @@ def find_mask(tensors: dict[str, Tensor], ids: Tensor, *, any_name: bool) -> tup
     if not sure and token_mask.shape[0] == token_mask.shape[1]:  # a causal mask has this shape too
         causal = torch.ones_like(token_mask).tril()
         token_mask = token_mask | (token_mask == causal).all() | (token_mask != causal).all()
-    return name, token_mask
+    return Mask(name, token_mask)
 
 
 def _per_token(mask: Tensor, ids: Tensor) -> Tensor | None:
@@ -159,25 +165,3 @@ def up_to_last(marks: Tensor) -> Tensor:
     """True in each row up to its last mark."""
     seen = marks.cumsum(1)
     return (seen < seen[:, -1:]) | marks
-
-
-def documents(ids: Tensor, token_mask: Tensor, positions: Tensor | None, end_id: int | None) -> tuple[Tensor, Tensor]:
-    """`TokenLayout.follows` and `TokenLayout.position`."""
-    count = token_mask.cumsum(1)
-    follows = token_mask & pad(token_mask[:, :-1], (1, 0))
-    if positions is None and end_id is None:
-        return follows, count - 1
-    restarts = torch.zeros_like(token_mask)
-    if positions is not None:
-        restarts[:, 1:] = positions[:, 1:] <= positions[:, :-1]
-    if end_id is not None:
-        restarts[:, 1:] |= (ids[:, :-1] == end_id) & token_mask[:, :-1]
-    starts = token_mask & (restarts | (count == 1))
-    return follows & ~starts, count - torch.where(starts, count, 0).cummax(1).values
-
-
-def whole_rows(shape: torch.Size, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """`TokenLayout.token_mask`, `follows` and `position` where each row is one document without padding."""
-    with torch.inference_mode(False):
-        token_mask = torch.ones(shape, dtype=torch.bool, device=device)
-        return token_mask, *documents(token_mask, token_mask, None, None)

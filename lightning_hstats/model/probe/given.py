@@ -111,7 +111,8 @@ def _from_batch(probe: Any, first: FirstPass, template: Template | None, reader:
             raise SetupError(f"In `probe`, `{name}` is shaped {list(value.shape)}, but the ids {list(ids.shape)}.")
     arguments = {name: value for name, value in arguments.items() if len(value) == len(ids)}
     notes = BatchNotes(open=False)
-    tokens = reader.read(ids, ids.device, arguments, tensors, notes, given=given, time_first=first.shape.time_first)
+    time_first = first.shape.time_first
+    tokens = reader.read(ids, ids.device, arguments, tensors, notes, given=given, time_first=time_first).tokens
     if template and template.unsafe and isinstance(probe, Mapping):
         own = template.call.arguments | {name: probe[name] for name in template.call.arguments if name in probe}
         supplied = leaves({name: value for name, value in probe.items() if name in own})

@@ -25,9 +25,8 @@ def isolated(modules: Sequence[nn.Module], sharding: Sharding, device: torch.dev
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
         for module in (inner for outer in modules for inner in outer.modules()):
-            if module.training:  # set directly: a module's own `train()` may merge or move weights
-                stack.callback(_set_training, module, True)
-                _set_training(module, False)
+            stack.callback(_set_training, module, module.training)
+            _set_training(module, False)
             if hasattr(type(module), "log_dict"):  # a LightningModule would add the pass to the user's metrics
                 vars(module).update(log=_ignore, log_dict=_ignore)
         yield
@@ -47,7 +46,15 @@ def exact_and_eager(device: torch.device, autocast: torch.dtype | None) -> Itera
         yield
 
 
+def set_modes(root: nn.Module, in_eval_mode: Sequence[nn.Module]) -> None:
+    """Inside `isolated`: put all other modules into training mode."""
+    evaluating = set(map(id, in_eval_mode))
+    for module in root.modules():
+        _set_training(module, id(module) not in evaluating)
+
+
 def _set_training(module: nn.Module, training: bool) -> None:
+    """Set it directly: a module's own `train()` may merge or move weights."""
     if is_scripted(module):
         module.training = training
     else:

@@ -16,7 +16,7 @@ from lightning_hstats.model.discovery.vocabulary import Vocabulary
 from lightning_hstats.model.probe.batch import ProbeBatch
 from lightning_hstats.model.probe.given import check_ids
 from lightning_hstats.model.probe.readout import ToLogits
-from lightning_hstats.model.probe.runner import Hooks, States
+from lightning_hstats.model.probe.runner import Hooks, Runner, States
 from lightning_hstats.model.probe.trial import WorkingProbe
 
 T = TypeVar("T")
@@ -39,6 +39,7 @@ class Probe:
     def __init__(self, working: WorkingProbe | None = None, problem: str | None = None) -> None:
         self._working, self.problem = working, problem
         self.lost = False  # a pass has failed after the start
+        self.readout_lost = False  # the readout has turned out not to give the model's logits
         self._checking = False
         self._states: States | None = None
 
@@ -49,11 +50,23 @@ class Probe:
     @property
     def can_read(self) -> bool:
         """Whether `read` can turn states into logits."""
-        return self._working is not None and self.usable and self._working.readout.method is not None
+        if self._working is None or self.lost or self.readout_lost:
+            return False
+        return self._working.readout.method is not None
 
     @property
     def batch(self) -> ProbeBatch | None:
         return self._working.batch if self._working else None
+
+    @property
+    def runner(self) -> Runner | None:
+        """What runs passes on other batches, for a caller that deals with their failures itself."""
+        return self._working.runner if self._working is not None and not self.lost else None
+
+    @property
+    def is_readout_verified(self) -> bool:
+        """False while only the training loss can tell whether the final norm and the head give the model's logits."""
+        return self._working is None or self._working.readout.is_verified
 
     @contextmanager
     def checking(self) -> Iterator[None]:
@@ -132,6 +145,8 @@ class Probe:
 
     def read(self, work: Callable[[ToLogits], T]) -> T:
         """Run ``work`` with a function from ``[rows, width]`` states to the logits that the model makes of them."""
+        if self.readout_lost:
+            raise NoProbe
         with self._in_use() as working:
             return working.readout.read(work)
 
@@ -160,4 +175,4 @@ class Probe:
             if (logits := runner.logits_by_token(runner.run(batch, logits=True), batch)) is not None:
                 return logits
             last = runner.states(batch).states.values[-1]
-            return working.readout.read(lambda to_logits: to_logits(last)).reshape(*ids.shape, -1)
+            return self.read(lambda to_logits: to_logits(last)).reshape(*ids.shape, -1)

@@ -1,13 +1,14 @@
 """What a model does after its last block, applied to any states."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from lightning_hstats.errors import SetupError
+from lightning_hstats.model.discovery.logit_scale import LogitScale, possible_scales
 from lightning_hstats.model.discovery.nested import tensors_in, with_tensors
 from lightning_hstats.model.discovery.sharding import TensorParallelLayout, local_part
 from lightning_hstats.model.discovery.stream import first_states, float_tensors, state_like
@@ -34,6 +35,8 @@ class Readout:
     vocab_size: int
     method: Method | None = None
     problem: str | None = None  # why there is no method
+    scale: LogitScale = field(default_factory=LogitScale)  # under "modules"
+    is_verified: bool = True  # against the model's logits, or its log-probability of each target
 
     def read(self, work: Callable[[ToLogits], T]) -> T:
         """Run ``work`` with a function from states to logits."""
@@ -57,7 +60,8 @@ class Readout:
             return parts.sharding.whole(values, 1, self.layout.chunks).flatten(0, 1)[: len(states)]
         if parts.head is None:
             raise SetupError("no head module")
-        return parts.sharding.whole(parts.modules[parts.head](values), -1, self.vocab_size).flatten(0, 1)[: len(states)]
+        logits = parts.sharding.whole(parts.modules[parts.head](values), -1, self.vocab_size)
+        return self.scale.apply(logits.flatten(0, 1)[: len(states)])
 
     def _with_weights(self, work: Callable[[], T]) -> T:
         """A sharded model has the weights of its final norm and head only during a forward pass."""
@@ -119,7 +123,7 @@ class Readout:
 
 def find_readout(runner: Runner, batch: ProbeBatch, sample: ProbeBatch) -> Readout:
     """Return the cheapest readout that gives the model's own logits on ``sample``, a part of the probe's ``batch``."""
-    parts, head_outputs = runner.parts, []
+    parts, plan, head_outputs = runner.parts, runner.first.losses, []
     hooks = (
         [(parts.head, lambda _m, _a, output: head_outputs.append(output))]
         if parts.head and sample.replays_whole_call
@@ -133,14 +137,19 @@ def find_readout(runner: Runner, batch: ProbeBatch, sample: ProbeBatch) -> Reado
         return replace(readout, problem="the model has no language head. If it has one, pass `head=` or `forward_fn=`")
     by_token = runner.logits_by_token(logits, sample)
     if logits is None or (by_token is None and sample.replays_whole_call and _is_among(logits, head_outputs)):
-        return replace(readout, method="modules")  # there is nothing to compare with, as under a fused loss
+        # There are no logits to compare with. Unless training has shown the head's, its loss must verify them.
+        is_verified = plan.is_verified or plan.logits is not None
+        return replace(readout, method="modules", scale=plan.scale, is_verified=is_verified)
     # Without labels, some models give only their last position's logits.
     theirs = logits.flatten(0, -2)[-1:] if by_token is None else by_token[sample.tokens.token_mask][-8:]
     tolerance = 200 * torch.finfo(logits.dtype).eps ** (1 if logits.dtype.itemsize > 2 else 1.75) + 1e-5
-    methods: list[Method] = ["modules", "one token", "same shape"]
+    scales = dict.fromkeys([plan.scale, *possible_scales(parts)]) if plan.relies_on_head else [LogitScale()]
+    readouts = [replace(readout, method="modules", scale=scale) for scale in scales]
+    if runner.pass_options.reshape:
+        readouts.append(replace(readout, method="one token"))
+    readouts.append(replace(readout, method="same shape"))
     failures = []
-    for method in methods if runner.pass_options.reshape else methods[::2]:
-        tried = replace(readout, method=method)
+    for tried in readouts:
         try:
             # In reverse, since states in their own places would also survive later blocks that mix tokens.
             ours = tried.read(lambda to_logits: to_logits(states.values[-1, -8:].flip(0)).flip(0))

@@ -21,7 +21,7 @@ from lightning_hstats.model.discovery.stream import StreamReader, first_states, 
 from lightning_hstats.model.discovery.tokens import Tokens
 from lightning_hstats.model.discovery.tree import unwrapped
 from lightning_hstats.model.probe.batch import ProbeBatch
-from lightning_hstats.model.probe.isolation import exact_and_eager, isolated
+from lightning_hstats.model.probe.isolation import exact_and_eager, isolated, set_modes
 from lightning_hstats.model.probe.template import Template
 
 Hooks = Sequence[tuple[str, Callable[..., Any]]]  # hooks, each with its module's path
@@ -48,6 +48,7 @@ class PassOptions:
     drop_labels: bool = True
     reshape: bool = True  # the model takes calls with other numbers of rows and tokens
     autocast: torch.dtype | None = None  # only for kernels that take no float32
+    in_eval_mode: Sequence[nn.Module] | None = None  # the other modules then run in training mode; None for all
 
 
 class _EndOfPass(BaseException):
@@ -77,6 +78,8 @@ class Runner:
         sharding.reshard()
         autocast, root = self.pass_options.autocast, self.parts.root
         with exact_and_eager(self.device, autocast), isolated([root], sharding, self.device, *inputs):
+            if self.pass_options.in_eval_mode is not None:
+                set_modes(root, self.pass_options.in_eval_mode)
             for attributes in map(vars, root.modules()):
                 if "_original_forward" in attributes:  # Accelerate has put autocast around the forward itself
                     attributes["forward"] = attributes["_original_forward"]
@@ -113,7 +116,7 @@ class Runner:
             for path, pre_hook in pre_hooks:
                 stack.enter_context(parts.modules[path].register_forward_pre_hook(pre_hook))
             if head is not None and logits:
-                keep = torch.clone if self.first.logits_overwritten else torch.detach
+                keep = torch.clone if self.first.losses.overwritten else torch.detach
                 stack.enter_context(
                     head.register_forward_hook(lambda _m, _a, output: head_outputs.append(keep(output)))
                 )
@@ -126,8 +129,10 @@ class Runner:
                 output = self._call(batch)
             if not logits:
                 return None
-            spoilt = self.first.logits_overwritten and (batch.replays_whole_call or not self.pass_options.drop_labels)
-            chunks = head_outputs if spoilt else logits_in(output, parts.logit_widths) or head_outputs
+            is_overwritten = self.first.losses.overwritten and (
+                batch.replays_whole_call or not self.pass_options.drop_labels
+            )
+            chunks = head_outputs if is_overwritten else logits_in(output, parts.logit_widths) or head_outputs
             chunks = [parts.sharding.whole(chunk, -1, parts.vocab_size or 0) for chunk in chunks]
             return torch.cat(chunks, dim=1) if len(chunks) > 1 else next(iter(chunks), None)
 
@@ -179,6 +184,7 @@ class Runner:
         *,
         logits: bool = False,
         around: AbstractContextManager[Any] | None = None,
+        pre_hooks: Hooks = (),
     ) -> PassResult:
         """Run one pass, and keep the residual stream at the batch's tokens."""
         parts, (rows, time) = self.parts, batch.tokens.ids.shape
@@ -204,7 +210,7 @@ class Runner:
 
         takers = [*parts.norms, *filter(None, [parts.head])] if self.first.stream.kind == "next input" else []
         keeping = [(path, after(block)) for block, path in enumerate(parts.blocks)]
-        pre_hooks = [(path, before_norm) for path in takers]
+        pre_hooks = [*pre_hooks, *((path, before_norm) for path in takers)]
         returned = self.run(batch, [*hooks, *keeping], logits=logits, around=around, pre_hooks=pre_hooks)
         if not values:
             raise SetupError("The probe pass ran none of the blocks. Pass a `forward_fn` that calls the watched model.")

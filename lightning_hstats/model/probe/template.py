@@ -18,6 +18,7 @@ from lightning_hstats.model.discovery.tokens import TokenLayout
 _PER_TOKEN = re.compile(r"mask$|type_ids$|^segment_ids$|^doc(ument)?_ids$|^seq_idx$|^langs$")
 _NO_SIZE = re.compile(r"chunk_size$|^num_items_in_batch$|^ignore_index$")
 _SIZE = re.compile(r"len|size|offset|start|pos|idx|index|keep|split")
+_FUSING = ("fused_lm_head", "skip_logits")  # arguments that ask for a loss in place of logits
 
 
 class Template:
@@ -106,7 +107,10 @@ class Template:
                 return self._shared(name, tensor, rows, time)
             return value.transpose(0, 1) if self._transposed(name) else value
 
-        return Call(self.call.forward, with_tensors(self.call.arguments, replace), self.call.positional)
+        arguments = with_tensors(self.call.arguments, replace)
+        if not labels:  # without them a fused loss cannot run, and the logits are what verifies a readout
+            arguments = arguments | {name: False for name in _FUSING if arguments.get(name) is True}
+        return Call(self.call.forward, arguments, self.call.positional)
 
     def _transposed(self, name: str) -> bool:
         tensor = self.tensors[name]

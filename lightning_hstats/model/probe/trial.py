@@ -15,6 +15,7 @@ from lightning_hstats.model.probe.runner import PassOptions, Runner, States
 from lightning_hstats.model.probe.transaction import transaction
 
 _HOST_BYTES = 512 << 20  # of the model's tensors, from which even a write that is found only afterwards is undone
+_MOST_NAMES = 5
 
 
 class LeavesTrace(Exception):
@@ -76,7 +77,8 @@ def _leaving_no_trace(parts: Parts) -> Iterator[None]:
             yield
         finally:
             if names := changed(before, fingerprint(parts.root, parts.sharding)):
-                raise LeavesTrace(", ".join(f"`{name}`" for name in names[:5]) + " and more" * (len(names) > 5))
+                listed = ", ".join(f"`{name}`" for name in names[:_MOST_NAMES])
+                raise LeavesTrace(f"{listed} and more" if len(names) > _MOST_NAMES else listed)
 
 
 def _moved(first: States, second: States) -> bool:

@@ -1,0 +1,79 @@
+"""Whether each position is trained on the right token."""
+
+from lightning_hstats.health.checks.family import Family, Review
+from lightning_hstats.health.checks.trained import TrainedBatch
+from lightning_hstats.model.discovery.module_kinds import output_width
+from lightning_hstats.model.discovery.tree import within
+
+_SHIFTS = ("labels_not_shifted", "labels_shifted_twice")
+_SHOWN_BY = {"gradient": "the loss's gradient trains", "loss": "the loss equals, to within rounding, that of training"}
+
+
+class Labels(Family):
+    checks = (*_SHIFTS, "padding_in_loss")
+    needs_training = False
+
+    def review(self, review: Review) -> None:
+        for batch in review.batches:
+            if batch.proof is None:
+                review.skip("neither the gradient nor the loss shows which tokens are trained", *self.checks)
+            elif batch.shift is None or (batch.shift != 1 and not self.subject.description.causal):
+                review.skip("the model is not trained on the next token", *self.checks)
+            else:
+                self._check_shift(review, batch, _SHOWN_BY[batch.proof])
+                self._check_padding(review, batch, _SHOWN_BY[batch.proof])
+
+    def _check_shift(self, review: Review, batch: TrainedBatch, shown_by: str) -> None:
+        count = int((batch.targets >= 0).sum())
+        if batch.shift == 1:
+            review.passes(*_SHIFTS)
+        elif batch.shift == 0:
+            review.passes("labels_shifted_twice")
+            review.find(
+                "labels_not_shifted",
+                "error",
+                "Each position is trained to repeat its own token, so the model learns to copy, and not to predict.",
+                evidence=f"{shown_by} {count:,} positions of a batch on the token that each was given",
+                advice="Shift the labels once: compare `logits[:, :-1]` with `ids[:, 1:]`.",
+            )
+        elif self._has_several_heads():
+            review.skip("the model has several heads, and another may predict the next token", *_SHIFTS)
+        else:
+            review.passes("labels_not_shifted")
+            review.find(
+                "labels_shifted_twice",
+                "error",
+                "Each position is trained on the token after the next, so the model will skip every other token.",
+                evidence=f"{shown_by} {count:,} positions of a batch on the token two places later",
+                advice="Shift the labels only once. A Hugging Face model does it itself: pass `labels=input_ids`.",
+            )
+
+    def _has_several_heads(self) -> bool:
+        parts = self.subject.model
+        for path, module in parts.modules.items():
+            is_other = not any(
+                within(path, known) or within(known, path) for known in (parts.head or "", *parts.blocks)
+            )
+            if is_other and output_width(module) == parts.vocab_size:
+                return True
+        return False
+
+    def _check_padding(self, review: Review, batch: TrainedBatch, shown_by: str) -> None:
+        padding = batch.padding
+        if padding is None or not padding.any():
+            review.skip("no examined batch had a mask that marks padding", "padding_in_loss")
+            return
+        # The last pad on the left rightly predicts the first token, and a pad on the right may stand for the end.
+        inside = padding[:, :-1] & padding[:, 1:]
+        trained = int((inside & (batch.targets[:, :-1] >= 0)).sum())
+        if trained:
+            name, total = batch.example.mask_name, int(padding.sum())
+            review.find(
+                "padding_in_loss",
+                "warning",
+                "The model is trained to predict padding, which wastes part of each update and flatters the loss.",
+                evidence=f"{shown_by} {trained:,} of {total:,} positions that `{name}` calls padding",
+                advice="Set the labels to -100 at the padding: `labels = ids.masked_fill(attention_mask == 0, -100)`.",
+            )
+        else:
+            review.passes("padding_in_loss")

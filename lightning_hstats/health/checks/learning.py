@@ -1,0 +1,92 @@
+"""Whether the model runs as it should in training, and learns anything."""
+
+import math
+
+from torch import nn
+
+from lightning_hstats.health.checks import weights
+from lightning_hstats.health.checks.family import Family, Review, Subject, some_names
+from lightning_hstats.model.discovery.special_ids import SpecialIds
+from lightning_hstats.model.discovery.tree import ancestors, unwrapped, within
+
+_PATIENCE = 100  # steps
+_NEAR_UNIFORM = 0.98  # of a uniform guess's loss; the tokens' frequencies alone give about 0.7
+
+
+class NotLearning(Family):
+    checks = ("not_learning",)
+
+    def __init__(self, subject: Subject, special: SpecialIds) -> None:
+        super().__init__(subject, special)
+        self._lowest = math.inf
+
+    def review(self, review: Review) -> None:
+        losses = [batch.mean_loss for batch in review.batches if batch.mean_loss is not None]
+        size = self.subject.model.vocab_size
+        if not review.trains_language or not size or self.subject.description.no_losses is not None:
+            review.skip("the step's loss is not known to be a cross-entropy on text", *self.checks)
+            return
+        self._lowest = min([self._lowest, *filter(math.isfinite, losses)])
+        if self._lowest < _NEAR_UNIFORM * math.log(size):
+            review.passes(*self.checks)
+        elif review.steps_seen < _PATIENCE or not losses or not math.isfinite(losses[-1]):
+            review.skip(f"it needs {_PATIENCE} steps with a finite loss", *self.checks)
+        elif review.rates.steps and not review.rates.has_been_at_full_rate:
+            review.skip("the learning rate is 0, or still warming up", *self.checks)
+        else:
+            review.find(
+                "not_learning",
+                "warning",
+                f"After {review.steps_seen:,} steps, the model predicts about as badly as a blind guess, or worse.",
+                evidence=f"the loss is {losses[-1]:.3f}; a uniform guess among {size:,} tokens has {math.log(size):.3f}",
+                advice="Check the rate: from scratch, Adam needs about 1e-4 to 1e-3. Then read some batches.",
+            )
+
+
+class EvalMode(Family):
+    checks = ("eval_mode",)
+
+    def review(self, review: Review) -> None:
+        if not review.batches:
+            return
+        parts, example = self.subject.model, review.batches[-1].example
+        evaluating = set(map(id, example.in_eval_mode))
+        # A teacher or a reference model beside the watched one is rightly in eval mode.
+        watched = parts.callers[-1] if parts.callers else ""
+        names = [
+            path
+            for path, module in parts.modules.items()
+            if id(unwrapped(module)) in evaluating and within(path, watched) and _depends_on_mode(unwrapped(module))
+        ]
+        held = weights.held_by(self.subject.optimizers).keys() & map(id, parts.root.parameters()) if names else set()
+        names = [path for path in names if self._is_trained(path, evaluating, held)]
+        if not names:
+            review.passes(*self.checks)
+            return
+        review.find(
+            "eval_mode",
+            "warning",
+            "The model is trained in eval mode, so its dropout is off and any batch norm keeps its old statistics.",
+            evidence=f"{some_names(names)} ran in eval mode in a training step",
+            advice="Call `model.train()`: `from_pretrained` gives a model in eval mode, and Lightning leaves it so.",
+            layer=weights.first_block(parts, names),
+        )
+
+    def _is_trained(self, path: str, evaluating: set[int], held: set[int]) -> bool:
+        """Whether the nearest module with parameters, from ``path`` up, has one that is trained."""
+        parts = self.subject.model
+        for owner in (parts.modules[each] for each in (path, *ancestors(path)) if each in parts.modules):
+            parameters = list(owner.parameters())
+            if parameters:
+                # Outside the blocks that module may be the whole model, around a part that was frozen on purpose.
+                is_own = weights.block_of(parts, path) is not None or id(unwrapped(owner)) in evaluating
+                return is_own and any(p.requires_grad and (not held or id(p) in held) for p in parameters)
+        return False
+
+
+def _depends_on_mode(module: nn.Module) -> bool:
+    if "BatchNorm" in type(module).__name__:
+        return bool(getattr(module, "track_running_stats", True))
+    is_dropout = "Dropout" in type(module).__name__
+    rates = (value for name, value in vars(module).items() if "drop" in name or (is_dropout and name == "p"))
+    return any(type(rate) is float and 0 < rate < 1 for rate in rates)

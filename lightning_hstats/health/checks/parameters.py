@@ -1,0 +1,189 @@
+"""Whether every parameter that is meant to be trained gets gradients, and has an optimizer."""
+
+import re
+from collections import Counter
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_hstats.health.checks import weights
+from lightning_hstats.health.checks.family import Family, Review, Subject, some_names
+from lightning_hstats.model.capture.gradients import of_deepspeed
+from lightning_hstats.model.capture.passes import Pass
+from lightning_hstats.model.discovery.special_ids import SpecialIds
+
+_SAMPLE = 256  # values of a parameter, to see whether anything moves it
+_BLOCK_PATIENCE = 20  # updates on which a block ran
+# A part outside the blocks may serve only some batches, as a vision tower or the head of a second task does.
+_PART_PATIENCE, _PART_PATIENCE_AT_END = 75, 5
+_ADAPTER = re.compile(r"lora|adapter|ia3")
+_EXPERT = re.compile(r"expert")
+_HIDDEN = "the optimizer keeps the gradients to itself"
+
+
+class NotInOptimizer(Family):
+    checks = ("not_in_optimizer",)
+
+    def __init__(self, subject: Subject, special: SpecialIds) -> None:
+        super().__init__(subject, special)
+        self._suspects: dict[str, nn.Parameter] = {}
+        self._samples: list[tuple[Tensor, Tensor]] = []  # tensors, each with a sample from before the update
+        self._excused: set[str] = set()  # something else trains them
+        self._has_gradients = False
+
+    def before_update(self, optimizer: Optimizer, *, is_examined: bool) -> None:
+        if not is_examined or self._suspects or of_deepspeed(optimizer) is not None:
+            return
+        held, named = weights.held_by(self.subject.optimizers), weights.named_parameters(self.subject.model)
+        with_gradients = {name: p for name, p in named.items() if p.requires_grad and p.grad is not None}
+        self._has_gradients |= bool(with_gradients)
+        self._suspects = {n: p for n, p in with_gradients.items() if id(p) not in held and n not in self._excused}
+        if self._suspects:
+            watched = [*self._suspects.values(), *held.values()]
+            self._samples = [(each, weights.sample(each, _SAMPLE)) for each in watched if weights.is_dense(each)]
+
+    def review(self, review: Review) -> None:
+        if not self._has_gradients:
+            review.skip(_HIDDEN, *self.checks)
+            return
+        moved = {id(each) for each, old in self._samples if not torch.equal(weights.sample(each, _SAMPLE), old)}
+        if self._suspects:
+            own = {id(parameter) for parameter in self.subject.model.root.parameters()}
+            # Tensors that the optimizer holds and the model does not are master weights, or a replaced layer's.
+            copies = set(weights.held_by(self.subject.optimizers)) - own
+            if copies and not moved and review.steps_seen < _PART_PATIENCE and not review.is_last:
+                return
+            elsewhere = weights.held_by(each for each in weights.living(Optimizer) if hasattr(each, "param_groups"))
+            for name, parameter in self._suspects.items():
+                if copies & moved or id(parameter) in moved or id(parameter) in elsewhere:
+                    self._excused.add(name)
+        names = [name for name in self._suspects if name not in self._excused]
+        self._suspects, self._samples = {}, []
+        if not names:
+            review.passes(*self.checks)
+            return
+        review.find(
+            "not_in_optimizer",
+            "warning",
+            "Some parameters get gradients, but no optimizer holds them, so they are never trained.",
+            evidence=f"an update left {some_names(names)} unchanged",
+            advice="Make the optimizer once the model is complete. To freeze them, set `requires_grad = False`.",
+            layer=weights.first_block(self.subject.model, names),
+            parameters=tuple(names),
+        )
+
+
+class NoGradient(Family):
+    checks = ("no_gradient",)
+
+    def __init__(self, subject: Subject, special: SpecialIds) -> None:
+        super().__init__(subject, special)
+        self._windows: dict[int, _Window] = {}  # by optimizer
+        self._updated: list[_Window] = []  # in this step
+        self._ran: set[int] = set()  # the blocks, in this step
+        self._ever_had: set[str] = set()
+        self._updates: Counter[int] = Counter()  # by optimizer
+
+    def observe(self, seen: Pass) -> None:
+        if seen.split == "train":
+            self._ran.update(seen.order)
+
+    def before_update(self, optimizer: Optimizer, *, is_examined: bool) -> None:
+        if of_deepspeed(optimizer) is not None:
+            return
+        if id(optimizer) not in self._windows:
+            held, named = weights.held_by([optimizer]), weights.named_parameters(self.subject.model)
+            self._windows[id(optimizer)] = _Window(
+                {n: p for n, p in named.items() if p.requires_grad and id(p) in held}
+            )
+        window = self._windows[id(optimizer)]
+        if window.without:
+            window.without = {name: parameter for name, parameter in window.without.items() if parameter.grad is None}
+        self._updated.append(window)
+        self._updates[id(optimizer)] += 1
+
+    def end_step(self) -> None:
+        for window in self._updated:
+            window.runs.update(self._ran)
+        self._updated, self._ran = [], set()
+
+    def review(self, review: Review) -> None:
+        for window in self._windows.values():
+            self._ever_had |= window.trainable.keys() - window.without.keys()
+        if not self._ever_had:
+            review.skip(_HIDDEN, *self.checks)
+            return
+        is_short_run = review.is_last and review.steps_seen < _BLOCK_PATIENCE
+        for key, window in list(self._windows.items()):
+            names = [n for n, p in window.without.items() if p.requires_grad and not self._is_idle_expert(n)]
+            in_blocks = self._whole_blocks(window, names, 1 if is_short_run else _BLOCK_PATIENCE)
+            # A block that has not run, as one that is dropped at random, could get none.
+            parts = [name for name in names if name not in self._ever_had and self._has_run(window, name)]
+            if in_blocks:
+                self._find(review, "error", in_blocks, self._updates[key])
+            elif parts and self._updates[key] >= (_PART_PATIENCE_AT_END if review.is_last else _PART_PATIENCE):
+                self._find(review, "warning", parts, self._updates[key])
+            elif not parts:
+                review.passes(*self.checks)
+            else:
+                review.skip("too few steps have run to tell", *self.checks)
+            if max(window.runs.values(), default=0) >= _BLOCK_PATIENCE and not parts:
+                del self._windows[key]
+
+    def _has_run(self, window: "_Window", name: str) -> bool:
+        block = weights.block_of(self.subject.model, name)
+        return block is None or window.runs[block] > 0
+
+    def _whole_blocks(self, window: "_Window", names: list[str], patience: int) -> list[str]:
+        """Return those of ``names`` in blocks that ran, and in which nothing or no adapter got a gradient."""
+        parts = self.subject.model
+        trained = window.trainable.keys() - window.without.keys() if names else set()
+        alive = {weights.block_of(parts, name) for name in trained}
+        adapted = {weights.block_of(parts, name) for name in trained if _ADAPTER.search(name)}
+        found = []
+        for name in names:
+            block = weights.block_of(parts, name)
+            has_run = block is not None and window.runs[block] >= patience
+            if has_run and (block not in alive or (_ADAPTER.search(name) and block not in adapted)):
+                found.append(name)
+        return found
+
+    def _is_idle_expert(self, name: str) -> bool:
+        """An expert is named so, or is one of a list inside a block whose others have had gradients."""
+        if _EXPERT.search(name):
+            return True
+        block = weights.block_of(self.subject.model, name)
+        if block is None:
+            return False
+        start = self.subject.model.blocks[block]
+        pattern = re.escape(start) + re.sub(r"(?<=\\\.)\d+(?=\\\.)", r"\\d+", re.escape(name[len(start) :]))
+        return any(re.fullmatch(pattern, other) for other in self._ever_had if other != name)
+
+    def _find(self, review: Review, severity: str, names: list[str], updates: int) -> None:
+        advice = (
+            "If they are not meant to be trained, set `requires_grad = False`. Else look for a `detach` or `no_grad`."
+        )
+        if severity == "error":
+            advice = (
+                "Under activation checkpointing with frozen embeddings, pass `use_reentrant=False`, or call "
+                "`model.enable_input_require_grads()`. Else look for a `detach` or `no_grad` on the way to the loss."
+            )
+        review.find(
+            "no_gradient",
+            severity,
+            "Some parameters are meant to be trained, but get no gradient, so they learn nothing.",
+            evidence=f"{some_names(names)} had none on any of the last {min(updates, _BLOCK_PATIENCE)} updates",
+            advice=advice,
+            layer=weights.first_block(self.subject.model, names),
+            parameters=tuple(names),
+        )
+
+
+class _Window:
+    """Some updates of one optimizer."""
+
+    def __init__(self, trainable: dict[str, nn.Parameter]) -> None:
+        self.trainable = trainable
+        self.without = dict(trainable)  # those that have had no gradient yet
+        self.runs: Counter[int] = Counter()  # on how many of the updates each block ran

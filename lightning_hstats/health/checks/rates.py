@@ -1,0 +1,52 @@
+"""The course of the learning rate, as far as the checks need it."""
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+_NEAR = 0.9  # of the schedule's own starting rate: a warm-up has ended there
+
+
+class Rates:
+    """Follows the highest rate of each step. A rate may be a tensor, so only `read` looks at the values."""
+
+    def __init__(self, *, resumed: bool) -> None:
+        self._resumed = resumed
+        self._of_step: list[float | Tensor] = []
+        self._waiting: list[list[float | Tensor]] = []
+        self._planned: float | Tensor | None = None  # the rate that a scheduler multiplies
+        self.steps = 0  #: that had a rate
+        self.latest = self.peak = 0.0
+        self.zero_steps = 0  #: the latest ones in a row
+        self.steps_since_rise = 0
+
+    def note(self, optimizer: Optimizer) -> None:
+        for group in optimizer.param_groups:
+            rate = group.get("lr")
+            if rate is not None:
+                self._of_step.append(rate.clone() if isinstance(rate, Tensor) else rate)
+        if self._planned is None and optimizer.param_groups:
+            self._planned = optimizer.param_groups[0].get("initial_lr", 0.0)
+
+    def end_step(self) -> None:
+        if self._of_step:
+            self._waiting.append(self._of_step)
+            self._of_step = []
+
+    def read(self) -> None:
+        """Bring the attributes up to date."""
+        for rates in self._waiting:
+            self.latest = max(map(float, rates))
+            self.zero_steps = self.zero_steps + 1 if self.latest == 0 else 0
+            self.steps_since_rise = 0 if self.latest > self.peak else self.steps_since_rise + 1
+            self.steps, self.peak = self.steps + 1, max(self.peak, self.latest)
+        self._waiting = []
+
+    @property
+    def has_been_at_full_rate(self) -> bool:
+        """Whether these steps include the top of the schedule, and not only its warm-up or its tail."""
+        if not self.steps_since_rise or not self.peak:
+            return False
+        is_falling, planned = self.latest < self.peak, float(self._planned or 0.0)
+        if planned:
+            return self.peak >= _NEAR * planned or (is_falling and not self._resumed)
+        return not (is_falling and self._resumed)

@@ -1,0 +1,136 @@
+"""What a step really trains each position to predict, whatever its labels say."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_hstats.model.capture.example import UNCLEAR, Example
+from lightning_hstats.model.discovery.tokens import IGNORED
+
+_SAME_LOSS = 1e-6  # relative: float32's rounding. Untrained, other targets give a loss that is only about 1e-3 away
+_LEAST_AGREEMENT = 0.98  # a few targets may be noise, or lie across a document's end
+_LEAST_DISTINCT = 4  # positions at which the shift makes a difference
+_NEAR_LOSS = 1.5  # weights and extra terms move a cross-entropy by less than this factor
+_MOST_UNCLEAR = 0.1  # of the targets; more of them are being pushed down, as rejected answers are
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainedBatch:
+    """An example on the host. All tensors are ``[batch, time]``."""
+
+    example: Example
+    ids: Tensor
+    token_mask: Tensor
+    follows: Tensor
+    labelled: Tensor  # bool: where the batch's labels, as we read them, have a target
+    targets: Tensor  # negative where there is none
+    proof: str | None  # "gradient" or "loss", whichever has shown `targets`; None if they are only read from the labels
+    shift: int | None  # targets are the ids of so many places later; None if they are no such thing
+    mean_loss: float | None  # on the labels as we read them
+    trains_language: bool | None  # None if this batch does not tell
+
+    @property
+    def padding(self) -> Tensor | None:
+        """Where the batch's mask has padding. None if it has no mask, or one that may mean something else."""
+        name, padding = self.example.mask_name, ~self.token_mask
+        if name is None:
+            return None
+        is_named = name.endswith(("attention_mask", "padding_mask", "batch_fn"))
+        return padding if is_named or len(self.ids[padding].unique()) <= 1 else None
+
+
+class TrainedReader:
+    """Reads examples. It waits for the device."""
+
+    def __init__(self, pad_id: int | None) -> None:
+        self._pad_id = pad_id
+        self._loss_has_other_terms = False  # it could then equal that of some other targets by chance
+
+    def read(self, example: Example) -> TrainedBatch:
+        tokens = example.tokens
+        ids = tokens.ids.cpu()
+        ours = torch.full_like(ids, IGNORED) if tokens.targets is None else tokens.targets.cpu()
+        targets, proof = _by_gradient(example, ids), "gradient"
+        if targets is None:
+            targets, proof = self._by_loss(example, ours), "loss"
+        mean = None
+        if example.losses is not None and (ours >= 0).any():
+            mean = float(example.losses.cpu()[ours >= 0].mean())
+        shift = shift_of(ids, ours if targets is None else targets)
+        return TrainedBatch(
+            example=example,
+            ids=ids,
+            token_mask=tokens.token_mask.cpu(),
+            follows=tokens.follows.cpu(),
+            labelled=ours >= 0,
+            targets=ours if targets is None else targets,
+            proof=None if targets is None else proof,
+            shift=shift,
+            mean_loss=mean,
+            trains_language=_trains_language(example, ours, targets if proof == "gradient" else None, shift, mean),
+        )
+
+    def _by_loss(self, example: Example, ours: Tensor) -> Tensor | None:
+        """Return the targets whose mean loss is the step's or the model's, to within rounding."""
+        if example.losses is None or example.other_losses is None:
+            return None
+        if _gives_loss(example, example.losses.cpu(), ours):
+            return ours
+        if self._loss_has_other_terms:
+            return None
+        token_mask = example.tokens.token_mask.cpu()
+        others = zip(example.other_targets.cpu().unbind(2), example.other_losses.cpu().unbind(2), strict=True)
+        for targets, losses in others:
+            variants = [targets, targets.masked_fill(~token_mask, IGNORED)]
+            if self._pad_id is not None:
+                variants.append(targets.masked_fill(targets == self._pad_id, IGNORED))
+            for variant in variants:
+                if _gives_loss(example, losses, variant):
+                    return variant
+        self._loss_has_other_terms = True
+        return None
+
+
+def shift_of(ids: Tensor, targets: Tensor) -> int | None:
+    """Return 1 if the targets are the next ids, 0 if they are the same ones, and 2 if those after the next.
+
+    >>> ids = torch.arange(9)[None]
+    >>> shift_of(ids, ids + 2), shift_of(ids, ids * 0)
+    (2, None)
+    """
+    time = ids.shape[1]
+    for shift in (1, 0, 2):
+        later, own = ids[:, shift:], targets[:, : max(0, time - shift)]
+        agrees = (own == later)[own >= 0]
+        # A denoiser's targets are its ids wherever it has added no noise, so that shift allows no exception.
+        if not len(agrees) or agrees.float().mean() < (_LEAST_AGREEMENT if shift else 1):
+            continue
+        distinct = (targets[:, :-1] >= 0) & (targets[:, :-1] != ids[:, 1:])
+        if shift == 1 or distinct.sum() >= _LEAST_DISTINCT:
+            return shift
+    return None
+
+
+def _by_gradient(example: Example, ids: Tensor) -> Tensor | None:
+    """Of several sets of logits, as with a head that also predicts further ahead, the next token's comes first."""
+    found = [targets for targets in (each.cpu() for each in example.singled_out) if (targets >= 0).any()]
+    return min(found, key=lambda targets: shift_of(ids, targets) != 1, default=None)
+
+
+def _gives_loss(example: Example, losses: Tensor, targets: Tensor) -> bool:
+    counted = losses[targets >= 0].double()
+    theirs = example.model_loss.means(len(counted)) if example.model_loss else []
+    if example.step_loss is not None:
+        theirs.append(float(example.step_loss))
+    return any(abs(float(counted.mean()) - loss) <= _SAME_LOSS * max(1.0, abs(loss)) for loss in theirs)
+
+
+def _trains_language(
+    example: Example, ours: Tensor, by_gradient: Tensor | None, shift: int | None, mean: float | None
+) -> bool | None:
+    if by_gradient is not None and shift == 1:
+        return bool(((by_gradient == UNCLEAR) & (ours >= 0)).sum() <= _MOST_UNCLEAR * (by_gradient >= 0).sum())
+    if mean is None or example.step_loss is None:
+        return None
+    return mean / _NEAR_LOSS <= float(example.step_loss) <= mean * _NEAR_LOSS

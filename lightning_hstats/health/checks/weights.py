@@ -1,0 +1,63 @@
+"""Naming a model's parameters, finding who holds them, and taking small samples of their values."""
+
+import gc
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_hstats.model.discovery.parts import Parts
+from lightning_hstats.model.discovery.sharding import local_part
+from lightning_hstats.model.discovery.tree import within
+from lightning_hstats.torch_private import is_wrapper_name
+
+T = TypeVar("T")
+
+
+def named_parameters(parts: Parts) -> dict[str, nn.Parameter]:
+    """Return the parameters of which this rank holds any part, by names without those of wrappers."""
+    found = {}
+    for name, parameter in parts.root.named_parameters():
+        if not nn.parameter.is_lazy(parameter) and local_part(parameter).numel():
+            found[without_wrappers(name)] = parameter
+    return found
+
+
+def without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if not is_wrapper_name(part))
+
+
+def block_of(parts: Parts, name: str) -> int | None:
+    return next((block for block, path in enumerate(parts.blocks) if within(name, path)), None)
+
+
+def first_block(parts: Parts, names: Iterable[str]) -> int | None:
+    blocks = (block_of(parts, name) for name in names)
+    return min((block for block in blocks if block is not None), default=None)
+
+
+def held_by(optimizers: Iterable[Optimizer]) -> dict[int, Tensor]:
+    """Return the optimizers' parameters by their ``id``."""
+    return {id(p): p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether this rank's part is plain floating-point values, unlike a quantised or an offloaded weight."""
+    values = local_part(tensor)
+    is_plain = type(values) in (Tensor, nn.Parameter) and values.layout == torch.strided and not values.is_meta
+    return is_plain and values.is_floating_point() and values.dtype.itemsize > 1 and values.numel() > 0
+
+
+def sample(tensor: Tensor, count: int) -> Tensor:
+    """Copy about ``count`` of a dense tensor's values on this rank, always the same ones."""
+    flat = local_part(tensor.detach()).reshape(-1)
+    stride = len(flat) // count
+    return flat[:: stride | 1].clone()  # an even stride would stay in a few columns
+
+
+def living(kind: type[T]) -> list[T]:
+    """Return all objects of a class in this process. It takes a tenth of a second, so it only confirms a suspicion."""
+    objects: list[Any] = gc.get_objects()
+    return [each for each in objects if issubclass(type(each), kind)]
