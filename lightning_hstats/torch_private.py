@@ -91,6 +91,38 @@ def _written_arguments(operator: Any) -> list[tuple[int, str]]:
     return [(index, each.name) for index, each in enumerate(arguments) if each.alias_info and each.alias_info.is_write]
 
 
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of a registered operator's call by their names in its schema."""
+    schema = getattr(operator, "default", operator)._schema
+    return {argument.name: value for argument, value in zip(schema.arguments, args, strict=False)} | kwargs
+
+
+def eager_flex_attention() -> Any:
+    """Return the module whose `math_attention` runs FlexAttention without a compiler, if it has been loaded."""
+    return sys.modules.get("torch._higher_order_ops.flex_attention")
+
+
+def is_flex_attention(func: Any) -> bool:
+    return func is getattr(eager_flex_attention(), "flex_attention", False)
+
+
+def flex_scores(*arguments: Any) -> Tensor:
+    """Return FlexAttention's scores, after its `score_mod` and its mask, for the arguments of its operator."""
+    scores: Tensor = eager_flex_attention()._math_attention_inner(*arguments)[1]
+    return scores
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its values lie at its own address, unlike those of a subclass that wraps another or still awaits them."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor) or tensor.is_nested
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not is_wrapped
+
+
+def awaited(tensor: Tensor) -> Tensor:
+    """Return the plain result of a collective that is still on its way, as a row-parallel layer gives it."""
+    return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor  # type: ignore[attr-defined]
+
+
 def dense_parts(tensor: Tensor) -> list[Tensor]:
     """Return the plain tensors that hold a tensor's values: itself, or the insides of a DTensor or a quantized one."""
     if hasattr(tensor, "__tensor_flatten__"):

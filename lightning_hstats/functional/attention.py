@@ -34,9 +34,13 @@ def sharpness(chunks: Iterable[Tensor], query_mask: Tensor) -> tuple[Tensor, Ten
     return top.where(counts, -math.inf).max(), by_head.min()
 
 
+def queries_per_chunk(logits_per_query: int) -> int:
+    return max(1, _CHUNK // logits_per_query)
+
+
 def in_chunks(logits: Tensor) -> tuple[Tensor, ...]:
     """Split ``[batch, heads, queries, keys]`` logits along the queries, to bound the memory that they need."""
-    return torch.split(logits, max(1, _CHUNK // logits[:, :, 0].numel()), 2)
+    return torch.split(logits, queries_per_chunk(logits[:, :, 0].numel()), 2)
 
 
 def sdpa_logits(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Iterator[Tensor]:
@@ -52,7 +56,7 @@ def sdpa_logits(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, s
     batch, heads, queries, width = query.shape
     keys = key.float().repeat_interleave(heads // key.shape[1], 1).mT
     places = torch.arange(max(queries, key.shape[2]), device=query.device)
-    size = max(1, _CHUNK // (batch * heads * key.shape[2]))
+    size = queries_per_chunk(batch * heads * key.shape[2])
     for start in range(0, queries, size):
         rows = slice(start, min(queries, start + size))
         logits = (query[:, :, rows].float() * (width**-0.5 if scale is None else scale)) @ keys

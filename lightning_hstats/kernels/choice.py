@@ -1,6 +1,7 @@
 """Choosing between the Triton kernels and the torch path, and falling back from the first to the second."""
 
 import os
+from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from lightning_hstats.errors import SetupError, warn
 from lightning_hstats.functional.loss import token_losses
 from lightning_hstats.kernels.pairs import Boundaries
 from lightning_hstats.kernels.torch_path import Measures, TorchMeter
+from lightning_hstats.torch_private import awaited, is_plain
 
 if TYPE_CHECKING:  # only CUDA builds of torch bring Triton
     from lightning_hstats.kernels.triton_path import TritonMeter
@@ -34,8 +36,11 @@ class Kernels:
         return "triton" if self._may_fuse and self._checked else "torch"
 
     def fuses(self, values: Tensor) -> bool:
-        """Whether Triton takes such values. The first time for a device and a type, that waits for a check."""
-        if not self._may_fuse or not (values.is_cuda or self._forced):
+        """Whether Triton takes such values: a kernel reads by address, so only those of a plain tensor.
+
+        The first time for a device and a type, that waits for a check.
+        """
+        if not self._may_fuse or not (values.is_cuda or self._forced) or not is_plain(values):
             return False
         if (kind := (values.device, values.dtype)) not in self._checked:
             self._checked.add(kind)
@@ -56,7 +61,8 @@ class Kernels:
 
     def token_losses(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return the losses and log Z, both ``[batch, time]``, from ``[batch, time, vocabulary]`` logits."""
-        if self.fuses(logits):
+        logits, targets = awaited(logits), awaited(targets)
+        if self.fuses(logits) and is_plain(targets):
             from lightning_hstats.kernels import triton_path
 
             try:
@@ -67,32 +73,59 @@ class Kernels:
 
 
 class PassMeter:
-    """Measures the blocks of one pass, and its segments if there are ``boundaries``, by the run's path."""
+    """Measures the blocks of one pass, and its segments if there are ``boundaries``, by the run's path.
+
+    Blocks may differ in their device, as under ``device_map="auto"``, and in the path that their states can take.
+    """
 
     def __init__(self, kernels: Kernels, boundaries: Boundaries | None) -> None:
         self._kernels, self._boundaries = kernels, boundaries
-        self._chosen: TorchMeter | TritonMeter | None = None
+        self._meters: list[TorchMeter | TritonMeter] = []  # each for some blocks in a row
+        self._kind: tuple[torch.device, bool] | None = None  # of the last: its device, and whether it is Triton's
 
     def add(self, states: Tensor) -> None:
         """Measure a block's ``[batch, time, width]`` states. If Triton fails at a later block, the pass is lost."""
-        first = self._chosen is None
-        if not isinstance(self._chosen, TorchMeter) and (not first or self._kernels.fuses(states)):
-            from lightning_hstats.kernels.triton_path import TritonMeter
-
+        states, is_first = awaited(states), not self._meters
+        fuses = self._kernels.fuses(states) and all(map(is_plain, self._boundaries or ()))
+        if fuses:
             try:
-                self._chosen = self._chosen or TritonMeter(self._boundaries)
-                return self._chosen.add(states)
+                self._meter_for(states.device, fuses=True).add(states)
+                return
             except Exception as error:
                 self._kernels.fall_back(error)
-                if not first:
+                if not is_first:
                     raise
-        if not isinstance(self._chosen, TorchMeter):
-            self._chosen = TorchMeter(self._boundaries)
-        self._chosen.add(states)
+                self._meters.clear()
+        self._meter_for(states.device, fuses=False).add(states)
+
+    def _meter_for(self, device: torch.device, *, fuses: bool) -> "TorchMeter | TritonMeter":
+        if self._kind != (device, fuses):
+            boundaries = self._boundaries and Boundaries(*(each.to(device) for each in self._boundaries))
+            if fuses:
+                from lightning_hstats.kernels.triton_path import TritonMeter
+
+                self._meters.append(TritonMeter(boundaries))
+            else:
+                self._meters.append(TorchMeter(boundaries))
+            self._kind = device, fuses
+        return self._meters[-1]
 
     def result(self) -> Measures | None:
-        """Return what `add` has measured, if anything."""
-        return None if self._chosen is None else self._chosen.result()
+        """Return what `add` has measured, if anything, on the first block's device."""
+        results = [meter.result() for meter in self._meters]
+        if len(results) < 2:
+            return results[0] if results else None
+        first = results[0]
+
+        def joined(parts: Iterable[Tensor]) -> Tensor:
+            return torch.cat([part.to(first.norms) for part in parts])
+
+        segments = None
+        found = [each.segments for each in results if each.segments is not None]
+        # The host picks out the pairs that exist, and so has other columns than an accelerator.
+        if first.segments is not None and all(each[2].shape == first.segments[2].shape for each in found):
+            segments = joined(each[0] for each in found), joined(each[1] for each in found), first.segments[2]
+        return Measures(joined(each.norms for each in results), joined(each.distances for each in results), segments)
 
 
 def _compare_paths(device: torch.device, dtype: torch.dtype) -> None:

@@ -105,9 +105,9 @@ class Stability(Monitor):
         if step.grad_squares is not None:
             squares, model = nan_as_inf(step.grad_squares), self.context.model
             measured["block_grad_norm"] = squares[:-3]
-            if model.embedding:
+            if model.embedding and self._is_optimised(model.embedding):
                 measured["embedding_grad_norm"] = squares[-3]
-            if model.head:
+            if model.head and self._is_optimised(model.head):
                 measured["head_grad_norm"] = squares[-2]
         weights = self._weights.squares() if (step.index + 1) % _WEIGHTS_EVERY == 0 else None
         if weights is not None:
@@ -119,6 +119,12 @@ class Stability(Monitor):
         total = {} if step.grad_square is None else {"grad_norm": step.grad_square}
         self._latest = measured | total
         return measured
+
+    def _is_optimised(self, path: str) -> bool:
+        """False if a module has gradients that no optimizer holds. Only those of optimizers are measured."""
+        parameters = [p for p in self.context.model.modules[path].parameters() if p.grad is not None]
+        groups = [group for optimizer in self.context.optimizers for group in optimizer.param_groups]
+        return not parameters or any(p is parameters[0] for group in groups for p in reversed(group["params"]))
 
     def flush(self) -> None:
         self._window.reset()  # it holds the latest step alone
@@ -173,7 +179,7 @@ class Stability(Monitor):
         if hidden or all(unseen):
             self.context.say(
                 f"HStats: no attention logits are logged{'' if all(unseen) else ' for blocks ' + ', '.join(hidden)}. "
-                "A fused kernel hides them, or there is no softmax attention; SDPA and eager attention can be seen."
+                "There is no softmax attention, or a kernel other than SDPA, FlexAttention or FlashAttention hides it."
             )
 
 

@@ -13,6 +13,7 @@ from lightning_hstats.model.capture.batch import Needs
 from lightning_hstats.model.capture.capture import Capture
 from lightning_hstats.model.capture.passes import Pass
 from lightning_hstats.model.discovery.batches import BatchReader
+from lightning_hstats.model.discovery.module_kinds import parameter_count
 from lightning_hstats.model.discovery.nested import with_tensors
 from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.model.discovery.tree import unwrapped
@@ -230,7 +231,7 @@ def _start_record(context: Context, monitors: Sequence[Monitor], info: RunInfo) 
         time=time.time(),
         stage=info.stage,
         blocks=context.blocks,
-        parameters=sum(parameter.numel() for parameter in context.model.root.parameters()),
+        parameters=parameter_count(context.model.root),
         ranks=context.ranks.size,
         monitors=tuple(map(name_of, monitors)),
     )

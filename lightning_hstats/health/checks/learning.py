@@ -38,7 +38,7 @@ class NotLearning(Family):
                 "not_learning",
                 "warning",
                 f"After {review.steps_seen:,} steps, the model predicts about as badly as a blind guess, or worse.",
-                evidence=f"the loss is {losses[-1]:.3f}; a uniform guess among {size:,} tokens has {math.log(size):.3f}",
+                evidence=f"the loss is {losses[-1]:.3f}; a guess among {size:,} tokens has {math.log(size):.3f}",
                 advice="Check the rate: from scratch, Adam needs about 1e-4 to 1e-3. Then read some batches.",
             )
 

@@ -4,14 +4,13 @@ import gc
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.model.discovery.sharding import local_part
 from lightning_hstats.model.discovery.tree import within
-from lightning_hstats.torch_private import is_wrapper_name
+from lightning_hstats.torch_private import is_plain, is_wrapper_name
 
 T = TypeVar("T")
 
@@ -46,8 +45,8 @@ def held_by(optimizers: Iterable[Optimizer]) -> dict[int, Tensor]:
 def is_dense(tensor: Tensor) -> bool:
     """Whether this rank's part is plain floating-point values, unlike a quantised or an offloaded weight."""
     values = local_part(tensor)
-    is_plain = type(values) in (Tensor, nn.Parameter) and values.layout == torch.strided and not values.is_meta
-    return is_plain and values.is_floating_point() and values.dtype.itemsize > 1 and values.numel() > 0
+    has_values = is_plain(values) and not values.is_meta and values.numel() > 0
+    return has_values and values.is_floating_point() and values.dtype.itemsize > 1
 
 
 def sample(tensor: Tensor, count: int) -> Tensor:

@@ -13,8 +13,11 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_hstats.functional.attention import in_chunks, sdpa_logits, sharpness
 from lightning_hstats.health.signals.experts import ExpertChoices, balance, expert_counts
+from lightning_hstats.health.signals.flash import flash_arguments, flash_logits
 from lightning_hstats.health.signals.weights import nan_as_inf
 from lightning_hstats.model.discovery.sharding import local_part
+from lightning_hstats.model.probe.flex import flex_logits
+from lightning_hstats.torch_private import is_flex_attention
 
 _SOFTMAX = (F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax)
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
@@ -93,11 +96,30 @@ class Observer(TorchFunctionMode):
     ) -> None:
         if func is F.scaled_dot_product_attention:
             self._see_sdpa(block, dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | kwargs)
+        elif is_flex_attention(func):
+            self._see_logits(block, flex_logits(*args), self._queries(args[0]))
+        elif (flash := flash_arguments(func, args, kwargs)) is not None:
+            self._see_logits(block, flash_logits(flash), self._flash_queries(flash["q"], flash["k"]))
         elif func in _SOFTMAX:
             given = dict(zip(("input", "dim"), args, strict=False)) | kwargs
             self._see_softmax(block, local_part(given["input"]), given.get("dim"))
         elif self._experts[block]:
             choices.see(func, args, kwargs, result)
+
+    def _see_logits(self, block: int, chunks: Iterator[Tensor], queries: Tensor | None) -> None:
+        if queries is not None:
+            top, entropy = sharpness(chunks, queries)
+            self._add(block, max_logit=top, min_entropy=entropy)
+
+    def _flash_queries(self, query: Tensor, key: Tensor) -> Tensor | None:
+        """Its tensors are ``[batch, time, heads, width]``, or ``[tokens, heads, width]`` for rows laid end to end."""
+        if query.shape[:-2] != key.shape[:-2]:
+            return None
+        if query.ndim == 4:
+            return self._queries(query.transpose(1, 2))
+        if len(query) == self._token_mask.numel():
+            return self._token_mask.reshape(1, -1).to(query.device)
+        return torch.ones(1, len(query), dtype=torch.bool, device=query.device)  # the padding has been taken out
 
     def _see_sdpa(self, block: int, given: dict[str, Any]) -> None:
         query, key, mask = local_part(given["query"]), local_part(given["key"]), given.get("attn_mask")

@@ -16,7 +16,9 @@ def is_scripted(module: nn.Module) -> bool:
 
 
 def parameter_count(module: nn.Module) -> int:
-    return sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in module.parameters())
+    """A lazy parameter counts as none, since it has no size before its first call."""
+    sized = (parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
+    return sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in sized)
 
 
 def embedding_rows(module: nn.Module) -> int | None:

@@ -11,6 +11,7 @@ from torch import nn
 
 from lightning_hstats.model.discovery.module_kinds import is_scripted
 from lightning_hstats.model.discovery.sharding import Sharding
+from lightning_hstats.model.probe.flex import flex_in_chunks
 from lightning_hstats.model.probe.transaction import transaction
 
 
@@ -40,6 +41,7 @@ def exact_and_eager(device: torch.device, autocast: torch.dtype | None) -> Itera
         stack.enter_context(_full_precision())
         stack.enter_context(torch.autocast(device.type, autocast, enabled=autocast is not None, cache_enabled=False))
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code would skip the probe's hooks
+        stack.enter_context(flex_in_chunks())
         # On its fast path torch's own encoder passes nested tensors between its layers.
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
