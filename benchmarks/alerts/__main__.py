@@ -10,14 +10,14 @@ import numpy as np
 
 from benchmarks.alerts.curves import score_curves
 from benchmarks.alerts.record import SEEDS, TRACES, record, runs
-from benchmarks.alerts.runs import ONE_BLOCK, SLOW, SUDDEN
+from benchmarks.alerts.runs import HELD_OUT, ONE_BLOCK, SLOW, SUDDEN
 from lightning_hstats import Alert, SpikeAlerts, read_run
 
 IN_TIME = 25  # steps after a sudden fault
 APART = 10  # a peer's alarms that are closer count as one
 HEADER = (
-    "| detector | caught | sudden ones dated to 2 steps | right block | cause: right / none / wrong "
-    "| false alerts (per 10,000 steps) | median delay of slow faults | further alerts |"
+    "| runs | detector | caught | sudden ones dated to 2 steps | right block | cause: right / none / wrong "
+    "| false alerts in healthy steps | median delay of slow faults | further alerts |"
 )
 
 
@@ -36,22 +36,24 @@ def score(name, results, details):
         healthy = onset - 70 if run.scenario == "second_fault" else onset
         false = [alert for alert in alerts if alert.raised_at < healthy]
         raised = next((step for step in alarms if step >= onset), math.inf)
-        caught = raised < (onset + IN_TIME if run.scenario in SUDDEN else run.steps)
+        caught = raised < (onset + IN_TIME if run.scenario in SUDDEN | HELD_OUT else run.steps)
         alert = next((alert for alert in alerts if caught and alert.raised_at == raised), None)
         counts.update(false=len(false), healthy=healthy, faults=bool(run.causes), caught=caught)
         counts["repeats"] += max(0, sum(alert.raised_at >= onset for alert in alerts) - 1)
         delays += [raised - onset] if run.scenario in SLOW else []
-        if caught and run.scenario in SUDDEN:
+        if caught and run.scenario in SUDDEN | HELD_OUT:
             counts.update(sudden=1, dated=abs((alert.step if alert else raised) - onset) <= 2)
         cause = alert and alert.cause
         misplaced = run.scenario in ONE_BLOCK and not (alert and alert.layer == run.block)
         counts.update(one_block=run.scenario in ONE_BLOCK, misplaced=misplaced)
-        if run.causes:
-            counts["right" if cause in run.causes else "wrong" if cause else "none"] += 1
+        if cause in run.causes:
+            counts["right"] += 1
+        elif run.causes:
+            counts["wrong" if cause else "none"] += 1
         if details and (false or misplaced or (run.causes and cause not in run.causes)):
-            told = [f"false: {brief(each)}" for each in false] + [brief(alert) if alert else "missed"] * bool(
-                run.causes
-            )
+            told = [f"false: {brief(each)}" for each in false]
+            if run.causes:
+                told.append(brief(alert) if alert else "missed")
             print(f"{run.name} (step {onset}, block {run.block}):", *told, sep="\n    ")
     delay = statistics.median(delays or [math.inf])
     cells = [
@@ -59,8 +61,8 @@ def score(name, results, details):
         f"{counts['dated']} of {counts['sudden']}",
         f"{counts['one_block'] - counts['misplaced']} of {counts['one_block']}" if details else "–",
         f"{counts['right']} / {counts['none']} / {counts['wrong']}" if details else "–",
-        f"{counts['false']} in {counts['healthy']:,} ({1e4 * counts['false'] / counts['healthy']:.1f})",
-        "never" if delay == math.inf else f"{delay:g}",
+        f"{counts['false']} in {counts['healthy']:,}",
+        "–" if delay == math.inf else f"{delay:g}",
         str(counts["repeats"]),
     ]
     return f"| {name} | {' | '.join(cells)} |"
@@ -81,18 +83,21 @@ def main():
     arguments = parser.parse_args()
     if arguments.curves:
         return score_curves(arguments.curves, arguments.every)
-    chosen = runs(arguments.split, pretrained=arguments.pretrained)
-    for run in chosen:
-        record(run)
-    histories = {run: read_run(TRACES / run.name) for run in chosen}
-    ours = {run: SpikeAlerts().replay(history) for run, history in histories.items()}
-    rows = [score("SpikeAlerts", [(run, [a.raised_at for a in ours[run]], ours[run]) for run in chosen], True)]
+    peers = {}
     if arguments.peers:
-        from benchmarks.alerts.peers import PEERS  # their packages are optional
-
-        for name, peer in PEERS.items():
-            rows.append(score(name, [(run, *peer_alerts(peer, histories[run])) for run in chosen], False))
-    print("", HEADER, "|---" * 8 + "|", *rows, sep="\n")
+        from benchmarks.alerts.peers import PEERS as peers  # their packages are optional
+    rows = []
+    for group, chosen in runs(arguments.split, pretrained=arguments.pretrained).items():
+        for run in chosen:
+            record(run)
+        histories = {run: read_run(TRACES / run.name) for run in chosen}
+        ours = {run: SpikeAlerts().replay(history) for run, history in histories.items()}
+        results = [(run, [alert.raised_at for alert in ours[run]], ours[run]) for run in chosen]
+        rows.append(f"| {group} " + score("SpikeAlerts", results, True))
+        for name, peer in peers.items():
+            results = [(run, *peer_alerts(peer, histories[run])) for run in chosen]
+            rows.append(f"| {group} " + score(name, results, False))
+    print("", HEADER, "|---" * 9 + "|", *rows, sep="\n")
 
 
 if __name__ == "__main__":

@@ -157,7 +157,7 @@ def with_ending(alert: Alert, ended: str, ended_after: int) -> Alert:
             advice += f" To keep it from recurring: {_first_sentence(alert.advice)}"
         return replace(alert, advice=advice)
     if ended == "data":
-        advice = "The data changed here. If that is meant, train on; otherwise check the loader and the mix of sources."
+        advice = "If the change of data is meant, train on. Otherwise check the loader, the mix and the labels."
         return replace(alert, cause="data", advice=advice)
     if alert.cause is None and alert.kind != "non_finite":
         return replace(alert, advice="It did not pass. Resume from before the onset, and skip these batches.")

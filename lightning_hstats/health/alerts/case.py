@@ -18,7 +18,7 @@ class Series(NamedTuple):
     """A signal on the steps on which it is finite somewhere."""
 
     steps: Array  # [steps]
-    values: Array  # [steps, layers], NaN where not finite
+    values: Array  # [steps] or [steps, layers], NaN where not finite
 
 
 class Case:

@@ -11,7 +11,7 @@ import numpy as np
 
 from lightning_hstats.health.alerts.case import Case
 from lightning_hstats.health.alerts.diagnosis import diagnose
-from lightning_hstats.health.alerts.endings import Follower
+from lightning_hstats.health.alerts.endings import Departure, Follower
 from lightning_hstats.health.alerts.incidents import Anomaly
 from lightning_hstats.health.alerts.judge import Judge, JudgedStep
 from lightning_hstats.health.alerts.recent import HISTORY, Recent
@@ -44,6 +44,7 @@ class Trouble:
     onset: int
     alerts: tuple[Alert, ...]  # raised since the onset, oldest first
     size: float  # of the largest change, as in `Anomaly.size`
+    has_passed: bool  # all those alerts have
 
     @property
     def is_non_finite(self) -> bool:
@@ -91,6 +92,7 @@ class Detector:
         # Since the run was last healthy, or was taken to be:
         self._suspect_since: int | None = None
         self._alerts: list[Alert] = []
+        self._passed: set[Any] = set()  # their keys
         self._size = 0.0
         self._is_trouble = False
         self._owes_persisted = False  # the latest alert was not yet said to persist
@@ -160,11 +162,12 @@ class Detector:
 
     def _word(self, pending: _Pending, step: int) -> Incident:
         anomaly = pending.anomaly
-        following = next((each for each in pending.steps if each.step == anomaly.raised_at + 1), None)
-        if following is not None and not anomaly.lasts:
-            anomaly = replace(anomaly, lasts=following.is_unusual)
         first = max(anomaly.step - _BEFORE_ONSET, anomaly.raised_at - HISTORY)
         case = Case(anomaly, self.recent.without_gap(first, step), pending.place.lone_rank)
+        following = next((each for each in pending.steps if each.step == anomaly.raised_at + 1), None)
+        if following is not None and not anomaly.lasts and len(case.afterwards()):
+            is_still_away = Departure.of(case, case.own_evidence()).lies_away(case.afterwards()[0])
+            case.anomaly = replace(anomaly, lasts=following.is_unusual or bool(is_still_away))
         diagnosis = diagnose(case)
         alert = replace(alert_of(case, diagnosis), **pending.place.fields)
 
@@ -199,22 +202,19 @@ class Detector:
     def _endings(self, step: int, *, run_ends: bool = False) -> list[News]:
         endings = [follower.ending(step, run_ends=run_ends) for follower in self._followers]
         passed = {(each.raised_at, each.kind) for each in self._followers if each.ended == "passed"}
+        self._passed |= passed & {alert.key for alert in self._alerts}
         self._followers = [follower for follower in self._followers if not follower.is_over(step)]
-        if passed and self._alerts:
-            # A value that was not finite may have done harm that no signal shows.
-            self._alerts = [each for each in self._alerts if each.key not in passed or each.kind == "non_finite"]
-            if not self._alerts and self._is_trouble:
-                self.accept()
         return [ending for ending in endings if ending is not None]
 
     # For recovery.
 
     @property
     def trouble(self) -> Trouble | None:
-        """What may call for a rewind, until it passes, or `go_back` or `accept` is called."""
+        """What may call for a rewind, until `go_back` or `accept` is called."""
         if not self._is_trouble or self._suspect_since is None or not self._alerts:
             return None
-        return Trouble(self._suspect_since, tuple(self._alerts), self._size)
+        has_passed = all(alert.key in self._passed for alert in self._alerts)
+        return Trouble(self._suspect_since, tuple(self._alerts), self._size, has_passed)
 
     @property
     def healthy_until(self) -> int:
@@ -230,7 +230,8 @@ class Detector:
     def accept(self) -> None:
         """Take the run as it is now for healthy."""
         self._suspect_since = min((pending.anomaly.step for pending in self._pending), default=None)
-        self._alerts, self._size, self._is_trouble, self._owes_persisted = [], 0.0, False, False
+        self._alerts, self._passed, self._size = [], set(), 0.0
+        self._is_trouble = self._owes_persisted = False
 
     def blame_data(self, onset: int) -> list[Ending]:
         """End the alerts from ``onset`` on as a change of data, which recovery has shown them to be."""

@@ -25,7 +25,7 @@ _CLIMB_STEPS, _MIN_CLIMB = 100, 1.5  # a rate is climbing if it has grown by thi
 _NEAR_PEAK = 0.9  # and is still about as high as it has ever been
 _START_STEPS = 10  # in which too high a rate shows abruptly; later, its harm builds up
 _UPDATE_STEPS = 8  # over which the size of the updates is taken
-_LARGE_UPDATE, _HUGE_UPDATE = 0.02, 0.04  # of a block's weights in one step; healthy runs stay near 0.01 or below
+LARGE_UPDATE, _HUGE_UPDATE = 0.02, 0.04  # of a block's weights in one step; healthy runs stay near 0.01 or below
 
 # The optimizer.
 _MIN_UPDATE_JUMP = 2.5  # as the least lasting change of `update_ratio`
@@ -236,7 +236,7 @@ def _high_rate(case: Case) -> list[Evidence] | None:
     if case.sudden and case.anomaly.size > LARGE and len(rates) > _START_STEPS:
         return None
     climbing = rates[-1, 0] >= max(_MIN_CLIMB * rates[-_CLIMB_STEPS:].min(), _NEAR_PEAK * rates.max())
-    if np.median(np.nanmax(updates[-_UPDATE_STEPS:], axis=1)) < (_LARGE_UPDATE if climbing else _HUGE_UPDATE):
+    if np.median(np.nanmax(updates[-_UPDATE_STEPS:], axis=1)) < (LARGE_UPDATE if climbing else _HUGE_UPDATE):
         return None
     evidence = []
     for name, values in (("learning_rate", rates), ("update_ratio", updates)):

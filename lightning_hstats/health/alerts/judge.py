@@ -87,6 +87,11 @@ class Judge:
         return self._progress.step
 
     @property
+    def is_warming_up(self) -> bool:
+        """Whether the learning rate has risen on every step."""
+        return self._progress.rate < math.inf
+
+    @property
     def peak_rate(self) -> float:
         """The highest learning rate so far."""
         return self._progress.peak_rate
@@ -241,7 +246,7 @@ class Judge:
         baseline.note(step, row, limits, scores)
         if anomaly is None or incidents.persists:
             baseline.follow(row, limits[0], at_once=shifted)
-            trend.add(step, row, progress.age, warming_up=progress.rate < math.inf)
+            trend.add(step, row, progress.age, warming_up=self.is_warming_up)
         if not armed or shifted:
             trend.forget(step, baseline.level if shifted else None)
         slow = self._past_limit(step, row)

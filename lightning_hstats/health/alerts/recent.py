@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from lightning_hstats.health.alerts.case import Series
 from lightning_hstats.health.signals.builtin import FACTS, names
 from lightning_hstats.records.alerts import Signals
 from lightning_hstats.records.base import Array
 
 HISTORY = 400  # steps before an alert that its diagnosis may look at
 _KEPT = HISTORY + 50  # steps, since an alert is worded a little later
-_SAVED = 25  # steps in a checkpoint or a snapshot
+_SAVED = 30  # steps in a checkpoint or a snapshot: those that give the usual values, and an alert's wait
 
 
 class Recent:
@@ -54,12 +55,18 @@ class Recent:
         undone = self.rewound_at - 1 - signals.steps[before][-1]
         return replace(signals, steps=np.where(before, signals.steps + undone, signals.steps))
 
-    def latest(self, name: str, count: int, first: int = 0, last: float = np.inf) -> list[float]:
-        """Return up to ``count`` of the latest finite values of a signal per step, from step ``first`` to ``last``."""
+    def series(self, name: str) -> Series:
+        """Return a signal on the steps on which it is finite, and of its layers the highest."""
         if not self._windows:
-            return []
-        steps, values = np.concatenate([window.steps for window in self._windows]), self._joined(name)[:, 0]
-        return [float(each) for each in values[(steps >= first) & (steps <= last) & np.isfinite(values)][-count:]]
+            return Series(np.zeros(0, int), np.zeros(0))
+        steps = np.concatenate([window.steps for window in self._windows])
+        values = np.fmax.reduce(self._joined(name), axis=1)
+        return Series(steps[np.isfinite(values)], values[np.isfinite(values)])
+
+    def latest(self, name: str, count: int, first: int = 0, last: float = np.inf) -> list[float]:
+        """Return up to ``count`` of the latest values of `series`, from step ``first`` to ``last``."""
+        steps, values = self.series(name)
+        return [float(each) for each in values[(steps >= first) & (steps <= last)][-count:]]
 
     def state_dict(self) -> dict[str, Any]:
         """Return the latest steps, so that an alert just after a resume has something to be compared with."""

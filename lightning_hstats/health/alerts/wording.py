@@ -38,7 +38,8 @@ _NON_FINITE_ADVICE = (
     "Look for an overflow or a division by zero at the onset. "
     "Weights that took a non-finite update do not recover, so resume from before it."
 )
-_NAMES = {"update_ratio": "size of the updates"}  # where a signal's label does not read as words
+# Where a signal's label does not fit into a sentence.
+_NAMES = {"update_ratio": "size of the updates", "idle_experts": "share of idle experts"}
 # What a resume failed to restore.
 _NOT_RESTORED = {
     "optimizer_state": "the optimizer's state was not restored",

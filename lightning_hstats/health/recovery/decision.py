@@ -3,15 +3,18 @@
 import math
 from dataclasses import dataclass
 from enum import Enum, auto
-from statistics import median
+from statistics import mean, median
 
 from lightning_hstats.health.alerts.detector import Detector, Trouble
+from lightning_hstats.health.alerts.diagnosis import LARGE_UPDATE
 from lightning_hstats.health.alerts.incidents import LARGE
 from lightning_hstats.health.alerts.loss_rise import step_noise
 from lightning_hstats.health.alerts.recent import HISTORY
+from lightning_hstats.health.signals.builtin import OF_TOKENS, names
 
 _GOOD_VALUES, _PRESENT_VALUES = 16, 5  # losses that give the level of a snapshot, and the present one
 _HURT_SIGMAS, _LEAST_HURT = 2.0, 0.02  # by which the loss must lie above the snapshot's: of its noise; of itself
+_BACK_VALUES = 8  # batches in a row that show the earlier data to be back
 _DIVERGED = 2  # times the snapshot's loss
 _SHIFT_VALUES, _SHIFT_SIGMAS, _SHIFT_SHARE = 3, 4, 1 / 3  # an abrupt shift: on each side; of the noise; of the rise
 _RISEN = 1.5  # a rate that has grown by this factor may be behind growing attention logits
@@ -57,6 +60,8 @@ class Situation:
         self.loss = median(losses) if losses else None
         self.rate = next(iter(self._recent.latest("learning_rate", 1)), None)
         self.healthy_rate = next(iter(self._recent.latest("learning_rate", 1, last=good_step)), good.peak_rate or None)
+        if detector.rules.is_warming_up and self._has_large_updates():
+            self.healthy_rate = self._last_rate_with_small_updates(good_step) or self.healthy_rate
 
     def action(self, *, came_straight_back: bool, tried_at: int | None) -> Action:
         """Return what to do.
@@ -65,6 +70,10 @@ class Situation:
             came_straight_back: The trouble began with the first step after a rewind, so the weights may be innocent.
             tried_at: The step of the latest trial in this trouble, in which the snapshot did no better.
         """
+        if not came_straight_back and self._bad_data_left_damage():
+            return Action.REWIND
+        if self._trouble.has_passed:
+            return Action.WATCH
         if self._is_schedule_restart():
             return Action.REWIND if self.has_diverged else Action.WATCH
         if self._rate_is_to_blame():
@@ -110,7 +119,34 @@ class Situation:
         growth = self.rate / self.healthy_rate if self.healthy_rate else 1.0
         if "learning_rate" in self.causes:
             return self.is_hurt or growth >= _FAR_TOO_HIGH or self._good.loss is None
-        return "attention" in self.causes and self.is_hurt and growth >= _RISEN
+        return "attention" in self.causes and growth >= _RISEN and (self.is_hurt or self._has_large_updates())
+
+    def _has_large_updates(self) -> bool:
+        updates = self._recent.latest("update_ratio", _PRESENT_VALUES)
+        return bool(updates) and median(updates) >= LARGE_UPDATE
+
+    def _last_rate_with_small_updates(self, last: int) -> float | None:
+        """A warm-up may pass the rates that the model can bear long before an alert."""
+        steps, updates = self._recent.series("update_ratio")
+        small = steps[(updates < LARGE_UPDATE) & (steps <= last)]
+        rates = self._recent.latest("learning_rate", 1, last=small[-1]) if len(small) else []
+        return rates[0] if rates else None
+
+    def _bad_data_left_damage(self) -> bool:
+        """Whether the batches hold the earlier kind of tokens again, and the loss on them is higher than it was."""
+        evidence = [
+            each for alert in self._trouble.alerts for each in alert.evidence if each.signal in names(OF_TOKENS)
+        ]
+        if not evidence or evidence[0].before is None or evidence[0].after is None:
+            return False
+        steps, values = self._recent.series(evidence[0].signal)
+        other = steps[abs(values - evidence[0].after) < abs(values - evidence[0].before)]
+        before = self._recent.latest("loss", _GOOD_VALUES, last=self._trouble.onset - 1)
+        after = self._recent.latest("loss", _GOOD_VALUES, first=other.max(initial=self._trouble.onset) + 1)
+        if min(len(before), len(after)) < _BACK_VALUES:
+            return False
+        error = step_noise(before) * math.sqrt(1 / len(before) + 1 / len(after))
+        return mean(after) - mean(before) > max(_HURT_SIGMAS * error, _LEAST_HURT * abs(mean(before)))
 
     def _has_shifted(self, since: int) -> bool:
         """Whether the loss has changed abruptly, as when a stretch of other data ends."""

@@ -189,7 +189,7 @@ class Rewinder:
         came_straight_back = bool(self.events) and trouble.onset <= self.events[-1].step
         action = situation.action(came_straight_back=came_straight_back, tried_at=self._tried_at)
         if action is Action.WATCH:
-            self._watch(step, trouble, "going back would not lower the loss")
+            self._watch(step, trouble, "the loss shows no harm so far")
         elif action is Action.TRY and snapshot.is_good_for(trouble.onset):
             self._trial = _Trial(situation)
         else:
@@ -212,11 +212,11 @@ class Rewinder:
         return []
 
     def _watch(self, step: int, trouble: Trouble, why: str) -> None:
-        if why not in self._said and self._tried_at is None:
+        if why not in self._said and self._tried_at is None and not trouble.has_passed:
             self._said.add(why)
             self._say(f"training goes on without a rewind to before step {trouble.onset}, since {why}.")
         latest = trouble.alerts[-1].raised_at or trouble.onset
-        if not self._detector.rules.incidents.is_open or step - latest >= _WATCHED_STEPS:
+        if trouble.has_passed or not self._detector.rules.incidents.is_open or step - latest >= _WATCHED_STEPS:
             self._detector.accept()
             self._forget_trouble()
 

@@ -1,6 +1,7 @@
 """The likely cause of an alert, with faults that are planted in a real Trainer."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -160,3 +161,30 @@ def test_thawing_weights_or_a_loss_scalers_overflow_raises_nothing(tmp_path):
     run = read_run(tmp_path)
     assert run.signals[4].per_layer["block_grad_norm"][15, 1] == float("inf")
     assert not run.alerts
+
+
+def test_a_fault_at_the_end_of_a_window_is_told_alike_and_as_soon(tmp_path):
+    """Windows of 111 steps end with the fault's step."""
+    found = []
+    for every in (1, 25, 111):
+        heard, module = [], Faulty(range(110, 130))
+        monitor = SpikeAlerts(every_n_steps=every, on_alert=lambda _, m=module, h=heard: h.append(len(m.losses)))
+        fit(tmp_path / str(every), module, BATCHES, HStats([monitor]))
+        (alert,) = read_run(tmp_path / str(every)).alerts
+        found.append(replace(alert, batch_file=None))
+        assert heard == [125 if every == 25 else 116]
+    assert found[0] == found[1] == found[2]
+    assert (found[0].cause, found[0].ended, found[0].ended_after) == ("weights", "lasted", 20)
+
+
+def test_the_entropy_of_the_output_follows_its_definition_and_its_collapse_is_named(tmp_path):
+    def reward_one_token(model, batch):
+        return -model(batch[:, :-1]).log_softmax(-1)[..., 7].mean()
+
+    module = adam(lr=1e-2)
+    module.loss_fn = reward_one_token
+    fit(tmp_path, module, BATCHES[:50], HStats([Stability(every_n_steps=25), SpikeAlerts()], probe=BATCHES[0]))
+    run = read_run(tmp_path)
+    expected = torch.distributions.Categorical(logits=module.model(BATCHES[0][:, :-1]).double()).entropy().mean()
+    assert run.signals[-1].per_step["output_entropy"][-1] == pytest.approx(expected.item(), rel=0.02)
+    assert ("output_entropy", "collapse") in [(alert.signal, alert.cause) for alert in run.alerts]

@@ -92,3 +92,44 @@ def test_an_infinite_loss_is_non_finite():
 def test_a_table_that_cannot_be_read_is_refused_with_the_cause(table, message):
     with pytest.raises(SetupError, match=message):
         SpikeAlerts().replay(table)
+
+
+def log_history(broken_from=None):
+    """As a Hugging Face Trainer logs every tenth step. It leaves a NaN out of its mean, and so logs a loss of 0."""
+    rows = []
+    for step, loss in zip(STEPS[9::10].tolist(), curve()[9::10], strict=True):
+        is_broken = broken_from is not None and step >= broken_from
+        values = {"loss": 0.0, "grad_norm": np.nan} if is_broken else {"loss": loss, "grad_norm": 1.0}
+        rows.append({**values, "learning_rate": 1e-3, "epoch": step / 500, "step": step})
+        if step % 500 == 0:
+            rows.append({"eval_loss": loss, "step": step})
+    return [*rows, {"train_loss": 3.0, "train_runtime": 9.0, "step": 1500}]
+
+
+@pytest.mark.parametrize("form", [list, pd.DataFrame])
+def test_a_hugging_face_log_is_taken_as_it_is(form):
+    assert raised(form(log_history())) == []
+    (alert,) = SpikeAlerts().replay(form(log_history(broken_from=1000)))
+    assert (alert.step, alert.kind, alert.ended) == (1000, "non_finite", "lasted")
+    assert not {"checkpoint", "Watch"} & set(str(alert).split())
+
+
+def test_a_loss_scalers_overflow_in_a_log_raises_nothing():
+    rows = log_history()
+    rows[0]["grad_norm"], rows[70]["grad_norm"] = np.nan, np.inf
+    assert raised(rows) == raised(pd.DataFrame(rows)) == []
+
+
+@pytest.mark.parametrize("gaps", [0, 0.3])
+@pytest.mark.parametrize("every", [1, 10])
+def test_a_log_that_ends_in_nan_where_a_loss_was_due_is_not_finite(gaps, every):
+    loss = np.where(np.random.default_rng(1).random(len(STEPS)) < gaps, np.nan, curve())
+    loss[STEPS % every > 0], loss[1399] = np.nan, curve()[1399]
+    assert raised({"step": STEPS, "loss": loss}) == []
+    loss[1400:] = np.nan
+    (alert,) = SpikeAlerts().replay(pd.DataFrame({"step": STEPS, "loss": loss}))
+    assert (alert.step, alert.kind) == (1400 + every, "non_finite")
+
+
+def test_a_last_row_without_a_loss_is_only_missing():
+    assert raised({"step": [*STEPS, 1501], "loss": [*curve(), None], "val_loss": [None] * 1500 + [2.0]}) == []

@@ -196,6 +196,27 @@ def test_the_memory_is_as_stated_and_is_released(tmp_path, caplog, every, kept):
     assert snapshot_bytes() == 0
 
 
+def test_frozen_weights_are_copied_once_and_still_go_back(tmp_path, caplog):
+    def make():
+        module = adam()
+        module.model.blocks.requires_grad_(False)
+        return module
+
+    class Changing(L.Callback):
+        """Moves one frozen weight as an average would."""
+
+        def on_before_optimizer_step(self, trainer, module, optimizer):
+            module.model.blocks[0].up.bias.data += 0.01
+
+    check_rewind(tmp_path, make, BATCHES[:33], others=lambda: [Changing()])
+    module, meter = make(), AtEnd(snapshot_bytes)
+    fit(tmp_path / "memory", module, BATCHES[:20], meter, recovering(2))
+    once = sum(weight.nbytes for weight in module.parameters() if not weight.requires_grad)
+    each = sum(3 * weight.nbytes + 4 for weight in module.parameters() if weight.requires_grad)
+    assert meter.value == once + 3 * each + (each - 4 * 5) // 3  # the first snapshot holds no moments
+    assert f"one copy of {once / 1e3:.1f} kB of frozen weights, {(4 * each + once) / 1e3:.1f} kB of" in caplog.text
+
+
 @pytest.mark.parametrize(("free", "steps"), [(10_000, 0), (300_000, 1)])
 def test_snapshots_that_will_not_fit_are_refused_at_the_start(tmp_path, monkeypatch, free, steps):
     monkeypatch.setattr(host_memory, "free_bytes", lambda: free)
