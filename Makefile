@@ -29,6 +29,7 @@ bench: $(VENV)/.peers
 bench-alerts: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.alerts --peers --pretrained
 	$(BIN)/python -m benchmarks.alerts.recovery
+	$(BIN)/python -m benchmarks.alerts.findings
 
 bench-tab: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.tab

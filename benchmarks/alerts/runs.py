@@ -76,6 +76,7 @@ ONE_BLOCK = (
     "router_collapse",
 )
 RATE = 3e-3
+SMALL_SET = 321  # rows
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,10 @@ class Run:
             return self.onset + {"divergence": 500, "hot_start": 100}.get(self.scenario, 250)
         return {"fine_tune": 300, "clean_resume": 400}.get(self.scenario, 1000)
 
+    @property
+    def epoch_steps(self) -> int:
+        return math.ceil(SMALL_SET / 8) if self.scenario == "short_epochs" else self.steps
+
     def rate(self, step: int) -> float:
         """The learning rate: a linear warm-up, then a cosine over 1,000 steps, but for what the scenario changes."""
         peak = {"high_rate": 1.5e-2, "fine_tune": 5e-5, "small_batches": 1e-3, "divergence": 0.3}.get(
@@ -169,7 +174,7 @@ def batches(run: Run, rank: int) -> Iterator[torch.Tensor]:
             text = token_ids("tables" if 0 <= step - run.onset < 60 else "prose", run.model)
         starts = [draw.randrange(len(text) - length) for _ in range(rows)]
         if run.scenario == "short_epochs":  # a small set, learnt by heart; an epoch's last batch has one row
-            epoch = epoch or draw.sample(range(0, 321 * 500, 500), 321)
+            epoch = epoch or draw.sample(range(0, SMALL_SET * 500, 500), SMALL_SET)
             starts, epoch = epoch[:rows], epoch[rows:]
         batch = torch.stack([text[start : start + length + 1] for start in starts])
         if 0 <= step - run.onset < {"garbage_batch": 1, "garbage_burst": 12}.get(run.scenario, 0):

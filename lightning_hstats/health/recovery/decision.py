@@ -1,8 +1,9 @@
 """Whether trouble calls for a rewind. Going back costs the steps that it undoes, so it must gain more."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from itertools import pairwise
 from statistics import mean, median
 
 from lightning_hstats.health.alerts.detector import Detector, Trouble
@@ -19,15 +20,14 @@ _DIVERGED = 2  # times the snapshot's loss
 _SHIFT_VALUES, _SHIFT_SIGMAS, _SHIFT_SHARE = 3, 4, 1 / 3  # an abrupt shift: on each side; of the noise; of the rise
 _RISEN = 1.5  # a rate that has grown by this factor may be behind growing attention logits
 _JUMPED, _NEAR_PEAK = 2, 1.1  # a schedule that restarts jumps by at least that, to at most this times its peak
-_FAR_TOO_HIGH = 4  # times the last healthy rate: it will hurt, even if it has not yet
-_IN_THE_WEIGHTS = {"weights", "optimizer"}  # causes that have changed them, by their evidence
+_FAR_TOO_HIGH = 4  # times the last healthy rate
+_IN_THE_MODEL = {"block", "weights", "rank", "attention", "router"}  # causes that may lie in its code or its device
 
 
 class Action(Enum):
     WATCH = auto()  # train on, and keep the snapshot at hand
     TRY = auto()  # run one step on the snapshot, to see whether it does better on the present batches
     REWIND = auto()
-    REWIND_AT_LOWER_RATE = auto()
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,9 @@ class Level:
     peak_rate: float
 
     @classmethod
-    def of(cls, detector: Detector) -> "Level":
-        losses = detector.recent.latest("loss", _GOOD_VALUES)
+    def of(cls, detector: Detector, last: float = math.inf) -> "Level":
+        """Return the level of the steps up to ``last``, by default of the latest."""
+        losses = detector.recent.latest("loss", _GOOD_VALUES, last=last)
         if len(losses) < 2:
             return cls(None, 0.0, detector.rules.peak_rate)
         return cls(median(losses), step_noise(losses), detector.rules.peak_rate)
@@ -54,14 +55,16 @@ class Situation:
     """
 
     def __init__(self, detector: Detector, trouble: Trouble, good: Level, good_step: int) -> None:
+        if good.loss is None:  # the snapshot is of the run's start
+            good = replace(Level.of(detector, trouble.onset - 1), peak_rate=good.peak_rate)
         self._recent, self._trouble, self._good = detector.recent, trouble, good
+        self._is_warming_up = detector.rules.is_warming_up
         self.causes = {alert.cause for alert in trouble.alerts}
         losses = self._recent.latest("loss", _PRESENT_VALUES, first=trouble.onset)
         self.loss = median(losses) if losses else None
         self.rate = next(iter(self._recent.latest("learning_rate", 1)), None)
-        self.healthy_rate = next(iter(self._recent.latest("learning_rate", 1, last=good_step)), good.peak_rate or None)
-        if detector.rules.is_warming_up and self._has_large_updates():
-            self.healthy_rate = self._last_rate_with_small_updates(good_step) or self.healthy_rate
+        self.healthy_rate = self._last_healthy_rate(good_step)
+        self._rate_growth = self.rate / self.healthy_rate if self.rate and self.healthy_rate else 1.0
 
     def action(self, *, came_straight_back: bool, tried_at: int | None) -> Action:
         """Return what to do.
@@ -76,18 +79,22 @@ class Situation:
             return Action.WATCH
         if self._is_schedule_restart():
             return Action.REWIND if self.has_diverged else Action.WATCH
-        if self._rate_is_to_blame():
-            return Action.REWIND_AT_LOWER_RATE
+        if self._rate_is_far_too_high():
+            return Action.REWIND
         if self.loss is None:  # the loop gives none, so nothing speaks against the alert
             return Action.WATCH if came_straight_back or "data" in self.causes else Action.REWIND
-        if not came_straight_back:
-            if "weights" in self.causes and self._trouble.size > LARGE:
-                return Action.REWIND
-            if self.causes & _IN_THE_WEIGHTS and self.is_hurt:
-                return Action.REWIND
+        if "weights" in self.causes and not came_straight_back and (self._trouble.size > LARGE or self.is_hurt):
+            return Action.REWIND
         if self.is_hurt and (tried_at is None or self._has_shifted(tried_at)):
             return Action.TRY
         return Action.WATCH
+
+    def lower_rate(self, lr_factor: float) -> float | None:
+        """Return the rate that a rewind is to hold the run to, if the rate is to blame."""
+        drives_attention = "attention" in self.causes and self._rate_growth >= _RISEN
+        if not self.rate or self._is_schedule_restart() or not ("learning_rate" in self.causes or drives_attention):
+            return None
+        return min(self.healthy_rate or self.rate, self.rate * lr_factor)
 
     @property
     def is_hurt(self) -> bool:
@@ -101,6 +108,11 @@ class Situation:
     def has_diverged(self) -> bool:
         return self.is_hurt and (self.loss or 0) > _DIVERGED * abs(self._good.loss or 0)
 
+    @property
+    def may_be_data(self) -> bool:
+        """Whether other data is what explains a snapshot that does no better."""
+        return "data" in self.causes or not self.causes & _IN_THE_MODEL
+
     def snapshot_does_better(self, trial_loss: float | None) -> bool:
         """Whether the loss of a trial is nearer to the snapshot's earlier one than to the present one."""
         if trial_loss is None or self.loss is None or self._good.loss is None or not math.isfinite(trial_loss):
@@ -109,28 +121,32 @@ class Situation:
 
     def _is_schedule_restart(self) -> bool:
         """The rate has jumped, but only to where it has been healthy before."""
-        if "learning_rate" not in self.causes or not self.rate or not self.healthy_rate:
-            return False
-        return _JUMPED * self.healthy_rate <= self.rate <= _NEAR_PEAK * self._good.peak_rate
+        has_jumped = "learning_rate" in self.causes and self._rate_growth >= _JUMPED and not self._is_warming_up
+        return has_jumped and (self.rate or 0) <= _NEAR_PEAK * self._good.peak_rate
 
-    def _rate_is_to_blame(self) -> bool:
-        if not self.rate:
+    def _rate_is_far_too_high(self) -> bool:
+        """Whether it will do harm, even if the loss shows none yet. Any warm-up multiplies the rate many times."""
+        if self._rate_growth < _FAR_TOO_HIGH:
             return False
-        growth = self.rate / self.healthy_rate if self.healthy_rate else 1.0
-        if "learning_rate" in self.causes:
-            return self.is_hurt or growth >= _FAR_TOO_HIGH or self._good.loss is None
-        return "attention" in self.causes and growth >= _RISEN and (self.is_hurt or self._has_large_updates())
+        if "attention" in self.causes:
+            return self._has_large_updates()
+        return "learning_rate" in self.causes and not self._is_warming_up
 
     def _has_large_updates(self) -> bool:
         updates = self._recent.latest("update_ratio", _PRESENT_VALUES)
         return bool(updates) and median(updates) >= LARGE_UPDATE
 
-    def _last_rate_with_small_updates(self, last: int) -> float | None:
-        """A warm-up may pass the rates that the model can bear long before an alert."""
-        steps, updates = self._recent.series("update_ratio")
-        small = steps[(updates < LARGE_UPDATE) & (steps <= last)]
-        rates = self._recent.latest("learning_rate", 1, last=small[-1]) if len(small) else []
-        return rates[0] if rates else None
+    def _last_healthy_rate(self, good_step: int) -> float | None:
+        for before, after in pairwise(self._recent.latest("learning_rate", HISTORY, first=good_step)):
+            if after >= _JUMPED * before > 0:
+                return before
+        if self._is_warming_up and self._has_large_updates():
+            # A warm-up may pass the rates that the model can bear long before an alert.
+            steps, updates = self._recent.series("update_ratio")
+            small = steps[(updates < LARGE_UPDATE) & (steps <= good_step)]
+            good_step = small[-1] if len(small) else good_step
+        rates = self._recent.latest("learning_rate", 1, last=good_step)
+        return rates[0] if rates else self._good.peak_rate
 
     def _bad_data_left_damage(self) -> bool:
         """Whether the batches hold the earlier kind of tokens again, and the loss on them is higher than it was."""

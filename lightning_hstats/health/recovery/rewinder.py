@@ -193,19 +193,14 @@ class Rewinder:
         elif action is Action.TRY and snapshot.is_good_for(trouble.onset):
             self._trial = _Trial(situation)
         else:
-            return self._rewind_if_possible(step, trouble, situation, action is Action.REWIND_AT_LOWER_RATE)
+            return self._rewind_if_possible(step, trouble, situation)
         return []
 
-    def _rewind_if_possible(
-        self, step: int, trouble: Trouble, situation: Situation, lower_rate: bool = False
-    ) -> list[RewindEvent | Ending]:
+    def _rewind_if_possible(self, step: int, trouble: Trouble, situation: Situation) -> list[RewindEvent | Ending]:
         """A finite run may well mend itself, so it is stopped only where it has diverged, or the user wants that."""
         obstacle = self._obstacle(trouble)
         if obstacle is None:
-            max_lr = None
-            if lower_rate and situation.rate:
-                max_lr = min(situation.healthy_rate or situation.rate, situation.rate * self._settings.lr_factor)
-            return self._rewind(step, trouble, max_lr=max_lr)
+            return self._rewind(step, trouble, max_lr=situation.lower_rate(self._settings.lr_factor))
         if obstacle != _NO_SNAPSHOT and (situation.has_diverged or self._settings.max_rewinds == 0):
             return self._rewind(step, trouble, stop_reason=obstacle)
         self._watch(step, trouble, obstacle)
@@ -255,7 +250,7 @@ class Rewinder:
             return []
         good_step = self._snapshots.best_for(trouble.onset).step
         tried = f"the weights of step {good_step} do no better on the present batches (loss {loss:.3g})"
-        if situation.causes <= {None, "data"} or "data" in situation.causes:
+        if situation.may_be_data:
             self._say(f"the data changed at step {trouble.onset}: {tried}. Training goes on.")
             return [*self._detector.blame_data(trouble.onset)]
         self._say(f"training goes on without a rewind, since {tried}.")

@@ -14,6 +14,7 @@ from lightning_hstats.health.recovery import host_memory
 from tests.health.recovery.support import BATCHES, Plant, adam, check_rewind, recovering, told
 from tests.health.recovery.test_trainer import AtEnd, WithBuffers, snapshot_bytes
 from tests.support import sharding
+from tests.support.models import usual_loss
 from tests.support.runs import assert_same_weights, fit, weights
 
 WHOLE = sum(3 * weight.nbytes for weight in adam().parameters())
@@ -105,3 +106,26 @@ def _refused(directory, layout):
 @pytest.mark.parametrize(("layout", "message"), [("fsdp", "the first FSDP.*FSDP2"), ("ddp", "rank 1's host has")])
 def test_a_refusal_reaches_every_rank(tmp_path, on_ranks, layout, message):
     assert all(re.search(message, text) for text in on_ranks(_refused, tmp_path, layout))
+
+
+def _trial(directory, layout):
+    """From step 110 on, the loss of one rank is three times as high, whatever the weights."""
+
+    def loss_of(module, model, batch):
+        return usual_loss(model, batch) * (3 if module.global_step >= 110 and dist.get_rank() == 1 else 1)
+
+    module, clean = make(layout), make(layout)
+    for each in (module, clean):
+        each.loss_fn = partial(loss_of, each)
+        each.model.blocks[0].requires_grad_(False)
+    batches = sharding.share(layout, BATCHES + BATCHES, dist.get_rank())[:124]
+    fit(directory / "run", module, batches, recovering(), **sharding.options(layout))
+    fit(directory / "clean", clean, batches[:120] + batches[121:], **sharding.options(layout))
+    assert_same_weights(weights(module), weights(clean))
+
+
+@pytest.mark.parametrize("layout", ["ddp", pytest.param("fsdp2", marks=pytest.mark.slow)])
+def test_all_ranks_try_the_snapshot_on_the_same_step_and_get_their_weights_back(tmp_path, on_ranks, layout):
+    on_ranks(_trial, tmp_path, layout)
+    run = read_run(tmp_path / "run")
+    assert (run.recovery_events, run.alerts[0].step) == ([], 110)
