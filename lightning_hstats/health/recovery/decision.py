@@ -145,8 +145,14 @@ class Situation:
             steps, updates = self._recent.series("update_ratio")
             small = steps[(updates < LARGE_UPDATE) & (steps <= good_step)]
             good_step = small[-1] if len(small) else good_step
-        rates = self._recent.latest("learning_rate", 1, last=good_step)
-        return rates[0] if rates else self._good.peak_rate
+        rates = self._recent.latest("learning_rate", HISTORY, last=good_step)
+        if not rates:
+            return self._good.peak_rate
+        # A climb does its harm late, so of a rate that was already climbing, only what was reached before is proven.
+        start = len(rates) - 1
+        while start > 0 and rates[start - 1] < rates[start]:
+            start -= 1
+        return min(rates[-1], max(rates[: start + 1])) if start > 0 else rates[-1]
 
     def _bad_data_left_damage(self) -> bool:
         """Whether the batches hold the earlier kind of tokens again, and the loss on them is higher than it was."""
