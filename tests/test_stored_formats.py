@@ -32,6 +32,7 @@ from tests.support.runs import fit
 
 FIRST = Path(__file__).parent / "samples/v1"
 SECOND = Path(__file__).parent / "samples/v2/rewound"
+THIRD = Path(__file__).parent / "samples/v3"
 
 
 def callback():
@@ -110,3 +111,26 @@ def test_a_checkpoint_with_state_of_version_2_goes_on(tmp_path):
     assert made.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.01)
     assert run.signals[-1].per_step["learning_rate"] == pytest.approx(0.005)
     assert {alert.kind for alert in run.alerts} == {"non_finite"}
+
+
+def following():
+    """The sample is of `Faulty([104, *range(117, 180)], lr=0)` on the first 60 batches, saved at 120 of 121 steps."""
+    return HStats([Stability(every_n_steps=110), SpikeAlerts()], tokenizer=Letters(), recovery=Rewind())
+
+
+def test_the_records_that_came_with_state_of_version_3():
+    run = read_run(THIRD)
+    assert all(type(entry.packed().get()) is KINDS[entry.kind] for entry in run.entries)
+    assert [(alert.step, alert.cause, alert.ended, alert.ended_after) for alert in run.alerts[:1]] == [
+        (104, "block", "passed", 1)
+    ]
+    assert not run.skipped
+
+
+def test_a_checkpoint_with_state_of_version_3_tells_the_alert_that_was_waiting(tmp_path):
+    checkpoint, module = THIRD / "step-120.ckpt", Faulty(range(117, 180), lr=0)
+    assert torch.load(checkpoint, weights_only=True)["callbacks"]["HStats"]["version"] == 3
+    fit(tmp_path, module, BATCHES[:60], following(), ckpt_path=checkpoint, max_epochs=3)
+    run = read_run(tmp_path)
+    assert run.run_id == read_run(THIRD).run_id
+    assert [(a.step, a.layer, a.batch_idx, a.ended, a.ended_after) for a in run.alerts] == [(117, 1, 57, "lasted", 63)]

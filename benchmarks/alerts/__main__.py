@@ -78,6 +78,7 @@ def main():
     parser.add_argument("split", choices=SEEDS, nargs="?", default="report")
     parser.add_argument("--peers", action="store_true", help="score other detectors too; see benchmarks/peers.txt")
     parser.add_argument("--pretrained", action="store_true", help="add a fine-tune of distilgpt2, which is downloaded")
+    parser.add_argument("--short", action="store_true", help="train a third fewer healthy runs")
     parser.add_argument("--curves", type=Path, metavar="FOLDER", help="score the CSV logs in this folder instead")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="keep only every N-th step of those logs")
     arguments = parser.parse_args()
@@ -87,7 +88,7 @@ def main():
     if arguments.peers:
         from benchmarks.alerts.peers import PEERS as peers  # their packages are optional
     rows = []
-    for group, chosen in runs(arguments.split, pretrained=arguments.pretrained).items():
+    for group, chosen in runs(arguments.split, pretrained=arguments.pretrained, short=arguments.short).items():
         for run in chosen:
             record(run)
         histories = {run: read_run(TRACES / run.name) for run in chosen}

@@ -34,7 +34,7 @@ def findings_of(run):
 def main():
     torch.set_num_threads(1)
     logging.getLogger("lightning.pytorch.hstats").setLevel(logging.ERROR)
-    healthy = [run for group in runs("report").values() for run in group if not run.causes]
+    healthy = [run for group in runs("report", short=True).values() for run in group if not run.causes]
     found = [f"{run.name}: {finding}" for run in healthy for finding in findings_of(run)]
     print(*found, f"{len(found)} findings in {len(healthy)} healthy runs of {STEPS} steps", sep="\n")
 

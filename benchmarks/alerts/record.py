@@ -25,10 +25,13 @@ _MODELS = {
 }
 
 
-def runs(split: str, *, pretrained: bool = False) -> dict[str, list[Run]]:
+def runs(split: str, *, pretrained: bool = False, short: bool = False) -> dict[str, list[Run]]:
     """The runs of a split, by how they relate to those that the rules were tuned on."""
     seed, known = SEEDS[split], [*SUDDEN, *SLOW, *HEALTHY]
     usual = [Run(scenario, model, seed) for scenario in known for model in _MODELS.get(scenario, ("gpt", "llama"))]
+    if short:  # each healthy scenario on one of the two models, in turn
+        left_out = {(scenario, ("gpt", "llama")[index % 2]) for index, scenario in enumerate(HEALTHY)}
+        usual = [run for run in usual if (run.scenario, run.model) not in left_out]
     if pretrained:
         usual.append(Run("fine_tune", "distilgpt2", seed))
     if split == "tune":
