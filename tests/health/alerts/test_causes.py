@@ -188,3 +188,22 @@ def test_the_entropy_of_the_output_follows_its_definition_and_its_collapse_is_na
     expected = torch.distributions.Categorical(logits=module.model(BATCHES[0][:, :-1]).double()).entropy().mean()
     assert run.signals[-1].per_step["output_entropy"][-1] == pytest.approx(expected.item(), rel=0.02)
     assert ("output_entropy", "collapse") in [(alert.signal, alert.cause) for alert in run.alerts]
+
+
+def test_an_alert_that_waits_across_a_resume_is_read_back_once(tmp_path):
+    model, state = GPT(), None
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    for steps in (range(112), range(112, 130)):
+        with Recorder(model, [SpikeAlerts()], log_dir=tmp_path, state=state) as recorder:
+            for step in steps:
+                if step == 110:
+                    model.blocks[1].down.weight.data *= 30
+                recorder.start_batch(BATCHES[step])
+                (loss := usual_loss(model, BATCHES[step])).backward()
+                recorder.before_update(optimizer)
+                optimizer.step(), optimizer.zero_grad()
+                recorder.end_batch(loss)
+            state = recorder.state_dict()
+    (alert,) = read_run(tmp_path).alerts
+    assert (alert.step, alert.ended, alert.ended_after) == (110, "lasted", 20)
+    assert "still high at step 115" in alert.summary
