@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
@@ -221,6 +222,7 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
             log_dir=log_dir or facts.log_directory(trainer),
             is_kept=log_dir == self._log_dir,
             loggers=trainer.loggers,
+            hyperparameters=partial(facts.hyperparameters, trainer),
             saved=self._state,
             stage=trainer.state.fn.value,
             step=step,

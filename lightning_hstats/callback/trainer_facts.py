@@ -21,6 +21,13 @@ def log_directory(trainer: pl.Trainer) -> str:
     return os.path.join(trainer.default_root_dir, "hstats_logs", time.strftime("%Y%m%d-%H%M%S"))
 
 
+def hyperparameters(trainer: pl.Trainer) -> dict[str, Any]:
+    """Return the module's and the datamodule's, and the Trainer's settings that change what is learnt."""
+    names = ("accumulate_grad_batches", "gradient_clip_val", "max_epochs", "max_steps", "precision", "world_size")
+    data = getattr(getattr(trainer, "datamodule", None), "hparams", {})
+    return {**data, **trainer.lightning_module.hparams, **{f"trainer.{n}": getattr(trainer, n) for n in names}}
+
+
 def updates_done(trainer: pl.Trainer, saved: dict[str, Any]) -> int:
     """Return how many steps the weights hold when a run starts. ``saved`` is our state from its checkpoint.
 

@@ -25,6 +25,8 @@ class LatestLoss:
     mean: float | None
     fit: PowerLaw | None
     no_fit: str | None
+    is_cross_entropy: bool = True  # False for the step's own loss where that is another, as under DPO
+    next_token: "LatestLoss | None" = None  # then, the cross-entropy of the same data
 
 
 def latest_losses(run: Shown) -> dict[str, LatestLoss]:
@@ -39,13 +41,16 @@ def latest_losses(run: Shown) -> dict[str, LatestLoss]:
         )
     # A curve's window does not tell its steps apart, so it cannot leave out those that a rewind has undone.
     window_start = curves.only("train").window_start(losses["train"].step) if "train" in losses else 0
-    if "train" not in losses or any(event.restored and event.step > window_start for event in events):
-        from_signals = _from_signals(run)
-        if from_signals is not None:
-            losses["train"] = from_signals
+    is_usable = "train" in losses and not any(event.restored and event.step > window_start for event in events)
+    from_signals = _from_signals(run) if run.history.has_other_objective or not is_usable else None
+    if from_signals is not None and run.history.has_other_objective:
+        next_token = losses["train"] if is_usable and not losses["train"].non_finite else None
+        losses["train"] = replace(from_signals, is_cross_entropy=False, next_token=next_token)
+    elif from_signals is not None:
+        losses["train"] = from_signals
     for split, loss in losses.items():
         if loss.non_finite or run.verdict.non_finite_since is not None:
-            losses[split] = replace(loss, mean=None, fit=None, no_fit="the loss is not finite")
+            losses[split] = replace(loss, mean=None, fit=None, no_fit="the loss is not finite", next_token=None)
     return losses
 
 

@@ -7,8 +7,9 @@ import threading
 import time
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from lightning_hstats.figures.style import distinct_colour
 from lightning_hstats.records.alerts import Alert, Incident, Signals, headline, plain
@@ -17,6 +18,7 @@ from lightning_hstats.records.reading.endings import InferredEndings
 from lightning_hstats.records.reading.facts import silent_from
 from lightning_hstats.records.reading.names import short_names
 from lightning_hstats.records.reading.runs import History, Run, join_runs, no_runs
+from lightning_hstats.records.reading.sweeps import differences
 from lightning_hstats.records.reading.verdict import Verdict, judge
 from lightning_hstats.records.rewinds import RewindEvent
 from lightning_hstats.records.storage.events import Entry, LogDirectory
@@ -47,12 +49,13 @@ class Shown:
     """A run's main history, a branch that it abandoned, or an inspection beside it."""
 
     key: str
-    label: str  # where it is
+    label: str  # where it is, or what its logger calls it
     name: str  # short, for legends
     colour: str
     history: History
     state: str  # `Run.status`, "abandoned" or "inspected"
     run: Run | None = None  # of a main history
+    hyperparameters: dict[str, Any] = field(default_factory=dict)  # in which it differs from the other runs
 
     def renamed(self, name: str | None) -> "Shown":
         return replace(self, name=plain(name[:_LONGEST_NAME])) if name else self
@@ -129,7 +132,8 @@ class Logs:
                 runs.append(run)
                 numbers.append(number)
                 labels.append(plain(prefix + run.label))
-        described = zip(runs, numbers, labels, short_names(labels), strict=True)
+        differing = differences([run.hyperparameters for run in runs])
+        described = zip(runs, numbers, labels, short_names(labels), differing, strict=True)
         self.runs = [shown for each in described for shown in self._histories(*each)]
         now = time.time()
         self._next_silence = min((at for at in map(silent_from, runs) if at >= now), default=math.inf)
@@ -142,13 +146,13 @@ class Logs:
     def why_empty(self) -> str:
         return plain(" ".join(no_runs(directory) for directory in self._directories))
 
-    def _histories(self, run: Run, directory: int, label: str, name: str) -> Iterable[Shown]:
+    def _histories(self, run: Run, directory: int, label: str, name: str, differing: dict[str, Any]) -> Iterable[Shown]:
         def shown(branch: str, history: History, state: str, suffix: str = "") -> Shown:
             # Links hold the key, so it is short and lasts.
             key = f"{zlib.crc32(ascii((directory, run.run_id, run.name, run.first_branch, branch)).encode()):08x}"
             return Shown(key, label + suffix, name + suffix, self._colour(key), history, state, None if suffix else run)
 
-        yield shown("", run, run.status)
+        yield replace(shown("", run, run.status), hyperparameters=differing)
         for branch, left in run.abandoned.items():
             yield shown(branch, left, "abandoned", f", abandoned {_first_step(left):,}–{left.entries[-1].step:,}")
         for branch, inspected in run.inspections.items():

@@ -9,13 +9,16 @@ from typing import Any
 from lightning_hstats.dashboard.losses import LatestLoss, latest_losses
 from lightning_hstats.dashboard.runs import Shown
 from lightning_hstats.figures.style import number, visible
+from lightning_hstats.records.alerts import plain
 from lightning_hstats.records.base import End, Start
 from lightning_hstats.records.findings import Finding
 from lightning_hstats.records.jsd import JSDSnapshot
+from lightning_hstats.records.reading.sweeps import in_words
 from lightning_hstats.records.storage.fields import fields
 from lightning_hstats.records.views.jsd import ratio_in_words
 
 _LISTED_REWINDS = 8
+_LISTED_HYPERPARAMETERS, _HYPERPARAMETERS_IN_TABLE = 20, 4
 _DEPTH_FIELDS = ("deep_thinking_ratio", "settling_depth", "supervised_deep_thinking_ratio")
 
 
@@ -23,7 +26,9 @@ def summarise(run: Shown) -> dict[str, Any]:
     """Gather what ``report --json`` prints for a run."""
     history, verdict, origin = run.history, run.verdict, run.history.entries[0].origin
     return {
-        "run": run.label,
+        "run": plain(run.run.key) if run.run else run.label,
+        "label": run.label,
+        "hyperparameters": run.run.hyperparameters if run.run else {},
         "run_id": origin.run_id,
         "name": origin.name,
         "status": verdict.status,
@@ -62,6 +67,10 @@ def moment(seconds: float) -> str:
 def facts(run: Shown) -> list[tuple[str, str]]:
     """Put what the verdict does not say as labels and values."""
     rows = [("state", _state(run)), ("last record", moment(run.last_time))]
+    if run.run and run.run.label != run.run.key:
+        rows.append(("folder", visible(run.run.key)))
+    if run.hyperparameters:
+        rows.append(("differs in", visible(in_words(run.hyperparameters, _LISTED_HYPERPARAMETERS))))
     last_step = _last_step(run)
     if run.history.has_steps and last_step is not None:
         rows.append(("last step", f"{last_step:,}"))
@@ -76,7 +85,7 @@ def facts(run: Shown) -> list[tuple[str, str]]:
         rows.append(("model", f"{len(run.fits[-1].blocks)} blocks, {run.fits[-1].parameters:,} parameters"))
     if run.verdict.non_finite_since is not None:
         return [*rows, ("loss", f"not finite since step {run.verdict.non_finite_since:,}")]
-    rows += [(visible(f"{split} loss"), _loss_in_words(split, loss)) for split, loss in latest_losses(run).items()]
+    rows += _loss_rows(run)
     depth = _depth(run)
     if depth["jsd_step"] is not None and math.isfinite(depth["deep_thinking_ratio"]):
         ratio = ratio_in_words(depth["deep_thinking_ratio"], depth["supervised_deep_thinking_ratio"])
@@ -97,11 +106,12 @@ def row(run: Shown) -> dict[str, Any]:
         mean = losses[split].mean
         loss = visible(f"{number(mean)} ({', '.join(filter(None, [split, losses[split].over]))})")
     step = f"{last_step:,}" if run.history.has_steps and last_step is not None else "–"
+    differing = visible(in_words(run.hyperparameters, _HYPERPARAMETERS_IN_TABLE))
     return {
         "level": run.verdict.level,
         "verdict": run.verdict.brief,
-        "cells": [_state(run), step, loss, moment(run.last_time)],
-        "sort_by": [_state(run), last_step, mean if mean is not None and math.isfinite(mean) else None, run.last_time],
+        "cells": [_state(run), step, loss, moment(run.last_time), differing],
+        "sort_by": [_state(run), last_step, mean if mean is not None and math.isfinite(mean) else None, run.last_time, differing or None],
     }
 
 
@@ -123,11 +133,26 @@ def _state(run: Shown) -> str:
     return visible(f"{run.state} ({end.error})") if end and end.error else run.state
 
 
+def _loss_rows(run: Shown) -> list[tuple[str, str]]:
+    """Where the run trains on another loss than ours, theirs is "the loss", and ours is named for what it is."""
+    rows = []
+    for split, loss in sorted(latest_losses(run).items(), key=lambda pair: pair[1].is_cross_entropy):
+        ours = loss if loss.is_cross_entropy else loss.next_token
+        if not loss.is_cross_entropy:
+            rows.append((f"{split} loss", _loss_in_words(split, loss)))
+        if ours is not None:
+            name = "cross-entropy" if "not causal" in (ours.no_fit or "") else "next-token loss"
+            rows.append((f"{split} {name if run.history.has_other_objective else 'loss'}", _loss_in_words(split, ours)))
+    return [(visible(label), words) for label, words in rows]
+
+
 def _loss_in_words(split: str, loss: LatestLoss) -> str:
     if loss.non_finite:
         return ", ".join(filter(None, [f"not finite for {loss.non_finite:,} predictions", loss.over]))
     if loss.mean is None:
         return f"not finite in {loss.over}"
+    if not loss.is_cross_entropy:
+        return f"{number(loss.mean)}, the step's own, mean over {loss.over}"
     fit = f"L(T) = {loss.fit.formula}" if loss.fit else "no fit"
     if not loss.over:
         return f"{number(loss.mean)} nats; {fit}"

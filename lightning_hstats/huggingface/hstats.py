@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
@@ -11,7 +12,9 @@ from transformers import Trainer, TrainerCallback
 from lightning_hstats.errors import SetupError
 from lightning_hstats.health.recovery.settings import Rewind
 from lightning_hstats.huggingface.checkpoints import load_state
-from lightning_hstats.huggingface.trainer_run import HuggingFaceRun
+from lightning_hstats.huggingface.held_out import held_out_batch
+from lightning_hstats.huggingface.reporters import hyperparameters_of, trackers_of
+from lightning_hstats.huggingface.trainer_run import HuggingFaceRun, check_trainer
 from lightning_hstats.monitors.base import Monitor
 from lightning_hstats.recorder.engine import Engine
 from lightning_hstats.recorder.run_info import RunInfo
@@ -24,6 +27,9 @@ class HStatsCallback(TrainerCallback):
 
     A Trainer gives its callbacks neither the batch nor the loss, and calls them only after it has clipped the
     gradients. So while it trains, a few of its methods are wrapped.
+
+    What `report_to` names gets our values at the Trainer's ``global_step``, which is our step plus 1. The default probe
+    comes from an ``eval_dataset`` that is a list, or a `datasets.Dataset` without a transform.
 
     Args:
         monitors: As for `HStats`.
@@ -65,16 +71,23 @@ class HStatsCallback(TrainerCallback):
         return vars(self) | {"_run": None}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        retried = self._run.retried if self._run is not None else {}
         self.on_train_end(args, state, control)
         if args.n_gpu > 1:
             raise SetupError("`DataParallel` runs the model in several threads at once. Start one process per GPU.")
         trainer, checkpoint = _calling_trainer()
+        check_trainer(trainer)
         settings = self._settings
         if settings.options.tokenizer is None:
             settings = replace(settings, options=replace(settings.options, tokenizer=_tokenizer_of(trainer)))
+        saved = retried | readable(load_state(checkpoint, settings.name))
+        wants_probe = settings.options.probe is None and saved.get("probe") is None
         info = RunInfo(
             log_dir=self._log_dir or os.path.join(args.output_dir, "hstats"),
-            saved=readable(load_state(checkpoint, settings.name)),
+            loggers=trackers_of(trainer),
+            hyperparameters=partial(hyperparameters_of, trainer),
+            held_out=held_out_batch(trainer) if wants_probe else None,
+            saved=saved,
             step=state.global_step,
         )
         model = trainer.model_wrapped if trainer.is_fsdp_enabled else trainer.model

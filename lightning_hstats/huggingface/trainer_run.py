@@ -5,9 +5,17 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from accelerate.utils.memory import should_reduce_batch_size
+
+from lightning_hstats.errors import SetupError
 from lightning_hstats.huggingface.checkpoints import Checkpoints
 from lightning_hstats.recorder.engine import Engine
 from lightning_hstats.wrapping import wrapped_method
+
+
+def check_trainer(trainer: Any) -> None:
+    if not hasattr(trainer, "_run_epoch"):
+        raise SetupError("`HStatsCallback` needs transformers 5.3 or later: pip install -U transformers.")
 
 
 class HuggingFaceRun:
@@ -19,6 +27,7 @@ class HuggingFaceRun:
         self._end_batch: Callable[[], None] = lambda: None
         self._batches = 0  # of this epoch
         self._evaluating = False
+        self.retried: dict[str, Any] = {}  #: the state for the next start, if the Trainer tries a smaller batch
         self._wrappers = ExitStack()
         wrappers: dict[str, Callable[..., Any]] = {
             "training_step": self._train_on,
@@ -26,10 +35,16 @@ class HuggingFaceRun:
             "evaluation_loop": self._evaluate,
             "_save_checkpoint": self.checkpoints.save,
             "_run_epoch": self._run_epoch,
+            "_evaluate": self._call_or_close,
+            "_load_best_model": self._close_and_call,  # the last report is of the last step's weights
         }
         for method, around in wrappers.items():
-            if hasattr(trainer, method):
-                self._wrappers.enter_context(wrapped_method(trainer, method, around))
+            self._wrappers.enter_context(wrapped_method(trainer, method, around))
+        # Callbacks that come before ours end their loggers' runs there.
+        self._wrappers.enter_context(wrapped_method(trainer.callback_handler, "on_train_end", self._close_and_call))
+        self._wrappers.enter_context(wrapped_method(trainer.callback_handler, "on_epoch_begin", self._call_or_close))
+        if trainer.is_deepspeed_enabled:
+            self._wrappers.enter_context(wrapped_method(trainer.deepspeed, "step", self._step_deepspeed))
 
     def end_step(self) -> None:
         with self._closing_on_error():
@@ -38,12 +53,26 @@ class HuggingFaceRun:
     def close(self, error: BaseException | None = None) -> None:
         self._wrappers.close()
         self._engine.close(error)
+        if self._trainer.args.auto_find_batch_size and should_reduce_batch_size(error):
+            self.retried = {"run_id": self._engine.context.origin.run_id}
+
+    def _close_and_call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.close()
+        return method(*args, **kwargs)
+
+    def _call_or_close(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._closing_on_error():
+            return method(*args, **kwargs)
+
+    def _step_deepspeed(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Accelerate calls it inside `backward`, and the Trainer's own `optimizer.step` then does nothing."""
+        self._engine.before_update(self._trainer.deepspeed.optimizer, None)
+        return step(*args, **kwargs)
 
     def _run_epoch(self, run_epoch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         is_resumed_epoch = kwargs.get("epoch") == kwargs.get("epochs_trained")
         self._batches = kwargs.get("steps_trained_in_current_epoch", 0) if is_resumed_epoch else 0
-        with self._closing_on_error():
-            return run_epoch(*args, **kwargs)
+        return self._call_or_close(run_epoch, *args, **kwargs)
 
     def _train_on(self, training_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         trainer, engine, state = self._trainer, self._engine, self._trainer.state
@@ -56,10 +85,10 @@ class HuggingFaceRun:
             batches, updates = trainer.current_gradient_accumulation_steps, trainer.accelerator.sync_gradients
             weighted = batches > 1 or trainer.args.world_size > 1
             self._end_batch = partial(engine.end_batch, loss * batches, accumulating=not updates, weighted=weighted)
-            if updates:
-                engine.before_update(trainer.optimizer, trainer.accelerator.scaler)
-            else:
+            if not updates:
                 self.end_step()
+            elif not trainer.is_deepspeed_enabled:
+                engine.before_update(trainer.optimizer, trainer.accelerator.scaler)
         return loss
 
     def _evaluate(self, evaluation_loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -54,6 +54,7 @@ class Context:
     optimizers: list[Optimizer] = field(default_factory=list)  # a Trainer's, or those seen in `before_update`
     checkpoints: list[tuple[int, str]] = field(default_factory=list)  # (last step in it, path), oldest first
     boundary_ids: list[int] = field(default_factory=list)  # add to it in `start`: `Pass.segments` lie between these
+    updates_in_backward: bool = False  # the weights had changed already when `before_update` was last called
     may_stop: bool = False  # set it in `start`: a stop is then agreed at once, and replaced checkpoints stay longer
     stop: bool = False  # set it in `report`, on any rank, to end training
 

@@ -86,7 +86,10 @@ class JumpNorms(Monitor):
 
     def end_step(self, step: Step) -> None:
         before, self._before = self._before, None
-        if before is not None:
+        if before is None:
+            return
+        # A loss scaler skips the update after an overflow.
+        if not (step.loss_scaled and before.values.equal(self.context.probe.states().values)):
             self._update = self._step_jumps(step.index, before)
 
     def state_dict(self) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from lightning_hstats.health.signals import culprit
 from lightning_hstats.health.signals.culprit import Change, Culprit
 from lightning_hstats.monitors.base import Context
 from lightning_hstats.monitors.signal_log import SignalLog
+from lightning_hstats.outputs.console import insist
 from lightning_hstats.outputs.notifier import Notifier
 from lightning_hstats.records.alerts import (
     ARMED_AT,
@@ -250,7 +251,7 @@ class SpikeAlerts(SignalLog):
         context, teller = self.context, self.context.teller
         if context.ranks.rank > 0:
             if self._is_alone:
-                context.say(f"HStats alert: {describe(self._with_checkpoint(alert))}")
+                insist(f"HStats alert: {describe(self._with_checkpoint(alert))}")
             return alert
         batches = self._batches.pop(alert.key, [])
         alert = teller.with_saved_batches(self._with_checkpoint(alert), batches if alert.batch_idx is not None else [])
@@ -264,7 +265,7 @@ class SpikeAlerts(SignalLog):
     def _tell_ending(self, ending: Ending) -> None:
         if self.context.ranks.rank == 0 and ending.ended == "passed":  # an alert reads as if it lasts
             words = ending_in_words(ending.ended, ending.ended_after)
-            self.context.say(f"{self.context.teller.title}: the alert of step {ending.onset} {words}.")
+            insist(f"{self.context.teller.title}: the alert of step {ending.onset} {words}.")
 
     def _send_held(self, addition: str) -> None:
         if self._held is not None:

@@ -95,13 +95,17 @@ class Stability(Monitor):
 
     def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
         assert self._weights is not None
-        self._weights.remember()
+        if not self.context.updates_in_backward:
+            self._weights.remember()
 
     def measure_step(self, step: Step) -> dict[str, Tensor]:
         assert self._weights is not None
         measured = {}
         if (updates := self._weights.update_squares()) is not None:
-            measured["update_ratio"] = updates
+            # A loss scaler skips the update after an overflow.
+            measured["update_ratio"] = updates.where(updates[0].any(), np.nan) if step.loss_scaled else updates
+        if self.context.updates_in_backward:
+            self._weights.remember()
         if step.grad_squares is not None:
             squares, model = nan_as_inf(step.grad_squares), self.context.model
             measured["block_grad_norm"] = squares[:-3]

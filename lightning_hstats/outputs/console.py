@@ -11,10 +11,23 @@ from lightning_hstats.errors import log
 
 
 def say(text: str, level: int = logging.WARNING) -> None:
-    """Log one message above any tqdm or Rich bar. The default level shows even where Lightning is told to be quiet."""
+    """Log one message above any tqdm or Rich bar."""
+    with _above_bars():
+        log.log(level, "%s", text)
+
+
+def insist(text: str) -> None:
+    """Like `say`, but whatever the level of Lightning's logger, which people raise to mute its banner."""
+    if max(log.level, log.manager.disable + 1) <= logging.WARNING:
+        with _above_bars():
+            log.handle(log.makeRecord(log.name, logging.WARNING, __file__, 0, "%s", (text,), None))
+
+
+@contextmanager
+def _above_bars() -> Iterator[None]:
     # A terminal that has gone away must not end the run.
     with suppress(OSError, ValueError), tqdm.external_write_mode(sys.stderr, nolock=True), _through_rich():
-        log.log(level, "%s", text)
+        yield
 
 
 @contextmanager

@@ -1,21 +1,21 @@
 """Hands each record to the event file, to the other loggers and to the figures."""
 
-import io
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
-from PIL import Image
 
 from lightning_hstats.errors import WarnOnce
 from lightning_hstats.outputs.closing import Closing
 from lightning_hstats.outputs.event_files import EventFile, open_event_file
+from lightning_hstats.outputs.hyperparameters import stored_form
 from lightning_hstats.outputs.images import ImageWriter
-from lightning_hstats.outputs.loggers import LoggerFile, is_a, log_metrics, store_appends
-from lightning_hstats.outputs.summaries import image_summary, stock_summary
+from lightning_hstats.outputs.loggers import LoggerFile, is_a, store_appends
+from lightning_hstats.outputs.summaries import histograms, image_summary, stock_summary
+from lightning_hstats.outputs.trackers import Tracker, news_of, tracker_for
 from lightning_hstats.outputs.writer import Item, Writer
 from lightning_hstats.records.alerts import Ending, Incident
 from lightning_hstats.records.base import End, Origin, Record, Start
@@ -32,23 +32,42 @@ class Outputs:
     Args:
         directory: A path or an fsspec URL.
         origin: The run that the records come from.
-        loggers: Lightning or Fabric loggers. They need not be thread-safe: only `emit` and `close` call them.
+        loggers: Lightning or Fabric loggers, or trackers. They need not be thread-safe.
     """
 
     def __init__(self, directory: str, origin: Origin, *, loggers: Sequence[Any] = ()) -> None:
         self._directory, self._origin = str(directory), origin
         self._prefix = f"{origin.name}/" if origin.name else ""
         self._warn_once = WarnOnce()
-        self._loggers = list(loggers)  # those that are handed scalars
+        self._loggers = list(loggers)  # but for one whose file we write to
         self._boards = [
             (each, LoggerFile(each, self._warn_once)) for each in loggers if is_a(each, "TensorBoardLogger")
         ]
-        self._image_loggers = [logger for logger in loggers if callable(getattr(logger, "log_image", None))]
-        self._images: dict[str, tuple[int, bytes]] = {}  # drawn, and not yet given to those loggers
+        self._images: dict[str, tuple[int, bytes]] = {}  # drawn, and not yet given to the loggers
         self._writes_scalars, self._closed = True, False
         self._closing = Closing()
         self._writer = Writer(self._directory, self._choose_file(), self._warn_once)
+        self._trackers: list[Tracker] = []
+        for logger in self._loggers:
+            with self._warn_once.guard(f"Nothing is sent to {type(logger).__name__}"):
+                self._trackers.append(tracker_for(logger))
         self._image_writer = ImageWriter(self._take_image, self._warn_once)
+
+    def run_name(self) -> str | None:
+        """Return what a logger calls the run, if one names its runs."""
+        for tracker in self._trackers:
+            with self._warn_once.guard(f"{tracker.name} did not give the run's name"):
+                if name := tracker.run_name():
+                    return name
+        return None
+
+    def hyperparameters(self, own: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
+        """Return, in their stored form, the host's ``own`` and what else the loggers hold."""
+        found: dict[str, Any] = {}
+        for source in (own, *(tracker.hyperparameters for tracker in self._trackers)):
+            with self._warn_once.guard("Some hyperparameters are not stored"):
+                found |= {key: value for key, value in stored_form(source()).items() if key not in found}
+        return found
 
     @property
     def busy_seconds(self) -> float:
@@ -56,25 +75,39 @@ class Outputs:
         return self._writer.busy_seconds + self._image_writer.busy_seconds
 
     def emit(self, records: Sequence[Record]) -> None:
-        """Give the records' scalars to the loggers, and queue the rest. Their arrays must not change afterwards."""
+        """Queue the records, and give the loggers their part. Their arrays must not change afterwards."""
         if self._closed:
             return
         for _, file in self._boards:
             with self._warn_once.guard("The TensorBoardLogger's file cannot be opened"):
                 file.attach()
-        scalars: dict[int, dict[str, float]] = {}
+        scalars: dict[int, dict[str, float]] = {}  # by step and tag
+        bars: dict[int, dict[str, Any]] = {}
         for record in records:
             with self._warn_once.guard(f"A monitor's {type(record).__name__} is lost"):
                 self._queue(record)
                 self._closing.add(record)
                 values = record.scalars()
-                if self._loggers and values:
+                if self._trackers and values:
                     scalars.setdefault(record.step, {}).update({self._prefix + k: float(v) for k, v in values.items()})
-        for logger in self._loggers:
+                if any(tracker.takes_histograms for tracker in self._trackers):
+                    bars.setdefault(record.step, {}).update({self._prefix + k: v for k, v in histograms(record)})
+                self._tell(record)
+        for tracker in self._trackers:
             for step, values in scalars.items():
-                with self._warn_once.guard(f"{type(logger).__name__} did not take some scalars"):
-                    log_metrics(logger, values, step)
+                with self._warn_once.guard(f"{tracker.name} did not take some scalars"):
+                    tracker.log_values(values, bars.get(step, {}), step)
         self._log_images()
+
+    def _tell(self, record: Record) -> None:
+        news = news_of(record)
+        if news is None:
+            return
+        sender = f"HStats[{self._origin.name}]" if self._origin.name else "HStats"
+        news = news._replace(tag=self._prefix + news.tag, title=f"{sender}: {news.title}")
+        for tracker in self._trackers:
+            with self._warn_once.guard(f"{tracker.name} did not take an alert or a finding"):
+                tracker.tell(news)
 
     def close(self) -> None:
         """Draw the last figures, write what is left, end both threads, and let go of the loggers."""
@@ -129,12 +162,15 @@ class Outputs:
 
     def _take_image(self, tag: str, step: int, png: bytes) -> None:
         self._writer.put(Item("A figure", partial(image_summary, self._prefix + tag, png), step, time.time()))
-        if self._image_loggers:
-            self._images[self._prefix + tag] = step, png
+        self._log_image(self._prefix + tag, step, png, thread_safe=True)
+        self._images[self._prefix + tag] = step, png
 
     def _log_images(self) -> None:
         for tag in list(self._images):
-            step, png = self._images.pop(tag)
-            for logger in self._image_loggers:
-                with self._warn_once.guard(f"{type(logger).__name__} did not take some figures"):
-                    logger.log_image(tag, [Image.open(io.BytesIO(png))], step)
+            self._log_image(tag, *self._images.pop(tag), thread_safe=False)
+
+    def _log_image(self, tag: str, step: int, png: bytes, *, thread_safe: bool) -> None:
+        for tracker in self._trackers:
+            if tracker.takes_images and tracker.is_thread_safe == thread_safe:
+                with self._warn_once.guard(f"{tracker.name} did not take some figures"):
+                    tracker.log_image(tag, png, step)

@@ -27,16 +27,13 @@ def stock_summary(record: Record, prefix: str, with_scalars: bool = True) -> Sum
     """A record's scalars, and its histograms, text or layout."""
     scalars = record.scalars() if with_scalars else {}
     values = [Summary.Value(tag=prefix + tag, simple_value=value) for tag, value in scalars.items()]
-    if isinstance(record, Jumps):
-        values += [Summary.Value(tag=prefix + tag, histo=histogram) for tag, histogram in _histograms(record)]
-    elif isinstance(record, Incident):
-        values.append(_string(prefix + alert_tag(record.alert), "text", alert_markdown(record.alert).encode()))
+    values += [Summary.Value(tag=prefix + tag, histo=histogram) for tag, histogram in histograms(record)]
+    if isinstance(record, Incident):
+        values.append(_string(prefix + text_tag(record), "text", alert_markdown(record.alert).encode()))
     elif isinstance(record, Rewound):
-        tag = f"{prefix}hstats_alerts/step_{record.event.step:07d}_rewind"
-        values.append(_string(tag, "text", rewind_markdown(record.event).encode()))
+        values.append(_string(prefix + text_tag(record), "text", rewind_markdown(record.event).encode()))
     elif isinstance(record, Found):
-        tag = f"{prefix}hstats_findings/{record.finding.check}"
-        values.append(_string(tag, "text", finding_markdown(record.finding).encode()))
+        values.append(_string(prefix + text_tag(record), "text", finding_markdown(record.finding).encode()))
     elif isinstance(record, Checked):
         values.append(_string(f"{prefix}hstats_checks", "text", checks_markdown(record).encode()))
     elif isinstance(record, Start):
@@ -56,6 +53,14 @@ def alert_tag(alert: Alert) -> str:
     return f"hstats_alerts/step_{alert.step:07d}_" + re.sub(r"\W", "_", f"{alert.kind}_{alert.signal}")
 
 
+def text_tag(record: Incident | Rewound | Found) -> str:
+    if isinstance(record, Incident):
+        return alert_tag(record.alert)
+    if isinstance(record, Rewound):
+        return f"hstats_alerts/step_{record.event.step:07d}_rewind"
+    return f"hstats_findings/{record.finding.check}"
+
+
 def _string(tag: str, plugin: str, content: bytes) -> Summary.Value:
     return Summary.Value(
         tag=tag,
@@ -64,7 +69,10 @@ def _string(tag: str, plugin: str, content: bytes) -> Summary.Value:
     )
 
 
-def _histograms(record: Jumps) -> Iterator[tuple[str, HistogramProto]]:
+def histograms(record: Record) -> Iterator[tuple[str, HistogramProto]]:
+    """A record's histograms, each with its tag."""
+    if not isinstance(record, Jumps):
+        return
     kinds = [("norm", record.norm, _BLOCKS)]
     kinds += [(f"jump/{level}", values, _BLOCKS) for level, values in record.distance.items()]
     kinds += [(f"norm_change/{level}", values, 1) for level, values in record.norm_change.items()]

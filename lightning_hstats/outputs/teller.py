@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_hstats.errors import WarnOnce
-from lightning_hstats.outputs.console import say
+from lightning_hstats.outputs.console import insist
 from lightning_hstats.outputs.journal import Journal
 from lightning_hstats.outputs.notifier import Notifier
 from lightning_hstats.records.alerts import Alert
@@ -30,7 +30,7 @@ class Teller:
             kind: "alert", "rewind" or "finding".
             handler: What the user passed as ``on_alert``, ``on_rewind`` or ``on_finding``.
         """
-        say(f"{self.title} {kind}: " + str(news).replace("\n", "\n    "))
+        insist(f"{self.title} {kind}: " + str(news).replace("\n", "\n    "))
         article = "An" if kind == "alert" else "A"
         with self._warn_once.guard(f"{article} {kind} could not be added to alerts.jsonl"):
             self._journal.add(news, kind)

@@ -14,7 +14,7 @@ from lightning_hstats.health.alerts.detector import Detector
 from lightning_hstats.health.recovery.checkpoints import CheckpointPolicy
 from lightning_hstats.health.recovery.rewinder import Rewinder, refuse_unserved
 from lightning_hstats.health.recovery.settings import Rewind
-from lightning_hstats.model.capture.gradients import GradientNorms
+from lightning_hstats.model.capture.gradients import GradientNorms, has_stepped
 from lightning_hstats.model.capture.passes import Step
 from lightning_hstats.monitors.base import Monitor, name_of
 from lightning_hstats.recorder import judging, state
@@ -114,8 +114,9 @@ class Engine:
             alerts = judging.active_alerts(self._monitors)
             if self.recovery.in_trial and alerts is not None:
                 alerts.note_trial()
-        # A sharded model can be probed only between steps. Others are probed at their update, if we hear of updates.
-        if self.context.model.sharding.gathers_parameters or not self._totals.updates:
+        # A sharded model can be probed only between steps. Others are probed at their update, if we hear of it in time.
+        hears_of_update = self._totals.updates and not self.context.updates_in_backward
+        if self.context.model.sharding.gathers_parameters or not hears_of_update:
             self._probe_old_weights()
 
     def note_gradients(self, optimizer: Optimizer, scaler: Any) -> None:
@@ -129,7 +130,10 @@ class Engine:
             self.note_gradients(optimizer, scaler)
         if all(optimizer is not known for known in self.context.optimizers):
             self.context.optimizers.append(optimizer)
-        if not self._totals.applied and not self.context.model.sharding.gathers_parameters:
+        if not self._totals.applied:
+            self.context.updates_in_backward = has_stepped(optimizer)
+        can_probe = not self.context.updates_in_backward and not self.context.model.sharding.gathers_parameters
+        if not self._totals.applied and can_probe:
             if not self._run.startup.is_done:  # so that the first update, too, is seen on the probe
                 self._run.capture.flush()
                 self._run.advance_startup()

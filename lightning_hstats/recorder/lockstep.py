@@ -25,10 +25,14 @@ class Lockstep:
             yield
         finally:
             self._inside = False
-        while self._needed and self._ranks.any(True, False)[1]:
+        while self._needed and self._ranks.any(True, False, False)[1]:
             pass
 
-    def join(self) -> None:
-        """Wait until all ranks are about to run a pass, or raise `NoProbe` if one has left the section."""
-        if self._inside and self._ranks.any(False, True)[0]:
+    def join(self, objects: bool = False) -> bool:
+        """Wait until all ranks are here, and return whether any ``objects``. Raises `NoProbe` if one has left."""
+        if not self._inside:
+            return objects
+        some_left, _, some_object = self._ranks.any(False, True, objects)
+        if some_left:
             raise NoProbe
+        return some_object

@@ -25,7 +25,7 @@ from lightning_hstats.recorder.evaluation import Evaluation
 from lightning_hstats.recorder.monitor_group import MonitorGroup
 from lightning_hstats.recorder.run_info import RunInfo
 from lightning_hstats.recorder.settings import Settings
-from lightning_hstats.recorder.startup import Startup
+from lightning_hstats.recorder.startup import Startup, keeping_out_of_memory
 from lightning_hstats.records.base import End, Record, Scalars, Start
 
 
@@ -52,7 +52,8 @@ class MonitoredRun:
         state.restore_monitors(self.monitors, info.saved)
         self.meter = CostMeter(context.device, info.first_step)
         self.capture = Capture(context.model, _make_reader(context, settings.options), self._take_pass, self._lose_pass)
-        self.startup = Startup(self.monitors, self.capture, required, has_rows=bool(info.saved.get("layers")))
+        has_rows = bool(info.saved.get("layers"))
+        self.startup = Startup(self.monitors, self.capture, required, info.held_out, has_rows=has_rows)
         self.evaluation: Evaluation | None = None
         self.stored_probe: dict[str, Any] | None = info.saved.get("probe")  #: from a checkpoint or validation data
         self.passes: list[Pass] = []  #: those of the latest batch that was for the observers
@@ -62,7 +63,7 @@ class MonitoredRun:
         self.outputs: Outputs | None = None
         if context.ranks.rank == 0:
             self.outputs = Outputs(context.directory, context.origin, loggers=info.loggers)
-        self.emit([_start_record(context, monitors, info)])
+            self.emit([_start_record(context, monitors, info, self.outputs)])
 
     @property
     def observers(self) -> list[Monitor]:
@@ -142,7 +143,7 @@ class MonitoredRun:
         """Finish start-up if every rank has seen a pass. Every rank must call it."""
         if self.startup.is_done:
             return
-        with self.probing():
+        with self.probing(), keeping_out_of_memory():
             all_have_passes = self.startup.agree_on_rows()
             if all_have_passes:
                 self.startup.describe(self.stored_probe, self.observers)
@@ -224,7 +225,7 @@ def _make_reader(context: Context, options: Options) -> BatchReader:
     return BatchReader(options, pad_id, vocabulary.special("eos"))
 
 
-def _start_record(context: Context, monitors: Sequence[Monitor], info: RunInfo) -> Start:
+def _start_record(context: Context, monitors: Sequence[Monitor], info: RunInfo, outputs: Outputs) -> Start:
     return Start(
         step=info.first_step,
         parent=info.saved.get("branch"),
@@ -234,4 +235,6 @@ def _start_record(context: Context, monitors: Sequence[Monitor], info: RunInfo) 
         parameters=parameter_count(context.model.root),
         ranks=context.ranks.size,
         monitors=tuple(map(name_of, monitors)),
+        label=outputs.run_name(),
+        hyperparameters=outputs.hyperparameters(info.hyperparameters),
     )

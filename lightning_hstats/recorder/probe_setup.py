@@ -1,9 +1,12 @@
 """Choosing the probe's batch, and giving all ranks the same one."""
 
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from lightning_hstats.distributed import Ranks, Share
 from lightning_hstats.errors import SetupError, warn
 from lightning_hstats.model.discovery.batches import BatchReader
 from lightning_hstats.model.discovery.calls import Unseen
@@ -30,6 +33,22 @@ def from_evaluation(first: FirstPass) -> dict[str, Any] | None:
     return cut_from(first, "validation data").stored()
 
 
+def from_held_out(batch: Any, first: FirstPass, reader: BatchReader, context: Context) -> dict[str, Any] | None:
+    """Likewise from a batch that has not been run, if it holds all that a training batch gives the model."""
+    if first.call is None or reader.options.probe is not None:
+        return None
+    try:
+        template = Template(first.call, first.tokens)
+        probe = given.from_user(batch, first, template, reader, context.model, context.vocabulary)
+    except Exception:  # it is not like a training batch, which will serve in its place
+        return None
+    targets = probe.tokens.targets
+    if template.unknown or template.per_row().keys() - probe.arguments.keys() or targets is None:
+        return None
+    probe = replace(probe, source="validation data")
+    return probe.sliced(probe.default_part()[0], targets.shape[1]).stored() if (targets >= 0).any() else None
+
+
 def agree_on_probe(
     monitors: MonitorGroup, reader: BatchReader, first: FirstPass, stored: dict[str, Any] | None
 ) -> tuple[WorkingProbe | None, str | None]:
@@ -48,6 +67,8 @@ def agree_on_probe(
     shared = context.ranks.elect(batches[0].stored() if batches else None, score=useful)
     if (problem := context.ranks.elect(problem)) is None:
         batches[:1] = batches[:1] if shared is None else [ProbeBatch.restored(shared, first.tokens.ids.device)]
+        if context.model.sharding.passes_are_collective:
+            batches = _alike_on_all_ranks(batches, context.ranks)
         with monitors.lockstep.section():
             try:
                 if not batches[0].tokens.token_mask.any():
@@ -68,6 +89,22 @@ def agree_on_probe(
     if problem and not trace and (options.probe is not None or options.forward_fn is not None):
         raise SetupError(problem)
     return (None, None) if trace else (None, problem) if problem else (working, None)
+
+
+def _alike_on_all_ranks(batches: list[ProbeBatch], ranks: Ranks) -> list[ProbeBatch]:
+    """Give all ranks as many batches, which keep as many tokens: their number decides how often the head is called.
+
+    Only a whole call may be a rank's own, and its mask says no more than which states are kept.
+    """
+    (only_whole_calls,) = ranks.any(batches[0].replays_whole_call)
+    (has_no_fallback,) = ranks.any(not batches[-1].replays_whole_call)
+    if has_no_fallback:
+        return batches[:1]
+    whole = batches[-1] if only_whole_calls and not batches[0].replays_whole_call else batches[0]
+    batches = [whole] if only_whole_calls else [batches[0], batches[-1]]
+    negated = Share(-torch.tensor([int(batches[-1].tokens.token_mask.sum())]), "max", 1)
+    ranks.merge([negated])
+    return [*batches[:-1], batches[-1].keeping(-int(negated.value))]
 
 
 def _own_batches(

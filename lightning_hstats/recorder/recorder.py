@@ -30,6 +30,7 @@ class Recorder:
         log_dir: where event files and alerts go; a path or an fsspec URL.
         name: as for `HStats`.
         loggers: Lightning or Fabric loggers that get the scalars too.
+        hyperparameters: stored with the run, so that a sweep shows in which its runs differ. Secrets are left out.
         state: an earlier `state_dict`, to resume from.
         step: how many updates the weights hold, for a resume without `state`.
         recovery: a `Rewind`, as for `HStats`. A rewind happens inside `end_batch`, `state_dict` or `close`. End the
@@ -62,6 +63,7 @@ class Recorder:
         every_n_steps: int | None = None,
         name: str | None = None,
         loggers: Sequence[Any] = (),
+        hyperparameters: Mapping[str, Any] | None = None,
         state: dict[str, Any] | None = None,
         step: int | None = None,
         recovery: Rewind | None = None,
@@ -76,7 +78,13 @@ class Recorder:
             options=options_from(options),
         )
         _check_arguments(module, log_dir, loggers, state)
-        info = RunInfo(log_dir=log_dir, loggers=loggers, saved=readable(state), step=_step_count(step))
+        info = RunInfo(
+            log_dir=log_dir,
+            loggers=loggers,
+            hyperparameters=lambda: hyperparameters or {},
+            saved=readable(state),
+            step=_step_count(step),
+        )
         self._engine = Engine(module, settings, info)
         self._order = CallOrder(module)
         self._loaders: int | None = None  # of the evaluation in progress

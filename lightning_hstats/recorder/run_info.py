@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,8 @@ class RunInfo:
     log_dir: str | os.PathLike[str]
     is_kept: bool = True  # False if `log_dir` is temporary
     loggers: Sequence[Any] = ()
+    hyperparameters: Callable[[], Mapping[str, Any]] = dict  # rank 0 calls it, and a failure is only a warning
+    held_out: Any = None  # a batch of validation data, for the default probe
     saved: dict[str, Any] = field(default_factory=dict)  # our state, on a resume
     stage: str = "fit"  # or "validate" or "test"
     inspects: bool = False  # the model was not trained here, so evaluation batches feed all monitors

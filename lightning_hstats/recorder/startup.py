@@ -1,8 +1,12 @@
 """Start-up: waiting until every rank has run the blocks, then agreeing on the model and trying the probe."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from lightning_hstats.errors import SetupError, warn
 from lightning_hstats.model.capture.capture import Capture
@@ -16,6 +20,22 @@ from lightning_hstats.recorder.monitor_group import MonitorGroup
 from lightning_hstats.recorder.summary import summary
 
 _PATIENCE = 100  # batches without a pass, before a warning
+_OUT_OF_MEMORY = re.compile(r"out of memory|can\\?'t allocate memory")  # in torch's errors, or in their repr
+
+
+class _OutOfMemory(SetupError, torch.OutOfMemoryError):
+    """A search for a batch size catches it, and goes on with a smaller batch."""
+
+
+@contextmanager
+def keeping_out_of_memory() -> Iterator[None]:
+    """Let a `SetupError` that quotes a lack of memory be torch's error too. Its text is the same on all ranks."""
+    try:
+        yield
+    except SetupError as error:
+        if _OUT_OF_MEMORY.search(str(error)):
+            raise _OutOfMemory(f"HStats ran out of memory. {error}") from error
+        raise
 
 
 class Startup:
@@ -23,11 +43,12 @@ class Startup:
 
     Args:
         required: The monitors that raise `SetupError` if they cannot run. The others are switched off.
+        held_out: A batch of validation data for the default probe, or None.
         has_rows: Whether the rows of the layers are known already, from a checkpoint.
     """
 
     def __init__(
-        self, monitors: MonitorGroup, capture: Capture, required: Sequence[Monitor], *, has_rows: bool
+        self, monitors: MonitorGroup, capture: Capture, required: Sequence[Monitor], held_out: Any, *, has_rows: bool
     ) -> None:
         self._monitors, self._capture, self._context, self._required = monitors, capture, monitors.context, required
         self.split = "train"
@@ -35,7 +56,7 @@ class Startup:
         self.has_rows = has_rows  #: monitors can be shown passes, though a rank may still wait for its first
         self.is_done = False
         self.trusts_first_losses = True  #: False if they were made with a scale that has proved wrong
-        self._idle_batches = 0
+        self._idle_batches, self._held_out = 0, held_out
 
     @property
     def awaits_first_pass(self) -> bool:
@@ -97,6 +118,10 @@ class Startup:
         """Once all ranks have seen a pass, set the context's description and probe. Every rank must call it."""
         context, reader, first = self._context, self._capture.reader, self._capture.first_pass(self.split)
         assert first is not None
+        if context.model.sharding.passes_are_collective:
+            first = self._agree_on_head(first)
+        if stored_probe is None and self._held_out is not None:
+            stored_probe = probe_setup.from_held_out(self._held_out, first, reader, context)
         # Logits that are not the model's own are checked against it, as the probe's readout is.
         (unchecked,) = context.ranks.any(first.losses.relies_on_head or first.losses.overwritten)
         wants_probe = unchecked or any("probe" in monitor.wants for monitor in observers)
@@ -116,6 +141,16 @@ class Startup:
             causal=not sees_later_tokens and not reader.masked,
             no_losses=self._why_no_losses(first, working),
         )
+
+    def _agree_on_head(self, first: FirstPass) -> FirstPass:
+        """Each rank has chosen from its own batch how to call the head, and all must call it equally often."""
+        own = first.losses
+        plan = self._context.ranks.elect(own if own.relies_on_head else None, score=own.is_verified)
+        if plan is None or plan == own:
+            return first
+        self.trusts_first_losses &= plan.scale == own.scale
+        self._capture.splits[self.split].first = first = replace(first, losses=plan)
+        return first
 
     def _why_no_losses(self, first: FirstPass, working: WorkingProbe | None) -> str | None:
         notes = self._capture.splits[self.split].notes

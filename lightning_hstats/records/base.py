@@ -1,6 +1,6 @@
 """What all records share, and those that belong to no monitor."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 import numpy as np
@@ -21,7 +21,7 @@ class Brief:
         cls.__repr__ = Brief.__repr__  # type: ignore[method-assign]  # `dataclass` leaves a class's own in place
 
     def __repr__(self) -> str:
-        shown = (f"{field.name}={_brief(getattr(self, field.name))}" for field in fields(self))  # type: ignore[arg-type]
+        shown = (f"{each.name}={_brief(getattr(self, each.name))}" for each in fields(self))  # type: ignore[arg-type]
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
@@ -88,6 +88,8 @@ class Start(Record):
     parameters: int
     ranks: int
     monitors: tuple[str, ...]
+    label: str | None = None  # the run's name in Weights & Biases or MLflow
+    hyperparameters: dict[str, Any] = field(default_factory=dict)  # numbers, flags, texts and None, by dotted key
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -70,6 +70,14 @@ def of_deepspeed(optimizer: Any) -> Any:
     return next((each for each in wrapped if "_global_grad_norm" in getattr(each, "__dict__", ())), None)
 
 
+def has_stepped(optimizer: Any) -> bool:
+    """After a backward pass: whether the update was part of it, as under LOMO, or DeepSpeed through Accelerate."""
+    deepspeed = of_deepspeed(optimizer)
+    if deepspeed is not None:
+        return type(optimizer).__name__ == "DeepSpeedOptimizerWrapper"
+    return all(parameter.grad is None for group in optimizer.param_groups for parameter in group["params"])
+
+
 def deepspeed_norm(optimizer: Any) -> Tensor | None:
     """Return the unclipped gradient norm of its last update."""
     norm = optimizer._global_grad_norm

@@ -59,6 +59,11 @@ class ProbeBatch:
 
         return ProbeBatch(with_tensors(self.tokens, cut), with_tensors(self.arguments, cut), self.source)
 
+    def keeping(self, count: int) -> "ProbeBatch":
+        """Return a whole call of which only the first ``count`` tokens' states are kept."""
+        mask = self.tokens.token_mask
+        return replace(self, tokens=_only(self.tokens, mask & (mask.flatten().cumsum(0).view_as(mask) <= count)))
+
     def default_part(self, unit: int = 1) -> tuple[list[int], int]:
         """Return the few rows in which supervision starts first, and a length that reaches some supervised tokens."""
         targets, time = self.tokens.targets, self.tokens.ids.shape[1]
@@ -80,9 +85,12 @@ def whole_call(tokens: TokenLayout, call: Call | None, source: str) -> ProbeBatc
     rows, length = ProbeBatch(tokens).default_part()
     kept = torch.zeros_like(tokens.token_mask)
     kept[rows, :length] = tokens.token_mask[rows, :length]
+    return ProbeBatch(_only(tokens, kept), dict(call.arguments) if call else {}, source, replays_whole_call=True)
+
+
+def _only(tokens: TokenLayout, kept: Tensor) -> TokenLayout:
     targets = None if tokens.targets is None else tokens.targets.masked_fill(~kept, -1)
-    tokens = replace(tokens, token_mask=kept, follows=tokens.follows & kept, targets=targets)
-    return ProbeBatch(tokens, dict(call.arguments) if call else {}, source, replays_whole_call=True)
+    return replace(tokens, token_mask=kept, follows=tokens.follows & kept, targets=targets)
 
 
 def _is_plain(value: Any) -> bool:

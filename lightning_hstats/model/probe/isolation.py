@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_hstats.model.discovery.module_kinds import is_scripted
 from lightning_hstats.model.discovery.sharding import Sharding
@@ -19,7 +19,8 @@ from lightning_hstats.model.probe.transaction import transaction
 def isolated(modules: Sequence[nn.Module], sharding: Sharding, device: torch.device, *inputs: Any) -> Iterator[None]:
     """Run modules in eval mode, without gradients and on fixed random numbers. Restore them, and ``inputs``, after."""
     with ExitStack() as stack:
-        stack.enter_context(_fixed_randomness(device))
+        devices = {device, *(p.device for module in modules for p in module.parameters())}
+        stack.enter_context(_fixed_randomness([each for each in devices if each.type not in ("cpu", "meta")]))
         stack.enter_context(transaction([*modules, *inputs], sharding))
         stack.enter_context(torch.no_grad())
         # Weights cast without gradients would stay in autocast's cache, and be used for training.
@@ -48,6 +49,14 @@ def exact_and_eager(device: torch.device, autocast: torch.dtype | None) -> Itera
         yield
 
 
+def call_on_its_device(module: nn.Module, states: Tensor, sharding: Sharding) -> Any:
+    """Call a module on ``states``, which a model that is spread over devices would have moved to it."""
+    weight = next(module.parameters(), None)
+    if weight is not None and not weight.is_meta and not sharding.gathers_parameters:  # else a hook brings the weight
+        states = states.to(weight.device)
+    return module(states)
+
+
 def set_modes(root: nn.Module, in_eval_mode: Sequence[nn.Module]) -> None:
     """Inside `isolated`: put all other modules into training mode."""
     evaluating = set(map(id, in_eval_mode))
@@ -68,25 +77,24 @@ def _ignore(*_args: Any, **_kwargs: Any) -> None:
 
 
 @contextmanager
-def _fixed_randomness(device: torch.device) -> Iterator[None]:
+def _fixed_randomness(accelerators: list[torch.device]) -> Iterator[None]:
     """The same random numbers each time, and training's own put back afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    accelerator = None if device.type == "cpu" else torch.get_device_module(device)
     cpu_state = torch.get_rng_state()
-    device_state = accelerator.get_rng_state(device) if accelerator else None
+    states = {device: torch.get_device_module(device).get_rng_state(device) for device in accelerators}
     try:
         random.seed(0)
         np.random.seed(0)
         torch.default_generator.manual_seed(0)
-        if accelerator:
-            accelerator.set_rng_state(torch.Generator(device).manual_seed(0).get_state(), device)
+        for device in accelerators:
+            torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(0).get_state(), device)
         yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         torch.set_rng_state(cpu_state)
-        if accelerator:
-            accelerator.set_rng_state(device_state, device)
+        for device, state in states.items():
+            torch.get_device_module(device).set_rng_state(state, device)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from lightning_hstats.model.discovery.nested import tensors_in, with_tensors
 from lightning_hstats.model.discovery.sharding import TensorParallelLayout, local_part
 from lightning_hstats.model.discovery.stream import first_states, float_tensors, state_like
 from lightning_hstats.model.probe.batch import ProbeBatch
+from lightning_hstats.model.probe.isolation import call_on_its_device
 from lightning_hstats.model.probe.runner import Runner
 
 T = TypeVar("T")
@@ -55,13 +56,14 @@ class Readout:
     def _through_modules(self, states: Tensor, *, head: bool) -> Tensor:
         parts, values = self.runner.parts, self.layout.distribute(states.clone())  # a norm may work in place
         if (final_norm := self.runner.first.final_norm) is not None:
-            values = float_tensors(parts.modules[final_norm](values))[0]
+            values = float_tensors(call_on_its_device(parts.modules[final_norm], values, parts.sharding))[0]
         if not head:
-            return parts.sharding.whole(values, 1, self.layout.chunks).flatten(0, 1)[: len(states)]
+            return parts.sharding.whole(values, 1, self.layout.chunks).flatten(0, 1)[: len(states)].to(states.device)
         if parts.head is None:
             raise SetupError("no head module")
-        logits = parts.sharding.whole(parts.modules[parts.head](values), -1, self.vocab_size)
-        return self.scale.apply(logits.flatten(0, 1)[: len(states)])
+        logits = call_on_its_device(parts.modules[parts.head], values, parts.sharding)
+        logits = parts.sharding.whole(logits, -1, self.vocab_size)
+        return self.scale.apply(logits.flatten(0, 1)[: len(states)]).to(states.device)
 
     def _with_weights(self, work: Callable[[], T]) -> T:
         """A sharded model has the weights of its final norm and head only during a forward pass."""
@@ -91,11 +93,11 @@ class Readout:
 
         def in_place_of(own: Tensor) -> Tensor:
             if self.method == "one token":
-                return first.shape.as_model_has(self.layout.distribute(states.clone()), own)
+                return first.shape.as_model_has(self.layout.distribute(states.to(own.device, copy=True)), own)
             result, (rows, time) = own.clone(), batch.tokens.ids.shape
             by_token = first.shape.by_token(result, rows, time, runner.parts.sharding)
             places = torch.arange(len(states), device=own.device)
-            by_token[places // time, places % time] = states
+            by_token[places // time, places % time] = states.to(own.device)
             return first.shape.as_model_has(by_token, own) if first.shape.offset is None else result
 
         def after_block(_module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
@@ -136,7 +138,9 @@ def find_readout(runner: Runner, batch: ProbeBatch, sample: ProbeBatch) -> Reado
     if logits is None and parts.head is None:
         return replace(readout, problem="the model has no language head. If it has one, pass `head=` or `forward_fn=`")
     by_token = runner.logits_by_token(logits, sample)
-    if logits is None or (by_token is None and sample.replays_whole_call and _is_among(logits, head_outputs)):
+    is_unplaced = logits is not None and by_token is None and sample.replays_whole_call
+    is_useless = logits is None or (is_unplaced and _is_among(logits, head_outputs))
+    if runner.on_any_rank(is_useless) or logits is None:
         # There are no logits to compare with. Unless training has shown the head's, its loss must verify them.
         is_verified = plan.is_verified or plan.logits is not None
         return replace(readout, method="modules", scale=plan.scale, is_verified=is_verified)
@@ -154,12 +158,12 @@ def find_readout(runner: Runner, batch: ProbeBatch, sample: ProbeBatch) -> Reado
             # In reverse, since states in their own places would also survive later blocks that mix tokens.
             ours = tried.read(lambda to_logits: to_logits(states.values[-1, -8:].flip(0)).flip(0))
             gap = _gap(ours[-len(theirs) :], theirs)
+            failure = f"off by {gap:.1%}" if gap > tolerance else None
         except Exception as error:
-            failures.append(repr(error)[:200])
-            continue
-        if not gap > tolerance:
+            failure = repr(error)[:200]
+        if not runner.on_any_rank(failure is not None):
             return tried
-        failures.append(f"off by {gap:.1%}")
+        failures.append(failure or "on another rank")
     problem = (
         f"the readout of `{parts.blocks[states.order[-1]]}` does not give the model's logits ({failures[0]}). "
         "Pass `blocks=` so that it ends with the model's last block, and `final_norm=` and `head=`"

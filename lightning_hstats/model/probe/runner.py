@@ -57,24 +57,29 @@ class _EndOfPass(BaseException):
 
 @dataclass(frozen=True)
 class Runner:
-    """Runs probe passes, each as a transaction. ``join`` is called before each, and raises if a rank will not come."""
+    """Runs probe passes, each as a transaction.
+
+    ``on_any_rank`` says whether a flag is set on any rank that takes part in the passes, and raises if one has left. A
+    choice that leads to more or other passes must go through it.
+    """
 
     parts: Parts
     options: Options
     first: FirstPass
     template: Template | None
     pass_options: PassOptions
-    join: Callable[[], None]
+    on_any_rank: Callable[[bool], bool]
 
     @property
     def device(self) -> torch.device:
+        """Where the probe's tokens, states and logits are, also in a model that is spread over several devices."""
         return self.first.tokens.ids.device
 
     @contextmanager
     def using_model(self, *inputs: Any) -> Iterator[None]:
         """Give the conditions of a probe pass, and afterwards restore the model and ``inputs``."""
         sharding, failed = self.parts.sharding, True
-        self.join()
+        self.on_any_rank(False)
         sharding.reshard()
         autocast, root = self.pass_options.autocast, self.parts.root
         with exact_and_eager(self.device, autocast), isolated([root], sharding, self.device, *inputs):
@@ -134,6 +139,7 @@ class Runner:
             )
             chunks = head_outputs if is_overwritten else logits_in(output, parts.logit_widths) or head_outputs
             chunks = [parts.sharding.whole(chunk, -1, parts.vocab_size or 0) for chunk in chunks]
+            chunks = [chunk.to(self.device) for chunk in chunks]
             return torch.cat(chunks, dim=1) if len(chunks) > 1 else next(iter(chunks), None)
 
     @property
@@ -195,7 +201,9 @@ class Runner:
                 if (shape := self.first.shape.fitted(states.shape, rows, time, parts.sharding)) is None:
                     continue  # pooled states belong to no one token
                 layouts.append(self._layout(states, time))
-                values.append(shape.by_token(states, rows, time, parts.sharding)[batch.tokens.token_mask])
+                values.append(
+                    shape.by_token(states, rows, time, parts.sharding).to(self.device)[batch.tokens.token_mask]
+                )
                 order.append(block)
 
         def after(block: int) -> Callable[..., None]:

@@ -101,7 +101,8 @@ def _first_tokens(batch: ProbeBatch, runner: Runner, rows: int) -> ProbeBatch:
 def _is_causal(runner: Runner, sample: ProbeBatch) -> bool:
     """Change the last token of one of two equal rows, and see which states move."""
     token_mask = sample.tokens.token_mask[0]
-    if (count := int(token_mask.sum())) < 2:
+    count = int(token_mask.sum())
+    if runner.on_any_rank(count < 2):
         return True
     ids, place = sample.tokens.ids.clone(), int(token_mask.nonzero()[-1])
     ids[0, place] = int(ids[0, place] == 0)

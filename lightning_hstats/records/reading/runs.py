@@ -21,8 +21,9 @@ from lightning_hstats.records.jsd import JSDSnapshot
 from lightning_hstats.records.jumps import Jumps
 from lightning_hstats.records.layers import Layers
 from lightning_hstats.records.loss import LossCurve
-from lightning_hstats.records.reading import restarts, tables
+from lightning_hstats.records.reading import restarts, sweeps, tables
 from lightning_hstats.records.reading.names import numbered, short_names
+from lightning_hstats.records.reading.objective import has_other_objective
 from lightning_hstats.records.rewinds import RewindEvent, Rewound, as_ended
 from lightning_hstats.records.storage.events import Entry, LogDirectory, ScannedFile
 from lightning_hstats.records.storage.fields import field, fields
@@ -31,7 +32,7 @@ from lightning_hstats.records.views.cards import RunRecords
 from lightning_hstats.records.views.catalogue import VIEWS, plotly_figures
 
 R = TypeVar("R", bound=Record)
-_LISTED_RUNS = 20  # in a repr
+_LISTED_RUNS, _LISTED_HYPERPARAMETERS = 20, 6  # in a repr
 
 
 class Records(Sequence[R]):
@@ -98,6 +99,7 @@ class History:
             trained=self.trained,
             has_steps=self.has_steps,
             layers=self._layers,
+            has_other_objective=kind is LossCurve and self.has_other_objective,
         )
 
     @cached_property
@@ -110,6 +112,11 @@ class History:
     def has_steps(self) -> bool:
         """False for one inspected model, whose step 0 says nothing about its training."""
         return self.trained or self.entries[-1].step > 0
+
+    @cached_property
+    def has_other_objective(self) -> bool:
+        """Whether the steps' own loss, the signal "loss", is something else than the training curves' cross-entropy."""
+        return has_other_objective(self.of(LossCurve), self.of(Signals))
 
     @cached_property
     def _layers(self) -> Layers:
@@ -223,6 +230,9 @@ class Run(History):
     """The history that led to a run's latest start. What a rollback left behind is in `abandoned`, by branch.
 
     Attributes:
+        key: Its key in `Runs`: the folder in which it began.
+        label: Its name in Weights & Biases or MLflow, or else its `key`.
+        hyperparameters: Those of its latest fit, by dotted key.
         status: How its latest fit ended: "finished", "stopped" early, "failed", or "open" for a run that
             goes on, was killed, or was stored by 0.1.0.
         inspections: By branch, what `validate` and `test` logged outside the fit.
@@ -240,7 +250,9 @@ class Run(History):
         ends = {branch.name: branch.end for branch in every}
         self.abandoned = {name: History(entries, ends[name]) for name, entries in abandoned.items()}
         self.inspections = {name: History(entries, ends[name]) for name, entries in branches.inspections().items()}
-        earlier = [branch.end for branch in branches.fits if branch in own and branch is not latest]
+        # A start that logged nothing, as while a batch size is sought, is no part of the run's story.
+        logged = [branch for branch in own if any(each.kind not in (Start.KIND, End.KIND) for each in branch.entries)]
+        earlier = [branch.end for branch in branches.fits if branch in logged and branch is not latest]
         self.earlier_failures = [end for end in earlier if end is not None and end.status == "failed"]
         started = [(branch.name, branch.start) for branch in every if branch.start]
         #: The `Start` of each branch, oldest first.
@@ -249,7 +261,10 @@ class Run(History):
         first = own[0].entries[0]
         self.run_id, self.name, self.first_branch = first.origin.run_id, first.origin.name, own[0].name
         folder = posixpath.dirname(first.file.name) or posixpath.basename(own[0].folder)
-        self.label = f"{folder} ({self.name})" if self.name else folder
+        self.key = self.label = self._with_name(folder)
+        self.hyperparameters: dict[str, Any] = latest.start.hyperparameters if latest.start else {}
+        if latest.start and latest.start.label:
+            self.label = self._with_name(latest.start.label)
         self.status: str = self.end.status if self.end else "open"
         self.error: str | None = self.end.error if self.end else None
         self.last_time = max(entry.time for branch in own for entry in branch.entries)
@@ -258,6 +273,9 @@ class Run(History):
         # A file in which nothing can be read may be anyone's in its folder.
         unread = {file for file in files if not file.entries and posixpath.dirname(file.path) in folders}
         self._files = [file for file in files if file in used or file in unread]
+
+    def _with_name(self, text: str) -> str:
+        return f"{text} ({self.name})" if self.name else text
 
     @property
     def skipped(self) -> list[str]:
@@ -272,16 +290,33 @@ class Run(History):
 class Runs(dict[str, Run]):
     """Several runs by name, oldest first. Make one from any runs to compare them: ``Runs(small=a, large=b)``."""
 
+    def __missing__(self, label: str) -> Run:
+        """A run is also found by its label."""
+        for run in self.values():
+            if run.label == label:
+                return run
+        raise KeyError(label)
+
+    @property
+    def hyperparameters(self) -> dict[str, dict[str, Any]]:
+        """By run, those in which the runs differ."""
+        return dict(zip(self, sweeps.differences([run.hyperparameters for run in self.values()]), strict=True))
+
     def figures(self, view: str, **choices: object) -> list[Any]:
         """Draw a view with all runs overlaid. The arguments are those of `Run.figures`."""
-        return _figures(dict(zip(short_names(list(self)), self.values(), strict=True)), view, choices)
+        labels = [run.label if key == run.key else key for key, run in self.items()]
+        return _figures(dict(zip(short_names(labels), self.values(), strict=True)), view, choices)
 
     def to_pandas(self, values: str = "scalars") -> Any:
         """Join the tables of `Run.to_pandas`, with the run's name as the first level of the index."""
         return tables.load_pandas().concat({name: run.to_pandas(values) for name, run in self.items()}, names=["run"])
 
     def __repr__(self) -> str:
-        rows = [f"  {name}: {run.status}, {len(run.of(Incident))} alerts" for name, run in self.items()]
+        rows = []
+        for (key, run), differing in zip(self.items(), self.hyperparameters.values(), strict=True):
+            row = f"  {key}" if run.label == run.key else f"  {key} ({run.label})"
+            row += f": {run.status}, {len(run.of(Incident))} alerts"
+            rows.append(f"{row}; {sweeps.in_words(differing, _LISTED_HYPERPARAMETERS)}" if differing else row)
         if len(rows) > _LISTED_RUNS:
             rows = [*rows[:_LISTED_RUNS], "  …"]
         return "\n".join([f"<{len(self)} runs>", *rows])
@@ -300,7 +335,7 @@ def read_runs(folder: str | os.PathLike[str]) -> Runs:
     directory.refresh()
     if not (runs := join_runs(directory.files)):
         raise SetupError(no_runs(directory))
-    return Runs({run.label: run for run in runs})
+    return Runs({run.key: run for run in runs})
 
 
 def read_run(logdir: str | os.PathLike[str], *, name: str | None = None, run_id: str | None = None) -> Run:
@@ -315,7 +350,7 @@ def read_run(logdir: str | os.PathLike[str], *, name: str | None = None, run_id:
     chosen = [run for run in runs if name in (None, run.name) and run_id in (None, run.run_id)]
     chosen = [run for run in chosen if not run.name] or chosen
     if len(chosen) != 1:
-        found = "".join(f"\n  {run.label}: name={run.name!r}, run_id={run.run_id!r}" for run in runs)
+        found = "".join(f"\n  {run.key}: name={run.name!r}, run_id={run.run_id!r}" for run in runs)
         kind = "forks of one run" if len({(run.run_id, run.name) for run in chosen}) == 1 else "unrelated runs"
         trouble = f"{len(chosen)} {kind}" if chosen else f"no run with name={name!r}, run_id={run_id!r}"
         advice = "Pass one run's directory, or its `name` and `run_id`, or use `read_runs`"
@@ -324,7 +359,7 @@ def read_run(logdir: str | os.PathLike[str], *, name: str | None = None, run_id:
 
 
 def join_runs(files: Sequence[ScannedFile]) -> list[Run]:
-    """Find the runs in some event files, oldest first. Each is labelled with the directory in which it began."""
+    """Find the runs in some event files, oldest first, with keys and labels that differ."""
     groups: defaultdict[tuple[str, str], dict[object, Entry]] = defaultdict(dict)
     # A record counts once, however often it was copied. The fullest file is the likeliest original.
     for file in sorted(files, key=lambda file: (-len(file.entries), len(file.name))):
@@ -332,9 +367,10 @@ def join_runs(files: Sequence[ScannedFile]) -> list[Run]:
             same = entry.origin.branch, entry.kind, entry.step, entry.checksum
             groups[entry.origin.run_id, entry.origin.name].setdefault(same, entry)
     runs = [Run(each, files) for entries in groups.values() for each in restarts.runs_of(entries.values())]
-    runs.sort(key=lambda run: (getattr(run.branches.get(run.first_branch), "time", inf), run.label))
-    for run, label in zip(runs, numbered([run.label for run in runs]), strict=True):
-        run.label = label
+    runs.sort(key=lambda run: (getattr(run.branches.get(run.first_branch), "time", inf), run.key))
+    keys, labels = numbered([run.key for run in runs]), numbered([run.label for run in runs])
+    for run, key, label in zip(runs, keys, labels, strict=True):
+        run.key, run.label = key, label
     return runs
 
 

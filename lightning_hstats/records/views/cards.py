@@ -53,6 +53,7 @@ class RunRecords:
     trained: bool = True  # False for a model that was only inspected
     has_steps: bool = True  # False for one inspected model, of whose training nothing is known
     layers: Layers = None  # the model's, for the records of 0.1.0 and 0.2.0 that do not name their rows
+    has_other_objective: bool = False  # the step's own loss is not that of the loss curves
 
     def only(self, series: str) -> "RunRecords":
         return replace(self, items=[item for item in self.items if item.series == series])

@@ -19,7 +19,7 @@ from lightning_hstats.records.views.common import STEP, caption, over_training, 
 _GROUP_STARTS: Array = np.unique(np.round(2 ** (np.arange(129) / 4)))
 _SHOWN_SNAPSHOTS = 6
 _FIT_POINTS = 64
-_POSITION, _LOSS = Axis("T, tokens of context", log=True), Axis("loss, nats")
+_POSITION, _LOSS = Axis("T, tokens of context", log=True), Axis("cross-entropy, nats")
 _IN_ANSWER = Axis("T, position in the answer", log=True)
 _BARS = "Bars are two standard errors."
 _DOTS = f"Dots are means over neighbouring positions. {_BARS}"
@@ -87,9 +87,13 @@ def _snapshot(records: Mapping[RunRecords, LossCurve], split: str, x: Axis) -> F
     for run, record in records.items():
         name = run.name or run.moment(record.step) or "L(T)"
         lines += _curve(record, name, run.colour, run.key or "curve", run.key)
-        notes.append(run.says(_described(record)))
+        notes.append(run.says(_described(record) + _about_objective(run)))
     steps = f"mean over {shown_steps(records, windows=True)}" if split == "train" else shown_steps(records)
     return Figure([Panel(lines, x, _LOSS)], subtitle=caption(f"{split} data", steps), note=" ".join(notes))
+
+
+def _about_objective(run: RunRecords) -> str:
+    return " The run trains on another loss, so a fall here need not be progress." if run.has_other_objective else ""
 
 
 def _described(record: LossCurve) -> str:
@@ -116,7 +120,7 @@ def _snapshots(run: RunRecords, path: str, x: Axis) -> Figure:
         lines += _curve(record, f"step {record.step:,}", ramp(index, len(records)), str(record.step))
     reasons = {record.no_fit.rstrip("."): record.step for record in records if record.no_fit}
     note = " ".join([_DOTS, *(f"No fit at step {step:,}: {reason}." for reason, step in reasons.items())])
-    return Figure([Panel(lines, x, _LOSS)], subtitle=f"{run.items[0].series} data", note=note)
+    return Figure([Panel(lines, x, _LOSS)], subtitle=f"{run.items[0].series} data", note=note + _about_objective(run))
 
 
 def _positions(run: RunRecords, split: str) -> Figure:
@@ -135,7 +139,8 @@ def _positions(run: RunRecords, split: str) -> Figure:
         name = f"T = {2**power:,}–{2 ** (power + 1) - 1:,}" if power else "T = 1"
         lines.append(Line(x, y, name, ramp(index, len(points)), error=error, size=0.8))
     x_axis = Axis("steps trained", log=all((line.x > 0).all() for line in lines), whole=True)
-    return Figure([Panel(lines, x_axis, _LOSS)], subtitle=f"{split} data", note=_BARS + thinning([run]))
+    note = _BARS + thinning([run]) + _about_objective(run)
+    return Figure([Panel(lines, x_axis, _LOSS)], subtitle=f"{split} data", note=note)
 
 
 def _in_context(runs: Sequence[RunRecords]) -> Figure:

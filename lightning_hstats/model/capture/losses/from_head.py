@@ -13,7 +13,7 @@ from lightning_hstats.model.discovery.logit_scale import LogitScale
 from lightning_hstats.model.discovery.sharding import is_distributed
 from lightning_hstats.model.discovery.stream import float_tensors
 from lightning_hstats.model.probe.casts import CastOnce
-from lightning_hstats.model.probe.isolation import isolated
+from lightning_hstats.model.probe.isolation import call_on_its_device, isolated
 
 # An accelerator reads the head's whole weight for each chunk, which only many tokens outweigh.
 _LOGIT_BYTES, _LOGIT_BYTES_ON_HOST = 2**27, 2**26
@@ -63,7 +63,7 @@ class ReturnedLogProbs(LossReader):
         assert isinstance(head, nn.Linear)
         if final_norm is not None:
             with _running(self.request, [parts.modules[final_norm]], states):
-                states = float_tensors(parts.modules[final_norm](states))[0]
+                states = float_tensors(call_on_its_device(parts.modules[final_norm], states, parts.sharding))[0]
         targets = self.request.targets.to(head.weight.device).clamp(0, head.out_features - 1)
         logits = (embedding(targets, head.weight) * states.to(targets.device)).sum(2, dtype=self._losses.dtype)
         if head.bias is not None:
@@ -108,7 +108,7 @@ def run_head(
             if request.autocast is None:
                 values = values.to(dtype)
             for module in modules:
-                values = float_tensors(module(values))[0]
+                values = float_tensors(call_on_its_device(module, values, parts.sharding))[0]
             logits = values.full_tensor() if is_distributed(values) else values
             if not is_spare:
                 for scorer, scale in zip(scorers, scales, strict=True):
