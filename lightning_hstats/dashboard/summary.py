@@ -111,7 +111,13 @@ def row(run: Shown) -> dict[str, Any]:
         "level": run.verdict.level,
         "verdict": run.verdict.brief,
         "cells": [_state(run), step, loss, moment(run.last_time), differing],
-        "sort_by": [_state(run), last_step, mean if mean is not None and math.isfinite(mean) else None, run.last_time, differing or None],
+        "sort_by": [
+            _state(run),
+            last_step,
+            mean if mean is not None and math.isfinite(mean) else None,
+            run.last_time,
+            differing or None,
+        ],
     }
 
 

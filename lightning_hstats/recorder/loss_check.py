@@ -50,7 +50,8 @@ class LossCheck:
         if not is_explained:
             self._context.say(
                 f"HStats: at step {step}, a batch's mean cross-entropy is {gap.ours:.3f}, and the step's own loss "
-                f"{gap.step:.3f}. If the step uses other targets than the curve's, pass `batch_fn`."
+                f"{gap.step:.3f}. Under DPO or RL they should differ. If the step uses other targets than the "
+                "curve's, pass `batch_fn`."
             )
 
     def _verify_readout(self, means: _Means | None) -> None:

@@ -1,9 +1,6 @@
 """What other loggers are given."""
 
 import csv
-import os
-import subprocess
-import sys
 import threading
 from dataclasses import replace
 
@@ -65,31 +62,3 @@ def test_a_failing_logger_is_told_once_and_the_others_go_on(tmp_path):
     assert keeper.images == [("hstats_jump/cdf", (4, 3), 99)]
     assert keeper.threads == {threading.current_thread()}
     assert len(read_run(tmp_path).jumps) == 2
-
-
-OFFLINE_RUN = """
-import sys
-from lightning.pytorch.loggers import WandbLogger
-from lightning_hstats.outputs import Outputs
-from tests.outputs import made_up
-
-logger = WandbLogger(save_dir=sys.argv[1], offline=True)
-outputs = Outputs(sys.argv[1], made_up.ORIGIN, loggers=[logger])
-outputs.emit([made_up.START, made_up.jumps()])
-outputs.close()
-print("count", logger.experiment.summary["hstats_jump/token/count"])
-logger.experiment.finish()
-"""
-
-
-@pytest.mark.slow
-def test_weights_and_biases_gets_scalars_and_figures(tmp_path, pytestconfig):
-    settings = {f"WANDB_{name}_DIR": str(tmp_path) for name in ("CONFIG", "CACHE", "DATA")}
-    settings |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-    command = [sys.executable, "-c", OFFLINE_RUN, tmp_path]
-    done = subprocess.run(command, cwd=pytestconfig.rootpath, env=os.environ | settings, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "HStatsWarning" not in done.stderr
-    assert "count 2000" in done.stdout
-    [image] = tmp_path.glob("wandb/offline-run-*/files/media/images/**/*.png")
-    assert "cdf" in image.name

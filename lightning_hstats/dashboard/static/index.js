@@ -4,7 +4,7 @@
 const POLL_MS = 3000;
 const PATIENCE_MS = 120_000;
 const TICKED_AT_FIRST = 4;
-const RUN_COLUMNS = ["Run", "Verdict", "State", "Last step", "Loss", "Last record"];
+const RUN_COLUMNS = ["Run", "Verdict", "State", "Last step", "Loss", "Last record", "differs in"];
 const VERDICT_COLUMN = 1;
 const NOT_CHOICES = ["view", "runs", "names", "alert", "of"];
 
@@ -268,6 +268,7 @@ class App {
     const overview = this.view === "overview";
     this.runTable.hidden = !overview || this.runs.length < (this.source.live ? 2 : 1);
     this.runList.hidden = overview || this.runs.length < 2;
+    this.runTable.classList.toggle("alike", !this.runs.some((run) => run.cells.at(-1)));
     const ranked = this.runTable.hidden ? [] : this.sortedRuns();
     [...this.runTable.tHead.rows[0].cells].forEach((cell, column) => {
       const direction = this.sorting.direction > 0 ? "ascending" : "descending";

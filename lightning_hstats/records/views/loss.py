@@ -1,7 +1,7 @@
 """Figures of the loss against position."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -87,13 +87,15 @@ def _snapshot(records: Mapping[RunRecords, LossCurve], split: str, x: Axis) -> F
     for run, record in records.items():
         name = run.name or run.moment(record.step) or "L(T)"
         lines += _curve(record, name, run.colour, run.key or "curve", run.key)
-        notes.append(run.says(_described(record) + _about_objective(run)))
+        notes.append(run.says(_described(record)))
     steps = f"mean over {shown_steps(records, windows=True)}" if split == "train" else shown_steps(records)
-    return Figure([Panel(lines, x, _LOSS)], subtitle=caption(f"{split} data", steps), note=" ".join(notes))
+    return Figure([Panel(lines, x, _LOSS)], subtitle=caption(_data(split, records), steps), note=" ".join(notes))
 
 
-def _about_objective(run: RunRecords) -> str:
-    return " The run trains on another loss, so a fall here need not be progress." if run.has_other_objective else ""
+def _data(split: str, runs: Iterable[RunRecords]) -> str:
+    """Under DPO or RL, a fall of these curves need not be progress."""
+    is_other = any(run.has_other_objective for run in runs)
+    return f"{split} data; not the loss that is trained on" if is_other else f"{split} data"
 
 
 def _described(record: LossCurve) -> str:
@@ -120,7 +122,7 @@ def _snapshots(run: RunRecords, path: str, x: Axis) -> Figure:
         lines += _curve(record, f"step {record.step:,}", ramp(index, len(records)), str(record.step))
     reasons = {record.no_fit.rstrip("."): record.step for record in records if record.no_fit}
     note = " ".join([_DOTS, *(f"No fit at step {step:,}: {reason}." for reason, step in reasons.items())])
-    return Figure([Panel(lines, x, _LOSS)], subtitle=f"{run.items[0].series} data", note=note + _about_objective(run))
+    return Figure([Panel(lines, x, _LOSS)], subtitle=_data(run.items[0].series, [run]), note=note)
 
 
 def _positions(run: RunRecords, split: str) -> Figure:
@@ -139,8 +141,7 @@ def _positions(run: RunRecords, split: str) -> Figure:
         name = f"T = {2**power:,}–{2 ** (power + 1) - 1:,}" if power else "T = 1"
         lines.append(Line(x, y, name, ramp(index, len(points)), error=error, size=0.8))
     x_axis = Axis("steps trained", log=all((line.x > 0).all() for line in lines), whole=True)
-    note = _BARS + thinning([run]) + _about_objective(run)
-    return Figure([Panel(lines, x_axis, _LOSS)], subtitle=f"{split} data", note=note)
+    return Figure([Panel(lines, x_axis, _LOSS)], subtitle=_data(split, [run]), note=_BARS + thinning([run]))
 
 
 def _in_context(runs: Sequence[RunRecords]) -> Figure:
