@@ -8,7 +8,12 @@ from copy import copy
 from functools import partial
 from typing import Any
 
-from transformers.integrations import INTEGRATION_TO_CALLBACK, MLflowCallback, TensorBoardCallback, WandbCallback
+from transformers.integrations.integration_utils import (
+    INTEGRATION_TO_CALLBACK,
+    MLflowCallback,
+    TensorBoardCallback,
+    WandbCallback,
+)
 
 from lightning_hstats.errors import WarnOnce
 from lightning_hstats.outputs.trackers import MLflow, Tracker, Wandb
@@ -42,8 +47,7 @@ def _tracker(trainer: Any, callback: Any) -> Tracker:
         return Tracker(name, partial(_to_tensorboard, trainer, callback))
     if not isinstance(callback, WandbCallback | MLflowCallback):
         return Tracker(name, partial(_to_callback, trainer, callback))
-    if not callback._initialized:  # it comes after us in the list
-        callback.setup(trainer.args, trainer.state, trainer.model)
+    _begin_run(trainer, callback)
     if isinstance(callback, WandbCallback):
         import wandb
 
@@ -53,6 +57,11 @@ def _tracker(trainer: Any, callback: Any) -> Tracker:
     run, log = mlflow.active_run(), partial(_to_callback, trainer, callback)
     assert run is not None
     return MLflow(name, log, mlflow.MlflowClient(), run.info.run_id, partial(_global_step, trainer))
+
+
+def _begin_run(trainer: Any, callback: Any) -> None:
+    if not callback._initialized:  # it comes after us in the list
+        callback.setup(trainer.args, trainer.state, trainer.model)
 
 
 def _global_step(trainer: Any, step: int) -> int:

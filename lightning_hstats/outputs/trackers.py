@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import HistogramProto
 
@@ -105,7 +106,7 @@ class Wandb(Tracker):
         values: dict[str, Any] = dict(scalars)
         for tag, histogram in histograms.items():
             edges = [histogram.min, *histogram.bucket_limit]
-            values[tag] = wandb.Histogram(np_histogram=(list(histogram.bucket), edges))
+            values[tag] = wandb.Histogram(np_histogram=(np.array(histogram.bucket), np.array(edges)))
         self._log(values, step)
 
     def log_image(self, tag: str, png: bytes, step: int) -> None:

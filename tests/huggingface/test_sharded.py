@@ -49,9 +49,7 @@ def as_on_gpus():
     def backend(_state, cpu, *_):
         return "gloo", DistributedType.MULTI_CPU if cpu else DistributedType.MULTI_GPU
 
-    settings = {"ACCELERATE_TORCH_DEVICE": "cpu", "DS_ACCELERATOR": "cpu"}
-    with patch.dict(os.environ, settings), patch.object(PartialState, "_prepare_backend", backend):
-        sys.path.append(str(FOLDER))
+    with patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="cpu"), patch.object(PartialState, "_prepare_backend", backend):
         import deepspeed
         from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -90,9 +88,16 @@ def train(directory, layout, kind, *, watched=True):
     return {name: logged(trainer, name) for name in ("loss", "grad_norm")}
 
 
+class WithDeepSpeed(RankPool):
+    def _start(self):
+        """Transformers looks for DeepSpeed when it is imported."""
+        with patch.object(sys, "path", [*sys.path, str(FOLDER)]), patch.dict(os.environ, DS_ACCELERATOR="cpu"):
+            super()._start()
+
+
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    pool = RankPool(2)
+    pool = WithDeepSpeed(2)
     pool.run(train, directory := tmp_path_factory.mktemp("ddp"), "ddp", "Trainer")
     yield pool, directory
     pool.close()

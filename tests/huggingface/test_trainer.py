@@ -27,9 +27,9 @@ def test_a_search_for_the_batch_size_goes_on_and_leaves_one_run(tmp_path, monkey
     made = trainer(tmp_path, callback, auto_find_batch_size=True, max_steps=3)
 
     def limit(states):
-        if len(states) > 2 and torch.is_grad_enabled() == (place != "our hook"):
-            if place != "the model, later" or made.state.global_step == 1:
-                run_out_of_memory()
+        is_due = place != "the model, later" or made.state.global_step == 1
+        if is_due and len(states) > 2 and torch.is_grad_enabled() == (place != "our hook"):
+            run_out_of_memory()
 
     if place == "our hook":
         add = PassMeter.add

@@ -138,15 +138,14 @@ def test_grpo_that_collapses_raises_an_alert(tmp_path, capsys):
         {"prompt": [text(row[: 2 + row[0] % 3]) for row in ROWS]},
         callback,
         arguments={"reward_funcs": reward},
-        **{"per_device_train_batch_size": 8, "num_generations": 8, "max_completion_length": 4, "max_steps": 130},
+        **{"per_device_train_batch_size": 8, "num_generations": 8, "max_completion_length": 4, "max_steps": 60},
         **{"optim": "adamw_torch", "learning_rate": 0.02, "temperature": 0.8, "gradient_checkpointing": False},
     )
     run = assert_sound(tmp_path)
     entropy = logged(trainer, "entropy")
-    print(np.round(entropy[::5], 2), run.to_pandas("signals")["output_entropy"].dropna().round(2).tolist(), run.alerts)
     assert entropy[0] > 3
     assert entropy[-1] < 0.1
-    assert "collapse" in [alert.cause for alert in run.alerts]
+    assert [alert.cause for alert in run.alerts] == ["collapse"]
     np.testing.assert_allclose(run.to_pandas("signals")["loss"], logged(trainer, "loss"), atol=1e-5)
     assert "train next-token loss: " in report(tmp_path, capsys)
     assert read_run(tmp_path).has_other_objective

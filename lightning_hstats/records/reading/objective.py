@@ -15,14 +15,20 @@ def has_other_objective(curves: Sequence[Entry], signals: Sequence[Entry]) -> bo
     """Compare the means of a few training curves with the steps' own losses in the same windows."""
     train = [entry for entry in curves if entry.series == "train"]
     chosen = np.unique(np.linspace(0, len(train) - 1, _WINDOWS).astype(int)).tolist() if train else []
-    differs = []
+    gaps, means, lengths = [], [], []
     for index in chosen:
         first, last = train[index - 1].step + 1 if index else 0, train[index].step
         theirs = _mean_loss(signals, first, last)
         for _, ours in fields([train[index]], "mean"):
             if np.isfinite([ours, theirs]).all():
-                differs.append(abs(ours - theirs) > max(_RELATIVE_GAP * ours, _LEAST_GAP))
-    return 2 * sum(differs) > len(differs)
+                gaps.append(abs(ours - theirs))
+                means.append(ours)
+                lengths.append(max(1, last - first + 1))
+    if not gaps:
+        return False
+    # Taken together, since both losses are near 0 once a policy has collapsed.
+    gap, mean = np.average([gaps, means], axis=1, weights=lengths)
+    return bool(gap > max(_RELATIVE_GAP * mean, _LEAST_GAP))
 
 
 def _mean_loss(signals: Sequence[Entry], first: int, last: int) -> float:
