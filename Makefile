@@ -11,7 +11,7 @@ demo: $(VENV)/.runtime
 test: $(VENV)/.dev
 	$(PYTEST)
 
-test-slow: $(VENV)/.deepspeed
+test-slow: $(VENV)/.deepspeed $(VENV)/.oldest
 	$(PYTEST) -m "slow and not pretrained"
 
 test-pretrained: $(VENV)/.dev
@@ -55,6 +55,11 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 $(VENV)/.deepspeed: $(VENV)/.dev
 	$(BIN)/pip install -q wheel einops hjson msgpack py-cpuinfo pydantic
 	DS_BUILD_OPS=0 $(BIN)/pip install -q -c constraints.txt --no-build-isolation --no-deps --upgrade --target $(VENV)/deepspeed deepspeed
+	touch $@
+
+$(VENV)/.oldest: tests/oldest.txt $(VENV)/.dev
+	rm -rf $(VENV)/oldest
+	$(BIN)/pip install -q --no-deps --no-compile --target $(VENV)/oldest -r tests/oldest.txt
 	touch $@
 
 $(VENV)/.peers: benchmarks/peers.txt benchmarks/peers-imports.txt $(VENV)/.dev

@@ -19,6 +19,7 @@ class CallOrder:
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._has_gradients = module, False
+        self.is_late = False  #: the loop calls `before_update` after its update
         self._told: set[str] = set()
         self._in_batch = False
         self._starts = self._ends = self._steps = self._updates = 0
@@ -36,11 +37,15 @@ class CallOrder:
     def before_update(self, optimizer: Optimizer) -> None:
         self._updates += 1
         self._announced = True
-        self._has_gradients |= of_deepspeed(optimizer) is not None  # which keeps them to itself
-        if self._steps >= _WATCHED_STEPS:
-            return
+        if of_deepspeed(optimizer) is not None:  # it keeps the gradients to itself, and may step inside `backward`
+            self._has_gradients = True
+        elif self._steps < _WATCHED_STEPS:
+            self._check_place(optimizer)
+
+    def _check_place(self, optimizer: Optimizer) -> None:
         if any(id(parameter) in self._stepped for parameter in _parameters(optimizer)):
-            self.tell(f"`before_update` came after `optimizer.step()`, so no update can be measured. {_PLACE}")
+            self.tell(f"`before_update` came after `optimizer.step()`, so gradients may be clipped. {_PLACE}")
+            self.is_late = True
             self._has_gradients = True  # one message says enough
         elif not self._has_gradients:
             self._has_gradients = any(_has_gradient(parameter) for parameter in self._module.parameters())

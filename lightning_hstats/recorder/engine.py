@@ -125,13 +125,13 @@ class Engine:
             with self._meter.running(), self._run.warn_once.guard("The gradient norm could not be taken"):
                 self._totals.measured[id(optimizer)] = self._gradients.squares(optimizer, scaler)
 
-    def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
+    def before_update(self, optimizer: Optimizer, scaler: Any, *, is_late: bool = False) -> None:
         if id(optimizer) not in self._totals.measured:
             self.note_gradients(optimizer, scaler)
         if all(optimizer is not known for known in self.context.optimizers):
             self.context.optimizers.append(optimizer)
         if not self._totals.applied:
-            self.context.updates_in_backward = has_stepped(optimizer)
+            self.context.updates_in_backward = is_late or has_stepped(optimizer)
         can_probe = not self.context.updates_in_backward and not self.context.model.sharding.gathers_parameters
         if not self._totals.applied and can_probe:
             if not self._run.startup.is_done:  # so that the first update, too, is seen on the probe

@@ -155,7 +155,7 @@ class Recorder:
             )
         if not self._is_closed():
             self._order.before_update(optimizer)
-            self._engine.before_update(optimizer, scaler)
+            self._engine.before_update(optimizer, scaler, is_late=self._order.is_late)
 
     def end_batch(
         self, loss: Tensor | float | None = None, *, accumulating: bool = False, weighted: bool = False

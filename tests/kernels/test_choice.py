@@ -8,9 +8,12 @@ import sys
 
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.testing._internal.two_tensor import TwoTensor
 
 from benchmarks.cost import counts
 from lightning_hstats import HStats, HStatsWarning, SetupError, read_run
+from lightning_hstats.kernels.choice import Kernels, PassMeter
 from tests.support import reference
 from tests.support.models import Lit, token_batches
 from tests.support.runs import assert_same_scalars, fit, monitors
@@ -87,3 +90,18 @@ def test_kernels_compile_for_an_a100_and_an_h100_without_spills(pytestconfig):
     built = json.loads(subprocess.check_output(command, env=environment, cwd=pytestconfig.rootpath))
     assert len(built) == 2 * (1 + 7 + 4)
     assert {name: stack for name, (_, stack) in built.items() if stack} == {}
+
+
+def test_a_tensor_that_wraps_another_reaches_no_kernel(monkeypatch):
+    """A row-parallel layer returns one, and its address is 0."""
+    monkeypatch.setenv("HSTATS_KERNELS", "triton")
+    values, targets = torch.randn(2, 5, 16), torch.randint(16, (2, 5))
+    wrapped = [AsyncCollectiveTensor(values), TwoTensor(values, values.clone())]
+    assert [each.data_ptr() for each in wrapped] == [0, 0]
+    kernels = Kernels()
+    assert [kernels.fuses(each) for each in (values, *wrapped)] == [True, False, False]
+    meter = PassMeter(kernels, None)
+    meter.add(wrapped[0])
+    torch.testing.assert_close(meter.result().norms[0], values.norm(dim=-1))
+    losses, _ = kernels.token_losses(AsyncCollectiveTensor(values), targets)
+    torch.testing.assert_close(losses, torch.nn.functional.cross_entropy(values.mT, targets, reduction="none"))

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 import sys
 
 import pytest
@@ -9,8 +10,11 @@ from rich.console import Console
 from rich.progress import Progress
 from tqdm import tqdm
 
+from lightning_hstats import HStats, SpikeAlerts
 from lightning_hstats.errors import log
 from lightning_hstats.outputs.console import say
+from tests.support.models import Lit, token_batches, usual_loss
+from tests.support.runs import fit
 
 
 @pytest.fixture
@@ -41,3 +45,15 @@ def test_a_rich_bar_is_cleared_and_drawn_again(screen, monkeypatch):
         before, after = screen.getvalue().split("[bold]text[/bold]\n")
     assert before.endswith("\x1b[2K")
     assert "Epoch" in after
+
+
+@pytest.mark.parametrize(
+    ("muted", "is_seen"), [("lightning", True), ("lightning.pytorch", True), ("lightning.pytorch.hstats", False)]
+)
+def test_muting_lightning_mutes_our_banner_but_no_alert(tmp_path, screen, caplog, muted, is_seen):
+    caplog.set_level(logging.NOTSET, "lightning.pytorch")
+    caplog.set_level(logging.ERROR, muted)
+    module = Lit(loss_fn=lambda model, batch: usual_loss(model, batch) * math.nan)
+    fit(tmp_path, module, token_batches(2), HStats([SpikeAlerts()]))
+    assert ("HStats alert: non_finite at step 0" in screen.getvalue()) == is_seen
+    assert "found 3 blocks" not in screen.getvalue()

@@ -65,6 +65,8 @@ class Rewinder:
         self._optimizers: list[Optimizer] = []
         self._scalers: list[Any] = []
         self._earliest = 0  # step of the next snapshot
+        self._has_lazy_weights = any(map(nn.parameter.is_lazy, model.root.parameters()))
+        self._postponed: int | None = None  # the step whose snapshot waits until its first pass has made those
         self._is_on, self._has_started = True, False
         self._looked_at: int | None = None  # the latest judged step that was acted on
         # Of the present trouble:
@@ -100,11 +102,16 @@ class Rewinder:
         with self._guard():
             if self._is_on and self._trial is not None:
                 self._start_trial(self._trial, step)
+            elif self._has_lazy_weights:
+                self._postponed = step
             elif self._is_on and (not held or (self._is_due(step) and held[-1].step < step)):
                 self._take(step)
 
     def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
         with self._guard():
+            postponed, self._postponed, self._has_lazy_weights = self._postponed, None, False
+            if self._is_on and postponed is not None:
+                self._take(postponed)
             if self._is_on and scaler is not None and all(scaler is not known for known in self._scalers):
                 self._scalers.append(scaler)
                 if scaler.is_enabled():

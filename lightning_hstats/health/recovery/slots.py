@@ -30,7 +30,7 @@ def module_slots(modules: Iterable[nn.Module], but: Collection[int] = ()) -> lis
         for name, tensor in (*parameters.items(), *module.named_buffers(recurse=False)):
             # A buffer that has changed its shape is a cache, and the module remembers its size elsewhere.
             slots.setdefault(id(tensor), Slot(partial(getattr, module, name, None), None, name in parameters))
-    return [slot for key, slot in slots.items() if key not in but]
+    return [slot for key, slot in slots.items() if key not in but and not nn.parameter.is_lazy(slot.read())]
 
 
 def attribute_slot(owner: Any, name: str) -> Slot:

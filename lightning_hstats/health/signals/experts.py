@@ -22,7 +22,8 @@ def expert_counts(block: nn.Module) -> set[int]:
     for name, module in modules.items():
         counts |= {getattr(module, each, 0) for each in ("num_experts", "n_experts", "num_local_experts")}
         counts |= {getattr(module, "out_features", 0)} if _ROUTER.search(name) else set()
-    counts |= {len(p) for name, p in block.named_parameters() if p.ndim == 3 or (p.ndim == 2 and _ROUTER.search(name))}
+    sized = [(name, p) for name, p in block.named_parameters() if not nn.parameter.is_lazy(p)]
+    counts |= {len(p) for name, p in sized if p.ndim == 3 or (p.ndim == 2 and _ROUTER.search(name))}
     return {count for count in counts if isinstance(count, int) and count > 1}
 
 
@@ -49,7 +50,9 @@ class ExpertChoices:
         if scores.shape[:-1] != mask.shape and scores.shape[:-1] == mask.T.shape:
             mask = mask.T
         chosen = (result if isinstance(result, Tensor) else result[1]).reshape(mask.numel(), -1, 1)
-        loads = ((chosen == torch.arange(experts, device=chosen.device)) & mask.reshape(-1, 1, 1)).sum((0, 1))
+        loads = (
+            (chosen == torch.arange(experts, device=chosen.device)) & mask.to(chosen.device).reshape(-1, 1, 1)
+        ).sum((0, 1))
         # Some routers take one maximum per chosen expert. Of several top-k calls, the last one decides.
         self.loads = loads if top_k or self.loads is None or len(self.loads) != experts else self.loads + loads
         self._by_top_k = top_k

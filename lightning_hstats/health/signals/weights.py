@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from lightning_hstats.functional.grouped_squares import GroupedSquares
 from lightning_hstats.model.discovery.sharding import Sharding, is_distributed, local_part
@@ -59,7 +60,7 @@ class Weights:
         """Return ``[blocks + 1]``: the squared norm of each block's weights and of the rest; NaN where none is held."""
         groups = enumerate((*self._blocks, self._outer))
         # Frozen weights count too, or thawing them would be a change.
-        held = [(group, p) for group, each in groups for p in each if _is_plain(_values(p))]
+        held = [(group, p) for group, each in groups for p in each if not is_lazy(p) and _is_plain(_values(p))]
         if not held:
             return None
         squares = nan_as_inf(self._grouped([_values(p) for _, p in held], [(g, self._share(p)) for g, p in held]))
@@ -106,7 +107,7 @@ class Weights:
         """Return some parameters, the places of the sample in this rank's part of each, and what a value stands for."""
         by_shape = defaultdict(list)
         for parameter in block:
-            if parameter.requires_grad and parameter.numel():
+            if parameter.requires_grad and not is_lazy(parameter) and parameter.numel():
                 by_shape[_shape(parameter)].append(parameter)
         kept = {shape: alike[:: -(-len(alike) // _PER_SHAPE)] for shape, alike in by_shape.items()}
         count = max(_PER_PARAMETER, _PER_BLOCK // max(1, sum(map(len, kept.values()))))

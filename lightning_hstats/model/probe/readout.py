@@ -14,7 +14,7 @@ from lightning_hstats.model.discovery.sharding import TensorParallelLayout, loca
 from lightning_hstats.model.discovery.stream import first_states, float_tensors, state_like
 from lightning_hstats.model.probe.batch import ProbeBatch
 from lightning_hstats.model.probe.isolation import call_on_its_device
-from lightning_hstats.model.probe.runner import Runner
+from lightning_hstats.model.probe.runner import Hooks, Runner
 
 T = TypeVar("T")
 ToLogits = Callable[[Tensor], Tensor]  # [rows, width] to [rows, vocabulary]
@@ -125,12 +125,8 @@ class Readout:
 
 def find_readout(runner: Runner, batch: ProbeBatch, sample: ProbeBatch) -> Readout:
     """Return the cheapest readout that gives the model's own logits on ``sample``, a part of the probe's ``batch``."""
-    parts, plan, head_outputs = runner.parts, runner.first.losses, []
-    hooks = (
-        [(parts.head, lambda _m, _a, output: head_outputs.append(output))]
-        if parts.head and sample.replays_whole_call
-        else []
-    )
+    parts, plan, seen = runner.parts, runner.first.losses, _AroundHead()
+    hooks = seen.hooks(runner.first.final_norm, parts.head) if sample.replays_whole_call else []
     states, logits, layout = runner.states(sample, hooks, logits=True)
     readout = Readout(
         runner, batch, states.order, layout, (parts.vocab_size or 0) if logits is None else logits.shape[-1]
@@ -139,10 +135,11 @@ def find_readout(runner: Runner, batch: ProbeBatch, sample: ProbeBatch) -> Reado
         return replace(readout, problem="the model has no language head. If it has one, pass `head=` or `forward_fn=`")
     by_token = runner.logits_by_token(logits, sample)
     is_unplaced = logits is not None and by_token is None and sample.replays_whole_call
-    is_useless = logits is None or (is_unplaced and _is_among(logits, head_outputs))
+    is_useless = logits is None or (is_unplaced and _is_among(logits, seen.head_outputs))
     if runner.on_any_rank(is_useless) or logits is None:
-        # There are no logits to compare with. Unless training has shown the head's, its loss must verify them.
-        is_verified = plan.is_verified or plan.logits is not None
+        # There are no logits to compare with. Unless a pass has shown that they are the head's, the loss must.
+        is_shown = plan.is_verified or plan.logits is not None or (logits is not None and seen.head_takes_norm())
+        is_verified = not runner.on_any_rank(not is_shown)
         return replace(readout, method="modules", scale=plan.scale, is_verified=is_verified)
     # Without labels, some models give only their last position's logits.
     theirs = logits.flatten(0, -2)[-1:] if by_token is None else by_token[sample.tokens.token_mask][-8:]
@@ -169,6 +166,33 @@ def find_readout(runner: Runner, batch: ProbeBatch, sample: ProbeBatch) -> Reado
         "Pass `blocks=` so that it ends with the model's last block, and `final_norm=` and `head=`"
     )
     return replace(readout, problem=problem)
+
+
+class _AroundHead:
+    """What the final norm and the head gave and took in one pass."""
+
+    def __init__(self) -> None:
+        self.head_outputs: list[Any] = []
+        self._normalised: list[Tensor] = []
+        self._head_inputs: list[Tensor] = []
+
+    def hooks(self, final_norm: str | None, head: str | None) -> Hooks:
+        hooks: Hooks = [(final_norm or "", self._after_norm), (head or "", self._after_head)]
+        return [(path, hook) for path, hook in hooks if path]
+
+    def _after_norm(self, _module: nn.Module, _args: Any, output: Any) -> None:
+        self._normalised += float_tensors(output)[:1]
+
+    def _after_head(self, _module: nn.Module, args: Any, output: Any) -> None:
+        self._head_inputs += float_tensors(args)[:1]
+        self.head_outputs.append(output)
+
+    def head_takes_norm(self) -> bool:
+        """Whether the head was given some of the norm's rows as they were."""
+        if not self._normalised or not self._head_inputs:
+            return False
+        rows, taken = (local_part(each[-1]).flatten(0, -2).cpu() for each in (self._normalised, self._head_inputs))
+        return rows.shape[1] == taken.shape[1] and bool((rows == taken[:1]).all(1).any())
 
 
 def _is_among(logits: Tensor, outputs: list[Any]) -> bool:

@@ -29,13 +29,13 @@ class Fused(GPT):
 
 @pytest.mark.parametrize("logits_at_once", [400, 2**24])
 def test_under_a_fused_loss_the_head_is_cast_once_a_step(tmp_path, monkeypatch, logits_at_once):
-    monkeypatch.setattr("lightning_hstats.model.capture.scoring._LOGIT_BYTES_ON_HOST", 2 * logits_at_once)
+    monkeypatch.setattr("lightning_hstats.model.capture.losses.from_head._LOGIT_BYTES_ON_HOST", 2 * logits_at_once)
     monkeypatch.setattr("lightning_hstats.torch_private.outside_dispatch_modes", torch.no_grad)
     module, batches = Lit(Fused(), lambda model, b: model(b[:, :-1], labels=b[:, 1:]), lr=0), token_batches(3)
     counts = []
     with Casts(module.model.head.weight) as casts:
         note = LambdaCallback(on_train_batch_end=lambda *_: counts.append(casts.count))
-        fit(tmp_path, module, batches, HStats([PositionLoss()]), note, precision="bf16-mixed")
+        fit(tmp_path, module, batches, HStats([PositionLoss(run_head_every_n_steps=1)]), note, precision="bf16-mixed")
     assert counts[2] - counts[1] == 1
     reference.of_gpt(module.model, batches).check_loss(read_run(tmp_path).losses[-1], rtol=0.02)
 

@@ -1,0 +1,66 @@
+"""Runs under their loggers' names, and the hyperparameters in which they differ."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lightning_hstats import HStats, read_run, read_runs
+from lightning_hstats.cli import main
+from lightning_hstats.dashboard import pages
+from lightning_hstats.dashboard.runs import Logs
+from lightning_hstats.outputs.hyperparameters import stored_form
+from tests.support import logs
+from tests.support.models import Lit, token_batches
+from tests.support.runs import fit
+
+
+def test_a_sweep_shows_labels_and_what_differs_and_keeps_its_keys(tmp_path, capsys):
+    for index, (label, rate) in enumerate([("brisk-otter", 0.1), ("calm-heron", 0.2)]):
+        settings = {"lr": rate, "seed": 0, "output_dir": label}
+        start = replace(logs.start(time=index), label=label, hyperparameters=settings)
+        logs.write(tmp_path / f"folder_{index}", [start, logs.signals(49)], run_id=label)
+    sweep = read_runs(tmp_path)
+    assert sweep.hyperparameters == {"folder_0": {"lr": 0.1}, "folder_1": {"lr": 0.2}}
+    assert sweep["calm-heron"] is sweep["folder_1"]
+    assert "folder_1 (calm-heron): open, 0 alerts; lr=0.2" in repr(sweep)
+    shown = Logs({str(tmp_path): ""})
+    shown.refresh()
+    table = {run["name"]: run["cells"][-1] for run in pages.index(shown)["runs"]}
+    assert table == {"brisk-otter": "lr=0.1", "calm-heron": "lr=0.2"}
+    main(["report", str(tmp_path), "--json"])
+    first = json.loads(capsys.readouterr().out)["runs"][0]
+    assert (first["run"], first["label"], first["hyperparameters"]["seed"]) == ("folder_0", "brisk-otter", 0)
+
+
+def test_a_modules_hyperparameters_are_stored(tmp_path):
+    class Saving(Lit):
+        def __init__(self, rate, data, hub_token):
+            super().__init__()
+            self.save_hyperparameters(logger=False)
+
+    module = Saving(np.float32(0.5), {"path": Path("a/b"), "weights": (1, 2)}, "hf_private")
+    fit(tmp_path, module, token_batches(1), HStats(), accumulate_grad_batches=2)
+    stored = read_run(tmp_path).hyperparameters
+    assert {key: value for key, value in stored.items() if "trainer." not in key} == {
+        "rate": 0.5,
+        "data.path": "a/b",
+        "data.weights": "[1, 2]",
+    }
+    assert stored["trainer.accumulate_grad_batches"] == 2
+
+
+@pytest.mark.parametrize(
+    "key",
+    ["hub_token", "HF_TOKEN", "hftoken", "wandb_api_key", "apiKey", "APIKEY", "db.password", "aws_secret_access_key",
+     "auth", "credentials.user", "slack_webhook_url", "token_for_hub"],
+)  # fmt: skip
+def test_a_secret_is_left_out(key):
+    assert stored_form({key: "private", "outer": {key: ["private"]}, "list": [{key: "private"}]}) == {}
+
+
+def test_ordinary_settings_with_such_words_are_kept():
+    given = {"tokenizer": "gpt2", "max_tokens": 5, "pad_token_id": 0, "num_key_value_heads": 2, "author": "me"}
+    assert stored_form(given) == given
