@@ -15,8 +15,8 @@ def wrapped_method(owner: Any, method: str, around: Callable[..., Any]) -> Itera
     finally:
         wrapper.active = False
         # Another callback may have wrapped it again, or may have put this wrapper back.
-        while getattr(current := vars(owner).get(method), "active", True) is False:
-            vars(owner).pop(method)
+        while getattr(vars(owner).get(method), "active", True) is False:
+            current = vars(owner).pop(method)
             if current.replaced is not None:
                 setattr(owner, method, current.replaced)
 

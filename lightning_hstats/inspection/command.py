@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from lightning_hstats.errors import SetupError, warn
 from lightning_hstats.inspection import loading
-from lightning_hstats.inspection.series import Series
+from lightning_hstats.inspection.series import CheckpointSeries
 from lightning_hstats.inspection.sources import PlannedRun, plan_runs
 
 MOST_BYTES = 16 << 20
@@ -70,7 +70,7 @@ def inspect_models(names: Sequence[str], text: str, length: int | None, logdir: 
 
 def _inspect(run: PlannedRun, label: str, tokenizer: Any, text: str, length: int | None, folder: str) -> None:
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    series = Series(tokenizer=tokenizer, log_dir=folder, length=length)
+    series = CheckpointSeries(tokenizer=tokenizer, log_dir=folder, length=length)
     for step, source in sorted(run.by_step.items()):
         name = f"{label}, step {step:,}" if len(run.by_step) > 1 else label
         series.inspect(step, loading.model_of(source).to(device), text, progress=partial(tqdm, desc=name, unit="row"))

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_hstats.errors import SetupError, whole_number
-from lightning_hstats.inspection.series import Series
+from lightning_hstats.inspection.series import CheckpointSeries
 from lightning_hstats.monitors.base import Monitor
 from lightning_hstats.records.reading import Run, read_run
 
@@ -62,7 +62,7 @@ def inspect_model(
         )
     with ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory()) if log_dir is None else log_dir
-        series = Series(
+        series = CheckpointSeries(
             tokenizer=tokenizer,
             monitors=monitors,
             extra=extra,

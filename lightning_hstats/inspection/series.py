@@ -21,7 +21,7 @@ from lightning_hstats.recorder.settings import Settings, inspection_defaults, op
 
 
 @dataclass(kw_only=True)
-class Series:
+class CheckpointSeries:
     """The checkpoints of one training, or a single model. See `inspect_model` for the arguments."""
 
     log_dir: str | os.PathLike[str]

@@ -55,7 +55,8 @@ class LogHistogram(Mergeable):
         if apart is None:
             return self._count(columns, columns.new_ones(()), positive, rows)
         other, chosen = apart[0], apart[1].reshape(-1).long()
-        other._count(columns, chosen, theirs := positive * chosen.to(positive.dtype), rows)
+        theirs = positive * chosen.to(positive.dtype)
+        other._count(columns, chosen, theirs, rows)
         self._count(columns, 1 - chosen, positive.sub_(theirs), rows)
 
     def _count(self, columns: Tensor, ones: Tensor, positive: Tensor, rows: Sequence[int]) -> None:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from lightning_hstats.errors import SetupError
 from lightning_hstats.health.checks.data import Data
 from lightning_hstats.health.checks.family import Family, Review
-from lightning_hstats.health.checks.labels import Labels
+from lightning_hstats.health.checks.labels import LabelChecks
 from lightning_hstats.health.checks.leaks import Leaks
 from lightning_hstats.health.checks.learning import EvalMode, NotLearning
 from lightning_hstats.health.checks.parameters import NoGradient, NotInOptimizer
@@ -26,7 +26,7 @@ from lightning_hstats.records.base import Record
 from lightning_hstats.records.findings import Checked, Finding, Found
 
 _FAMILIES: tuple[type[Family], ...] = (
-    *(Leaks, Labels, SpecialTokens, NotInOptimizer, NoGradient, LostUpdates, StaleGradients, ZeroRate),
+    *(Leaks, LabelChecks, SpecialTokens, NotInOptimizer, NoGradient, LostUpdates, StaleGradients, ZeroRate),
     *(NotLearning, EvalMode, Replicas, Data),
 )
 CHECKS = tuple(check for family in _FAMILIES for check in family.checks)

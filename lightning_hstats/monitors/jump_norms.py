@@ -22,12 +22,26 @@ from lightning_hstats.records.base import Array, Record
 from lightning_hstats.records.jumps import Distribution, Jumps
 
 _MEASURES = ("distance", "norm_change")
+_MOST_VALUES = 2**22  # of states that are subtracted at once
 
 
 class _StepJumps(NamedTuple):
     step: int
     histograms: dict[str, LogHistogram]
     rounding_floor: dict[int, float]  # by row
+
+
+class _Pairs(NamedTuple):
+    """The probe's states in two passes, both ``[rows, tokens, width]``."""
+
+    rows: list[int]
+    old: Tensor
+    new: Tensor
+
+    def distances(self) -> Tensor:
+        layers = max(1, _MOST_VALUES // max(1, self.old.shape[1] * self.old.shape[2]))
+        chunks = zip(self.old.split(layers), self.new.split(layers), strict=True)
+        return torch.cat([jumps.distances(old, new) for old, new in chunks])
 
 
 class _Start(NamedTuple):
@@ -158,16 +172,15 @@ class JumpNorms(Monitor):
     def _step_jumps(self, step: int, before: States) -> _StepJumps:
         """Measure the update of ``step`` on the probe."""
         after, rerounded = self.context.probe.states(), self.context.probe.rerounded_states()
-        rows, old, new = self._paired(before, after)
+        pairs = self._paired(before, after)
         histograms = {f"{measure}/step": LogHistogram(0) for measure in _MEASURES}
-        distances = torch.stack([jumps.distances(*pair) for pair in zip(old, new, strict=True)])
-        changes = torch.stack([jumps.norms(b) - jumps.norms(a) for a, b in zip(old, new, strict=True)]).abs()
-        for histogram, values in zip(histograms.values(), (distances, changes), strict=True):
-            histogram.add(values.cpu(), None, rows)
+        changes = (jumps.norms(pairs.new) - jumps.norms(pairs.old)).abs()
+        for histogram, values in zip(histograms.values(), (pairs.distances(), changes), strict=True):
+            histogram.add(values.cpu(), None, pairs.rows)
         floor = {}
         if rerounded is not None:
-            rows, *pairs = self._paired(after, rerounded)
-            floor = {row: float(jumps.distances(a, b).cpu().median()) for row, a, b in zip(rows, *pairs, strict=True)}
+            pairs = self._paired(after, rerounded)
+            floor = dict(zip(pairs.rows, pairs.distances().cpu().median(1).values.tolist(), strict=True))
         return _StepJumps(step, histograms, floor)
 
     def _since_start(self) -> dict[int, float]:
@@ -178,15 +191,20 @@ class JumpNorms(Monitor):
             now = self.context.probe.states()  # on every rank, since a sharded model's pass is collective
         except NoProbe:
             return {}
-        rows, old, new = self._paired(self._start.states, now) if self.context.ranks.rank == 0 else ([], [], [])
-        moved = (jumps.distances(a, b.cpu()) / jumps.norms(a) for a, b in zip(old, new, strict=True))
-        return {row: float(shares.quantile(0.5)) for row, shares in zip(rows, moved, strict=True)}
+        if self.context.ranks.rank > 0:
+            return {}
+        pairs = self._paired(self._start.states, States(now.values.cpu(), now.order))
+        shares = (pairs.distances() / jumps.norms(pairs.old)).quantile(0.5, dim=1) if pairs.rows else torch.zeros(0)
+        return dict(zip(pairs.rows, shares.tolist(), strict=True))
 
-    def _paired(self, first: States, second: States) -> tuple[list[int], list[Tensor], list[Tensor]]:
-        """Return the rows that both passes have, and their states in each. A looped model's depth may change."""
-        one, other = (dict(zip(self.context.layers.rows(s.order), s.values, strict=True)) for s in (first, second))
+    def _paired(self, first: States, second: States) -> _Pairs:
+        """A looped model's depth may change, so only the rows that both passes have are kept."""
+        one, other = self.context.layers.rows(first.order), self.context.layers.rows(second.order)
+        if one == other:
+            return _Pairs(list(one), first.values, second.values)
         rows = [row for row in one if row in other]
-        return rows, [one[row] for row in rows], [other[row] for row in rows]
+        old, new = [one.index(row) for row in rows], [other.index(row) for row in rows]
+        return _Pairs(rows, first.values[old], second.values[new])
 
 
 def _by_level(found: Mapping[str, Distribution], measure: str) -> dict[str, Distribution]:

@@ -86,7 +86,8 @@ class PositionLoss(Monitor):
         curves: list[Record] = []
         for split, window in windows.items():
             curve = window.document.curve(step, split, causal=self.context.description.causal)
-            if self.context.description.causal and (answer := window.answer.curve(step, split)).counts.size:
+            answer = window.answer.curve(step, split) if self.context.description.causal else None
+            if answer is not None and answer.counts.size:
                 curve = replace(curve, answer=answer)
             if curve.counts.size or curve.non_finite:
                 curves.append(curve)

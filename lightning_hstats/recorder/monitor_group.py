@@ -1,11 +1,12 @@
 """The monitors of a run, kept from harming it: one that fails is switched off on all ranks together."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from torch import Tensor
 
+from lightning_hstats.distributed import Ranks
 from lightning_hstats.errors import SetupError, warn
 from lightning_hstats.functional.jumps import widened
 from lightning_hstats.metrics.mergeable import Mergeable, merge
@@ -13,10 +14,42 @@ from lightning_hstats.metrics.stock import as_window
 from lightning_hstats.model.capture.passes import Step
 from lightning_hstats.model.probe.probe import NoProbe
 from lightning_hstats.monitors.base import Context, Monitor, defines, name_of, warn_of_retired_methods
-from lightning_hstats.recorder.lockstep import Lockstep
 from lightning_hstats.records.base import Record
 
 T = TypeVar("T")
+
+
+class Lockstep:
+    """Keeps ranks together through probe passes that are collectives, when code on one rank may fail before them.
+
+    Inside a `section`, ranks vote before each pass. One that has left votes against, until all have left.
+
+    Args:
+        needed: Whether the model's forward pass waits for other ranks. If not, nothing is sent.
+    """
+
+    def __init__(self, ranks: Ranks, *, needed: bool) -> None:
+        self._ranks, self._needed, self._inside = ranks, needed, False
+
+    @contextmanager
+    def section(self) -> Iterator[None]:
+        """Enclose code that may run probe passes. Every rank must enter it."""
+        self._inside = self._needed
+        try:
+            yield
+        finally:
+            self._inside = False
+        while self._needed and self._ranks.any(True, False, False)[1]:
+            pass
+
+    def join(self, objects: bool = False) -> bool:
+        """Wait until all ranks are here, and return whether any ``objects``. Raises `NoProbe` if one has left."""
+        if not self._inside:
+            return objects
+        some_left, _, some_object = self._ranks.any(False, True, objects)
+        if some_left:
+            raise NoProbe
+        return some_object
 
 
 class MonitorGroup:

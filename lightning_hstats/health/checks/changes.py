@@ -17,7 +17,7 @@ _MOST_WATCHED = 32  # positions of one change
 
 
 @dataclass(frozen=True, kw_only=True)
-class Change:
+class TokenChange:
     """One question. Its tensors are ``[batch, time]`` and on the host."""
 
     row: int
@@ -26,7 +26,7 @@ class Change:
     length: int  # of the row's start that the question needs
     at_embedding: bool = False  # only the embedding gets the new ids, since a model may find its padding by them
 
-    def cut(self, rows: list[int], length: int) -> "Change":
+    def cut(self, rows: list[int], length: int) -> "TokenChange":
         return replace(self, row=rows.index(self.row), ids=self.ids[rows, :length], watched=self.watched[rows, :length])
 
 
@@ -54,7 +54,7 @@ class Changes:
     def has_ids(self) -> bool:
         return len(self._pool) > 1
 
-    def of_later_tokens(self) -> list[Change]:
+    def of_later_tokens(self) -> list[TokenChange]:
         """Two cuts, early and late, and an odd number of places apart, so that no fixed grid of windows hides both."""
         starts = torch.where(self._is_target, self._places, len(self._places)).amin(1, keepdim=True)
         counts = (self._is_target & (self._places < starts.min() + self._length)).sum(1)
@@ -68,7 +68,7 @@ class Changes:
             changes.append(self._change(row, changed, _last(watched[row]), targets[-1] + 1))
         return changes
 
-    def of_earlier_document(self) -> list[Change]:
+    def of_earlier_document(self) -> list[TokenChange]:
         """Change what comes before the earliest start of a document that the model is told of."""
         starts = self._told_starts()
         for start, row in starts.T.nonzero().tolist():
@@ -77,7 +77,7 @@ class Changes:
                 return [self._reaching(row, changed, watched[row])]
         return []
 
-    def of_padding(self) -> list[Change]:
+    def of_padding(self) -> list[TokenChange]:
         """Change the shortest padding that has real tokens after it."""
         padding = self._padding()
         after_padding = (padding.cumsum(1) > 0) & self._batch.token_mask
@@ -86,22 +86,22 @@ class Changes:
         _, row = after_padding.T.nonzero()[0].tolist()
         return [replace(self._reaching(row, padding, after_padding[row]), at_embedding=True)]
 
-    def of_other_row(self, row: int) -> Change:
+    def of_other_row(self, row: int) -> TokenChange:
         """Change a whole row, and watch nothing: the other changes' outputs are what could move."""
         return self._change(row, self._is_ordinary, torch.zeros_like(self._places, dtype=torch.bool), 1)
 
-    def _reaching(self, row: int, changed: Tensor, watched: Tensor) -> Change:
+    def _reaching(self, row: int, changed: Tensor, watched: Tensor) -> TokenChange:
         first = int(watched.nonzero()[0])
         return self._change(row, changed, watched & (self._places < first + _MARGIN), first + _MARGIN)
 
-    def _change(self, row: int, changed: Tensor, watched_in_row: Tensor, length: int) -> Change:
+    def _change(self, row: int, changed: Tensor, watched_in_row: Tensor, length: int) -> TokenChange:
         ids, pool = self._batch.ids.clone(), self._pool
         # Padding is all one id, so each place takes another; any other id takes the next in the pool.
         turns = torch.where(self._is_ordinary[row], torch.searchsorted(pool, ids[row].contiguous()) + 1, self._places)
         ids[row] = torch.where(changed[row], pool[turns % len(pool)], ids[row])
         watched = torch.zeros_like(changed)
         watched[row] = watched_in_row
-        return Change(row=row, ids=ids, watched=watched, length=min(length, ids.shape[1]))
+        return TokenChange(row=row, ids=ids, watched=watched, length=min(length, ids.shape[1]))
 
     def _told_starts(self) -> Tensor:
         batch, example = self._batch, self._batch.example

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_hstats.distributed import Share
-from lightning_hstats.health.checks.family import Family, Review, Subject
+from lightning_hstats.health.checks.family import CheckedRun, Family, Review
 from lightning_hstats.health.checks.rows import row_hashes
 from lightning_hstats.model.capture.passes import Pass
 from lightning_hstats.model.discovery.special_ids import SpecialIds
@@ -33,8 +33,8 @@ class Data(Family):
     checks = ("repeated_data", "validation_in_training")
     is_collective = True
 
-    def __init__(self, subject: Subject, special: SpecialIds) -> None:
-        super().__init__(subject, special)
+    def __init__(self, run: CheckedRun, special: SpecialIds) -> None:
+        super().__init__(run, special)
         self._step = 0
         self._held: list[TokenLayout] = []
         self._held_tokens = 0
@@ -125,7 +125,7 @@ class Data(Family):
             review.skip("too few rows have been seen to tell", "repeated_data")
 
     def _check_validation(self, review: Review, latest: set[int], *, has_grown: bool) -> None:
-        ranks = self.subject.ranks
+        ranks = self.run.ranks
         found = set(self._sample) & latest - self._shared
         has_grown, has_found = ranks.any(has_grown, bool(found))
         if has_grown:

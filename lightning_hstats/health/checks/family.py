@@ -18,7 +18,7 @@ from lightning_hstats.model.probe.probe import Probe
 from lightning_hstats.records.findings import Finding
 
 
-class Subject(Protocol):
+class CheckedRun(Protocol):
     """The run that is checked. A monitor's `Context` is one."""
 
     model: Parts
@@ -78,8 +78,8 @@ class Family:
     #: `review` waits for the other ranks. It must then make the same calls on each, and guard all other work.
     is_collective: ClassVar[bool] = False
 
-    def __init__(self, subject: Subject, special: SpecialIds) -> None:
-        self.subject, self.special = subject, special
+    def __init__(self, run: CheckedRun, special: SpecialIds) -> None:
+        self.run, self.special = run, special
 
     def observe(self, seen: Pass) -> None:
         """Take in a pass, of training or of an evaluation."""

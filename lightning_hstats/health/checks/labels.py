@@ -9,7 +9,7 @@ _SHIFTS = ("labels_not_shifted", "labels_shifted_twice")
 _SHOWN_BY = {"gradient": "the loss's gradient trains", "loss": "the loss equals, to within rounding, that of training"}
 
 
-class Labels(Family):
+class LabelChecks(Family):
     checks = (*_SHIFTS, "padding_in_loss")
     needs_training = False
 
@@ -17,7 +17,7 @@ class Labels(Family):
         for batch in review.batches:
             if batch.proof is None:
                 review.skip("neither the gradient nor the loss shows which tokens are trained", *self.checks)
-            elif batch.shift is None or (batch.shift != 1 and not self.subject.description.causal):
+            elif batch.shift is None or (batch.shift != 1 and not self.run.description.causal):
                 review.skip("the model is not trained on the next token", *self.checks)
             else:
                 self._check_shift(review, batch, _SHOWN_BY[batch.proof])
@@ -49,7 +49,7 @@ class Labels(Family):
             )
 
     def _has_several_heads(self) -> bool:
-        parts = self.subject.model
+        parts = self.run.model
         for path, module in parts.modules.items():
             is_other = not any(
                 within(path, known) or within(known, path) for known in (parts.head or "", *parts.blocks)

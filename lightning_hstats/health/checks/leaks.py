@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_hstats.health.checks.changes import Change, Changes
+from lightning_hstats.health.checks.changes import Changes, TokenChange
 from lightning_hstats.health.checks.family import Family, Review
-from lightning_hstats.health.checks.repeats import NotRepeatable, Outputs, Repeats
+from lightning_hstats.health.checks.repeats import NotRepeatable, PassOutputs, Repeats
 from lightning_hstats.health.checks.trained import TrainedBatch
 from lightning_hstats.model.discovery.tree import unwrapped
 
@@ -53,13 +53,13 @@ class _Leak(NamedTuple):
 
 
 @dataclass
-class _Trial:
+class _Experiment:
     """One batch's questions, cut to the rows and the length that they need."""
 
     batch: TrainedBatch
     repeats: Repeats
-    changes: list[Change | None]  # for each of `_QUESTIONS`
-    of_other_row: Change | None
+    changes: list[TokenChange | None]  # for each of `_QUESTIONS`
+    of_other_row: TokenChange | None
     witnesses: Tensor  # bool: positions of that other row
     kept: Tensor  # bool: all positions whose outputs are compared
 
@@ -73,39 +73,41 @@ class Leaks(Family):
         due = [c for c in self.checks if c in review.open and (review.is_thorough or c not in review.passed_before)]
         if not due:
             return
-        trial = None
+        experiment = None
         with review.guard(*self.checks):
-            trial = self._prepare(review, due)
+            experiment = self._prepare(review, due)
         # A pass may wait for the other ranks, so all make the same ones: without a change of its own, a rank repeats.
-        asked = [trial is not None and trial.changes[index] is not None for index in range(len(_QUESTIONS))]
-        some_cannot, *asked = self.subject.ranks.any(trial is None, *asked)
-        if trial is None or some_cannot or not any(asked):
+        asked = [experiment is not None and experiment.changes[index] is not None for index in range(len(_QUESTIONS))]
+        some_cannot, *asked = self.run.ranks.any(experiment is None, *asked)
+        if experiment is None or some_cannot or not any(asked):
             return
-        base = self._run(review, trial, None, self.checks)
+        base = self._run(review, experiment, None, self.checks)
         changed = {
-            index: self._run(review, trial, trial.changes[index], [check])
+            index: self._run(review, experiment, experiment.changes[index], [check])
             for index, check in enumerate(_QUESTIONS)
             if asked[index]
         }
-        (has_moved,) = self.subject.ranks.any(self._has_moved(review, trial, base, changed))
+        (has_moved,) = self.run.ranks.any(self._has_moved(review, experiment, base, changed))
         same = other = base
         if has_moved:
-            same, other = (self._run(review, trial, change, self.checks) for change in (None, trial.of_other_row))
+            same, other = (
+                self._run(review, experiment, change, self.checks) for change in (None, experiment.of_other_row)
+            )
         for index, outputs in changed.items():
-            change = trial.changes[index]
+            change = experiment.changes[index]
             if change is not None and base and same and other and outputs:
                 with review.guard(_QUESTIONS[index]):
-                    self._conclude(review, _QUESTIONS[index], trial, change, _Passes(base, same, other, outputs))
+                    self._conclude(review, _QUESTIONS[index], experiment, change, _Passes(base, same, other, outputs))
 
-    def _prepare(self, review: Review, due: list[str]) -> _Trial | None:
-        runner = self.subject.probe.runner
+    def _prepare(self, review: Review, due: list[str]) -> _Experiment | None:
+        runner = self.run.probe.runner
         if runner is None:
             review.skip("it needs extra passes, and there is no probe", *self.checks)
         if runner is None or not review.batches:
             return None
         batch = review.batches[-1]  # what the step has left on the model belongs to this one
         maker = Changes(batch, self.special, _LENGTH if review.passed_before else _FIRST_LENGTH)
-        found: dict[str, list[Change]] = {}
+        found: dict[str, list[TokenChange]] = {}
         if batch.shift != 1:
             review.skip("the model is not trained on the next token", *self.checks)
         elif maker.has_ids:
@@ -141,28 +143,32 @@ class Leaks(Family):
         for change in changes:
             if change is not None:
                 kept |= change.watched
-        return _Trial(batch, repeats, changes, of_other_row, witnesses, kept)
+        return _Experiment(batch, repeats, changes, of_other_row, witnesses, kept)
 
-    def _run(self, review: Review, trial: _Trial, change: Change | None, checks: Sequence[str]) -> Outputs | None:
+    def _run(
+        self, review: Review, experiment: _Experiment, change: TokenChange | None, checks: Sequence[str]
+    ) -> PassOutputs | None:
         with review.guard(*checks):
             try:
-                return trial.repeats.run(trial.kept, change)
+                return experiment.repeats.run(experiment.kept, change)
             except NotRepeatable as error:
                 review.skip(str(error), *checks)
         return None
 
     def _has_moved(
-        self, review: Review, trial: _Trial, base: Outputs | None, changed: dict[int, Outputs | None]
+        self, review: Review, experiment: _Experiment, base: PassOutputs | None, changed: dict[int, PassOutputs | None]
     ) -> bool:
         with review.guard(*self.checks):
             for index, outputs in changed.items():
-                change = trial.changes[index]
-                if base and outputs and change and _first_leak(base, base, outputs, change.watched[trial.kept]):
+                change = experiment.changes[index]
+                if base and outputs and change and _first_leak(base, base, outputs, change.watched[experiment.kept]):
                     return True
         return False
 
-    def _conclude(self, review: Review, check: str, trial: _Trial, change: Change, passes: "_Passes") -> None:
-        watched = change.watched[trial.kept]
+    def _conclude(
+        self, review: Review, check: str, experiment: _Experiment, change: TokenChange, passes: "_Passes"
+    ) -> None:
+        watched = change.watched[experiment.kept]
         leak = _first_leak(passes.base, passes.same, passes.changed, watched)
         if leak is None:
             if check not in review.reasons:
@@ -172,11 +178,13 @@ class Leaks(Family):
         if not leak.is_proof:
             review.skip("outputs are not finite, or moved too little to tell a leak from rounding", check)
             return
-        if check == "future_leak" and not leak.layer and not self._is_meant_to_be_causal(trial.batch):
+        if check == "future_leak" and not leak.layer and not self._is_meant_to_be_causal(experiment.batch):
             review.skip("the model sees later tokens, and nothing shows that it is trained on the next one", check)
             return
         crosses_rows = _first_leak(passes.base, passes.same, passes.other_row, watched) is not None
-        crosses_rows |= _first_leak(passes.base, passes.same, passes.changed, trial.witnesses[trial.kept]) is not None
+        crosses_rows |= (
+            _first_leak(passes.base, passes.same, passes.changed, experiment.witnesses[experiment.kept]) is not None
+        )
         review.find(
             check,
             "warning" if crosses_rows or check == "document_leak" else "error",
@@ -190,11 +198,11 @@ class Leaks(Family):
         """With bare ids and no loss to go by, a model that sees all tokens may be a masked or a prefix model."""
         if batch.proof is not None or batch.example.has_labels:
             return True
-        if not self.subject.inspecting:
+        if not self.run.inspecting:
             return False
         if batch.labelled[:, -1].any():  # the data hold targets of their own
             return True
-        parts = self.subject.model
+        parts = self.run.model
         names = [type(unwrapped(parts.modules[path])).__name__ for path in parts.callers]
         flags = [getattr(module, name, None) for module in parts.root.modules() for name in ("is_causal", "causal")]
         says_so = any(name.endswith("ForCausalLM") for name in names) or any(flag is True for flag in flags)
@@ -202,13 +210,13 @@ class Leaks(Family):
 
 
 class _Passes(NamedTuple):
-    base: Outputs
-    same: Outputs  # unchanged again
-    other_row: Outputs  # with another row changed
-    changed: Outputs
+    base: PassOutputs
+    same: PassOutputs  # unchanged again
+    other_row: PassOutputs  # with another row changed
+    changed: PassOutputs
 
 
-def _first_leak(base: Outputs, same: Outputs, changed: Outputs, watched: Tensor) -> _Leak | None:
+def _first_leak(base: PassOutputs, same: PassOutputs, changed: PassOutputs, watched: Tensor) -> _Leak | None:
     """Return the first layer at which the ``watched`` outputs move by more than in an unchanged pass."""
     if not watched.any():
         return None

@@ -5,7 +5,7 @@ import math
 from torch import nn
 
 from lightning_hstats.health.checks import weights
-from lightning_hstats.health.checks.family import Family, Review, Subject, some_names
+from lightning_hstats.health.checks.family import CheckedRun, Family, Review, some_names
 from lightning_hstats.model.discovery.special_ids import SpecialIds
 from lightning_hstats.model.discovery.tree import ancestors, unwrapped, within
 
@@ -16,14 +16,14 @@ _NEAR_UNIFORM = 0.98  # of a uniform guess's loss; the tokens' frequencies alone
 class NotLearning(Family):
     checks = ("not_learning",)
 
-    def __init__(self, subject: Subject, special: SpecialIds) -> None:
-        super().__init__(subject, special)
+    def __init__(self, run: CheckedRun, special: SpecialIds) -> None:
+        super().__init__(run, special)
         self._lowest = math.inf
 
     def review(self, review: Review) -> None:
         losses = [batch.mean_loss for batch in review.batches if batch.mean_loss is not None]
-        size = self.subject.model.vocab_size
-        if not review.trains_language or not size or self.subject.description.no_losses is not None:
+        size = self.run.model.vocab_size
+        if not review.trains_language or not size or self.run.description.no_losses is not None:
             review.skip("the step's loss is not known to be a cross-entropy on text", *self.checks)
             return
         self._lowest = min([self._lowest, *filter(math.isfinite, losses)])
@@ -49,7 +49,7 @@ class EvalMode(Family):
     def review(self, review: Review) -> None:
         if not review.batches:
             return
-        parts, example = self.subject.model, review.batches[-1].example
+        parts, example = self.run.model, review.batches[-1].example
         evaluating = set(map(id, example.in_eval_mode))
         # A teacher or a reference model beside the watched one is rightly in eval mode.
         watched = parts.callers[-1] if parts.callers else ""
@@ -58,7 +58,7 @@ class EvalMode(Family):
             for path, module in parts.modules.items()
             if id(unwrapped(module)) in evaluating and within(path, watched) and _depends_on_mode(unwrapped(module))
         ]
-        held = weights.held_by(self.subject.optimizers).keys() & map(id, parts.root.parameters()) if names else set()
+        held = weights.held_by(self.run.optimizers).keys() & map(id, parts.root.parameters()) if names else set()
         names = [path for path in names if self._is_trained(path, evaluating, held)]
         if not names:
             review.passes(*self.checks)
@@ -74,7 +74,7 @@ class EvalMode(Family):
 
     def _is_trained(self, path: str, evaluating: set[int], held: set[int]) -> bool:
         """Whether the nearest module with parameters, from ``path`` up, has one that is trained."""
-        parts = self.subject.model
+        parts = self.run.model
         for owner in (parts.modules[each] for each in (path, *ancestors(path)) if each in parts.modules):
             parameters = list(owner.parameters())
             if parameters:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_hstats.health.checks import weights
-from lightning_hstats.health.checks.family import Family, Review, Subject, some_names
+from lightning_hstats.health.checks.family import CheckedRun, Family, Review, some_names
 from lightning_hstats.model.capture.gradients import of_deepspeed
 from lightning_hstats.model.capture.passes import Pass
 from lightning_hstats.model.discovery.special_ids import SpecialIds
@@ -25,8 +25,8 @@ _HIDDEN = "the optimizer keeps the gradients to itself"
 class NotInOptimizer(Family):
     checks = ("not_in_optimizer",)
 
-    def __init__(self, subject: Subject, special: SpecialIds) -> None:
-        super().__init__(subject, special)
+    def __init__(self, run: CheckedRun, special: SpecialIds) -> None:
+        super().__init__(run, special)
         self._suspects: dict[str, nn.Parameter] = {}
         self._samples: list[tuple[Tensor, Tensor]] = []  # tensors, each with a sample from before the update
         self._excused: set[str] = set()  # something else trains them
@@ -35,7 +35,7 @@ class NotInOptimizer(Family):
     def before_update(self, optimizer: Optimizer, *, is_examined: bool) -> None:
         if not is_examined or self._suspects or of_deepspeed(optimizer) is not None:
             return
-        held, named = weights.held_by(self.subject.optimizers), weights.named_parameters(self.subject.model)
+        held, named = weights.held_by(self.run.optimizers), weights.named_parameters(self.run.model)
         with_gradients = {name: p for name, p in named.items() if p.requires_grad and p.grad is not None}
         self._has_gradients |= bool(with_gradients)
         self._suspects = {n: p for n, p in with_gradients.items() if id(p) not in held and n not in self._excused}
@@ -49,9 +49,9 @@ class NotInOptimizer(Family):
             return
         moved = {id(each) for each, old in self._samples if not torch.equal(weights.sample(each, _SAMPLE), old)}
         if self._suspects:
-            own = {id(parameter) for parameter in self.subject.model.root.parameters()}
+            own = {id(parameter) for parameter in self.run.model.root.parameters()}
             # Tensors that the optimizer holds and the model does not are master weights, or a replaced layer's.
-            copies = set(weights.held_by(self.subject.optimizers)) - own
+            copies = set(weights.held_by(self.run.optimizers)) - own
             if copies and not moved and review.steps_seen < _PART_PATIENCE and not review.is_last:
                 return
             elsewhere = weights.held_by(each for each in weights.living(Optimizer) if hasattr(each, "param_groups"))
@@ -69,7 +69,7 @@ class NotInOptimizer(Family):
             "Some parameters get gradients, but no optimizer holds them, so they are never trained.",
             evidence=f"an update left {some_names(names)} unchanged",
             advice="Make the optimizer once the model is complete. To freeze them, set `requires_grad = False`.",
-            layer=weights.first_block(self.subject.model, names),
+            layer=weights.first_block(self.run.model, names),
             parameters=tuple(names),
         )
 
@@ -77,8 +77,8 @@ class NotInOptimizer(Family):
 class NoGradient(Family):
     checks = ("no_gradient",)
 
-    def __init__(self, subject: Subject, special: SpecialIds) -> None:
-        super().__init__(subject, special)
+    def __init__(self, run: CheckedRun, special: SpecialIds) -> None:
+        super().__init__(run, special)
         self._windows: dict[int, _Window] = {}  # by optimizer
         self._updated: list[_Window] = []  # in this step
         self._ran: set[int] = set()  # the blocks, in this step
@@ -93,7 +93,7 @@ class NoGradient(Family):
         if of_deepspeed(optimizer) is not None:
             return
         if id(optimizer) not in self._windows:
-            held, named = weights.held_by([optimizer]), weights.named_parameters(self.subject.model)
+            held, named = weights.held_by([optimizer]), weights.named_parameters(self.run.model)
             self._windows[id(optimizer)] = _Window(
                 {n: p for n, p in named.items() if p.requires_grad and id(p) in held}
             )
@@ -132,12 +132,12 @@ class NoGradient(Family):
                 del self._windows[key]
 
     def _has_run(self, window: "_Window", name: str) -> bool:
-        block = weights.block_of(self.subject.model, name)
+        block = weights.block_of(self.run.model, name)
         return block is None or window.runs[block] > 0
 
     def _whole_blocks(self, window: "_Window", names: list[str], patience: int) -> list[str]:
         """Return those of ``names`` in blocks that ran, and in which nothing or no adapter got a gradient."""
-        parts = self.subject.model
+        parts = self.run.model
         trained = window.trainable.keys() - window.without.keys() if names else set()
         alive = {weights.block_of(parts, name) for name in trained}
         adapted = {weights.block_of(parts, name) for name in trained if _ADAPTER.search(name)}
@@ -153,10 +153,10 @@ class NoGradient(Family):
         """An expert is named so, or is one of a list inside a block whose others have had gradients."""
         if _EXPERT.search(name):
             return True
-        block = weights.block_of(self.subject.model, name)
+        block = weights.block_of(self.run.model, name)
         if block is None:
             return False
-        start = self.subject.model.blocks[block]
+        start = self.run.model.blocks[block]
         pattern = re.escape(start) + re.sub(r"(?<=\\\.)\d+(?=\\\.)", r"\\d+", re.escape(name[len(start) :]))
         return any(re.fullmatch(pattern, other) for other in self._ever_had if other != name)
 
@@ -175,7 +175,7 @@ class NoGradient(Family):
             "Some parameters are meant to be trained, but get no gradient, so they learn nothing.",
             evidence=f"{some_names(names)} had none on any of the last {min(updates, _BLOCK_PATIENCE)} updates",
             advice=advice,
-            layer=weights.first_block(self.subject.model, names),
+            layer=weights.first_block(self.run.model, names),
             parameters=tuple(names),
         )
 

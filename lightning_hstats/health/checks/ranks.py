@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from lightning_hstats import torch_private
 from lightning_hstats.distributed import Ranks
 from lightning_hstats.health.checks import weights
-from lightning_hstats.health.checks.family import Family, Review, Subject, some_names
+from lightning_hstats.health.checks.family import CheckedRun, Family, Review, some_names
 from lightning_hstats.health.checks.rows import row_hashes
 from lightning_hstats.model.discovery.sharding import is_distributed, local_part
 from lightning_hstats.model.discovery.special_ids import SpecialIds
@@ -25,21 +25,21 @@ class Replicas(Family):
     checks = ("replicas_differ", "same_data_on_ranks")
     is_collective = True
 
-    def __init__(self, subject: Subject, special: SpecialIds) -> None:
-        super().__init__(subject, special)
+    def __init__(self, run: CheckedRun, special: SpecialIds) -> None:
+        super().__init__(run, special)
         self._gradient_norms: dict[str, Tensor] = {}  # of the latest examined step
         self._unshared: set[str] = set()  # parameters whose gradients have been seen to differ between ranks
         self._wrappers: list[DistributedDataParallel] | None = None
         self._is_local = False  # DDP has been told not to share some update, as in local SGD
 
     def before_update(self, optimizer: Optimizer, *, is_examined: bool) -> None:
-        if is_examined and self.subject.ranks.size > 1 and not self.subject.model.sharding.passes_are_collective:
-            named = weights.named_parameters(self.subject.model).items()
+        if is_examined and self.run.ranks.size > 1 and not self.run.model.sharding.passes_are_collective:
+            named = weights.named_parameters(self.run.model).items()
             grads = {name: p.grad for name, p in named if p.grad is not None and weights.is_dense(p.grad)}
             self._gradient_norms = dict(zip(grads, _norms(list(grads.values())), strict=True))
 
     def review(self, review: Review) -> None:
-        ranks = self.subject.ranks
+        ranks = self.run.ranks
         if ranks.size == 1:
             review.skip("there is only one process", *self.checks)
         elif review.is_thorough and any(check in review.open for check in self.checks):
@@ -47,7 +47,7 @@ class Replicas(Family):
 
     def _check_weights(self, review: Review) -> bool:
         """Return whether all ranks hold the same values, wherever they hold the same part."""
-        ranks, sharding = self.subject.ranks, self.subject.model.sharding
+        ranks, sharding = self.run.ranks, self.run.model.sharding
         if sharding.wrappers or sharding.zero3:
             review.skip("this strategy does not show which ranks hold the same weights", "replicas_differ")
             return True
@@ -56,7 +56,7 @@ class Replicas(Family):
         for group, names in self._groups().items():
             among, prints = Ranks(ranks.device, group), None
             with review.guard("replicas_differ"):
-                prints = _prints({n: p for n, p in weights.named_parameters(self.subject.model).items() if n in names})
+                prints = _prints({n: p for n, p in weights.named_parameters(self.run.model).items() if n in names})
             first = among.elect(prints) or {}
             differing = [name for name, own in (prints or {}).items() if _differ(own, first.get(name))]
             unequal += differing
@@ -70,7 +70,7 @@ class Replicas(Family):
                 evidence=f"{some_names(meant)} on rank {ranks.rank} differ from the first rank's",
                 advice="Start all ranks from the same weights, by one seed or a broadcast. Run each forward pass "
                 "through the DDP wrapper, not through `.module`, and make the same updates on all ranks.",
-                layer=weights.first_block(self.subject.model, meant),
+                layer=weights.first_block(self.run.model, meant),
                 parameters=tuple(meant),
             )
         elif some_unequal and not some_meant:
@@ -81,7 +81,7 @@ class Replicas(Family):
 
     def _groups(self) -> dict[Any, set[str]]:
         """Return the names of the parameters by the process group that may hold copies; None stands for all ranks."""
-        root, tensor_mesh = self.subject.model.root, self.subject.model.sharding.tensor_mesh
+        root, tensor_mesh = self.run.model.root, self.run.model.sharding.tensor_mesh
         groups: dict[Any, set[str]] = {None: set()}
         for name, parameter in root.named_parameters():
             name = weights.without_wrappers(name)
@@ -103,7 +103,7 @@ class Replicas(Family):
             own = dict(
                 zip(norms, torch.stack([n.cpu() for n in norms.values()]).tolist() if norms else [], strict=True)
             )
-        first = self.subject.ranks.elect(own) or {}
+        first = self.run.ranks.elect(own) or {}
         self._unshared |= {name for name, norm in own.items() if norm != first.get(name)}
         shared = {name for name, norm in own.items() if norm > 0} - self._unshared
         with review.guard("replicas_differ"):
@@ -115,16 +115,16 @@ class Replicas(Family):
     def _is_kept_equal_by_ddp(self) -> bool:
         """A step that passes the wrapper by may give us only the model, so the wrapper is looked for."""
         if self._wrappers is None:
-            block = self.subject.model.modules[self.subject.model.blocks[0]]
+            block = self.run.model.modules[self.run.model.blocks[0]]
             wrappers = (each for each in weights.living(DistributedDataParallel) if hasattr(each, "reducer"))
             self._wrappers = [each for each in wrappers if any(module is block for module in each.modules())]
-        averages = any(hasattr(getattr(o, "optimizer", o), "averager") for o in self.subject.optimizers)
+        averages = any(hasattr(getattr(o, "optimizer", o), "averager") for o in self.run.optimizers)
         self._is_local |= averages or any(not each.require_forward_param_sync for each in self._wrappers)
-        whole = [each for each in self._wrappers if each.process_group.size() == self.subject.ranks.size]
+        whole = [each for each in self._wrappers if each.process_group.size() == self.run.ranks.size]
         return not self._is_local and any(not torch_private.has_communication_hook(each) for each in whole)
 
     def _check_data(self, review: Review, *, are_equal: bool) -> None:
-        ranks, parts = self.subject.ranks, self.subject.model
+        ranks, parts = self.run.ranks, self.run.model
         sharding, rows = parts.sharding, None
         is_split = any(map(is_distributed, parts.root.parameters())) and not (sharding.units or sharding.tensor_mesh)
         if not are_equal or is_split or ranks.size == sharding.tensor_ranks:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from lightning_hstats.health.checks.changes import Change
+from lightning_hstats.health.checks.changes import TokenChange
 from lightning_hstats.model.capture.example import Example
 from lightning_hstats.model.discovery.calls import Call
 from lightning_hstats.model.discovery.nested import with_tensors
@@ -26,7 +26,7 @@ class NotRepeatable(Exception):
     """Says why a pass cannot be repeated."""
 
 
-class Outputs(NamedTuple):
+class PassOutputs(NamedTuple):
     """A pass at the kept positions, in row order."""
 
     values: list[Tensor]  # each [positions, width]: the first block's input, each block's output, the head's input
@@ -71,7 +71,7 @@ class Repeats:
             pass_options=replace(runner.pass_options, in_eval_mode=example.in_eval_mode),
         )
 
-    def run(self, kept: Tensor, change: Change | None = None) -> Outputs:
+    def run(self, kept: Tensor, change: TokenChange | None = None) -> PassOutputs:
         """Return the outputs where ``kept`` is true. ``change`` is cut as the pass is."""
         parts, tokens, call = self._runner.parts, self._tokens, self._call
         tokens = replace(tokens, token_mask=kept.to(tokens.ids.device))
@@ -107,7 +107,7 @@ class Repeats:
         if at_embedding and not swapped:
             raise NotRepeatable("the model's embedding is not called on the ids")
         before, after = ([ends[name]] if name in ends else [] for name in ("input", "head"))
-        return Outputs(
+        return PassOutputs(
             values=[*before, *states.values, *after],
             blocks=[*(None for _ in before), *states.order, *(None for _ in after)],
             is_narrow=self._is_narrow(states.values.dtype),

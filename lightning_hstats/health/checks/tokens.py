@@ -2,7 +2,7 @@
 
 import torch
 
-from lightning_hstats.health.checks.family import Family, Review, Subject
+from lightning_hstats.health.checks.family import CheckedRun, Family, Review
 from lightning_hstats.health.checks.trained import TrainedBatch
 from lightning_hstats.model.discovery.special_ids import SpecialIds
 from lightning_hstats.model.discovery.tokens import IGNORED
@@ -15,8 +15,8 @@ class SpecialTokens(Family):
     checks = ("eos_not_trained", "double_bos")
     needs_training = False
 
-    def __init__(self, subject: Subject, special: SpecialIds) -> None:
-        super().__init__(subject, special)
+    def __init__(self, run: CheckedRun, special: SpecialIds) -> None:
+        super().__init__(run, special)
         self._ends_trained = self._ends_left_out = 0
         self._rows = self._doubled_rows = 0
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_hstats.health.checks import weights
-from lightning_hstats.health.checks.family import Family, Review, Subject, some_names
+from lightning_hstats.health.checks.family import CheckedRun, Family, Review, some_names
 from lightning_hstats.model.discovery.sharding import local_part
 from lightning_hstats.model.discovery.special_ids import SpecialIds
 
@@ -53,8 +53,8 @@ class _Unmoved:
 class LostUpdates(Family):
     checks = ("updates_lost",)
 
-    def __init__(self, subject: Subject, special: SpecialIds) -> None:
-        super().__init__(subject, special)
+    def __init__(self, run: CheckedRun, special: SpecialIds) -> None:
+        super().__init__(run, special)
         self._unmoved: dict[str, _Unmoved] = {}
         self._met: set[str] = set()
         self._has_stepped = self._has_own_optimizer = self._has_looked = False
@@ -67,7 +67,7 @@ class LostUpdates(Family):
         if groups and not _is_torchs_own(optimizer):
             self._has_own_optimizer = True
             return
-        for name, parameter in weights.named_parameters(self.subject.model).items() if groups else ():
+        for name, parameter in weights.named_parameters(self.run.model).items() if groups else ():
             grad = parameter.grad
             if (
                 id(parameter) not in groups
@@ -90,7 +90,7 @@ class LostUpdates(Family):
         patience = _PATIENCE_AT_END if review.is_last else _PATIENCE
         suspects = {name: each for name, each in self._unmoved.items() if _should_have_moved(each)}
         names = [name for name, each in suspects.items() if review.steps_seen - (each.steps_before or 0) > patience]
-        has_stepped = self._has_stepped or any(optimizer.state for optimizer in self.subject.optimizers)
+        has_stepped = self._has_stepped or any(optimizer.state for optimizer in self.run.optimizers)
         if names and has_stepped and review.rates.has_been_at_full_rate and review.rates.steps_since_rise >= patience:
             dtype = str(suspects[names[0]].parameter.dtype).removeprefix("torch.")
             review.find(
@@ -100,7 +100,7 @@ class LostUpdates(Family):
                 evidence=f"{some_names(names)} had gradients, and did not move at a rate of {review.rates.peak:.2g}",
                 advice='Keep the weights in float32 and use mixed precision ("bf16-mixed", or `bf16=True` on a float32 '
                 "model), or use an optimizer with master weights or stochastic rounding.",
-                layer=weights.first_block(self.subject.model, names),
+                layer=weights.first_block(self.run.model, names),
                 parameters=tuple(names),
             )
         elif self._has_own_optimizer:
@@ -137,8 +137,8 @@ class _Interval:
 class StaleGradients(Family):
     checks = ("gradients_not_cleared",)
 
-    def __init__(self, subject: Subject, special: SpecialIds) -> None:
-        super().__init__(subject, special)
+    def __init__(self, run: CheckedRun, special: SpecialIds) -> None:
+        super().__init__(run, special)
         self._open: dict[int, _Interval] = {}  # by optimizer
         self._closed: dict[int, list[list[Tensor]]] = {}  # `held` of each interval; empty if it was cleared
 
@@ -158,7 +158,7 @@ class StaleGradients(Family):
             self._open[id(optimizer)] = _Interval(interval.parameter)
             return
         held = weights.held_by([optimizer])  # master weights are left out: their gradients are overwritten
-        own = (parameter for parameter in self.subject.model.root.parameters() if id(parameter) in held)
+        own = (parameter for parameter in self.run.model.root.parameters() if id(parameter) in held)
         parameters = [p for p in own if p.grad is not None and weights.is_dense(p.grad)]
         if parameters:
             self._open[id(optimizer)] = _Interval(min(parameters, key=Tensor.numel))

@@ -60,8 +60,8 @@ class Hooks:
         places |= {"block": parts.blocks, "norm": parts.norms, "head": [parts.head]}
         for kind, paths in places.items():
             for site, path in enumerate(paths):
-                if path is not None and not is_scripted(module := parts.modules[path]):
-                    self._attach(module, _Hook(self, kind, site, clock))
+                if path is not None and not is_scripted(parts.modules[path]):
+                    self._attach(parts.modules[path], _Hook(self, kind, site, clock))
         torch_private.forget_compiled_graphs()
 
     def _attach(self, module: nn.Module, hook: "_Hook") -> None:

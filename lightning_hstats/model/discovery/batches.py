@@ -15,6 +15,8 @@ from lightning_hstats.model.discovery.nested import describe, tensors_in
 from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.model.discovery.tokens import IGNORED, TokenLayout, Tokens, on_device
 
+_SURE = 0.95  # of the tokens, on which labels agree with the next ids
+
 
 @dataclass
 class BatchNotes:
@@ -29,6 +31,8 @@ class BatchNotes:
     label_like: set[str] = field(default_factory=set)
     fitted: set[labels.LabelChoice] = field(default_factory=set)
     ruled_out: set[labels.LabelChoice] = field(default_factory=set)
+
+    sure: set[labels.LabelChoice] = field(default_factory=set)  # labels of their own that won on nearly every token
 
     def close(self) -> None:
         self.open = False
@@ -54,13 +58,6 @@ class ReadBatch(NamedTuple):
     labels: list[Tensor]  # the tensors that could hold its labels, batch first
     mask_name: str | None = None  # of the padding mask
     told_restarts: Tensor | None = None  # where the model's own arguments say that a document starts
-
-
-class _Labels(NamedTuple):
-    targets: Tensor | None  # [batch, time]
-    marks_ignored: Tensor  # scalar bool: the labels hold -100
-    trusted: Tensor  # scalar bool: whatever they do not mark is trained on
-    first_labelled: Tensor | None = None  # [batch] bool
 
 
 class BatchReader:
@@ -120,7 +117,7 @@ class BatchReader:
         if given is not None and given.targets is not None:
             candidates = {"batch_fn": given.targets}
             marks_ignored = (given.targets[:, :-1] < 0).any()
-            found = _Labels(given.targets.long(), marks_ignored, marks_ignored)
+            found = labels.Labels(given.targets.long(), marks_ignored, marks_ignored)
             if notes.open:
                 notes.targets = "from `batch_fn`"
                 self.masked |= labels.masked_labels(ids, {"": given.targets}) is not None
@@ -147,8 +144,9 @@ class BatchReader:
         follows, position = documents.follows_and_position(ids, token_mask, restarts, self.options.document_end_id)
         targets = found.targets
         if targets is not None:
-            counted = token_mask if self.masked else self._counted(ids, token_mask, follows, found, mask is not None)
-            targets = torch.where(counted, targets, IGNORED)
+            targets = torch.where(token_mask, targets, IGNORED)
+            if not self.masked:
+                self._leave_out_foreign(targets, ids, token_mask, follows, found, has_mask=mask is not None)
         layout = TokenLayout(ids, token_mask, follows, position, targets)
         return ReadBatch(layout, list(candidates.values()), None if mask is None else mask.name, told)
 
@@ -156,18 +154,18 @@ class BatchReader:
     def _has_special_ids(self) -> bool:
         return self.pad_id is not None or self.options.document_end_id is not None
 
-    def _counted(self, ids: Tensor, token_mask: Tensor, follows: Tensor, found: _Labels, has_mask: bool) -> Tensor:
-        """Return where a next-token target counts: not if it is another document's, or padding the labels miss."""
-        assert found.targets is not None
-        foreign = ~follows[:, 1:] & (token_mask[:, 1:] | ~found.marks_ignored) & (found.targets[:, :-1] == ids[:, 1:])
-        counted = token_mask & ~pad(foreign, (0, 1))
+    def _leave_out_foreign(
+        self, targets: Tensor, ids: Tensor, token_mask: Tensor, follows: Tensor, found: labels.Labels, *, has_mask: bool
+    ) -> None:
+        """Ignore, in place, the next-token targets that are another document's, or padding that the labels miss."""
+        may_be_meant = follows[:, 1:] | (found.marks_ignored & ~token_mask[:, 1:])
+        targets[:, :-1].masked_fill_((targets[:, :-1] == ids[:, 1:]) & ~may_be_meant, IGNORED)
         # The last target lies outside the ids, where it may be padding or the next document's too.
         if self.options.document_end_id is not None:
-            counted = counted & (ids != self.options.document_end_id)
+            targets.masked_fill_(ids == self.options.document_end_id, IGNORED)
         if not has_mask and self.pad_id is not None:
             ends_text = self._separates(ids) & (ids[:, -1] != self.pad_id)
-            counted[:, -1] &= (found.targets[:, -1] != self.pad_id) | found.trusted | ends_text
-        return counted
+            targets[:, -1].masked_fill_((targets[:, -1] == self.pad_id) & ~found.trusted & ~ends_text, IGNORED)
 
     def _separates(self, ids: Tensor) -> Tensor:
         """Whether the pad id also ends texts: it is known to and pads no row here, or it stands inside a row."""
@@ -176,7 +174,7 @@ class BatchReader:
         inside = (is_pad & tokens.between_pads(ids, self.pad_id)).any()
         return inside | ~(is_pad[:, 1:] & is_pad[:, :-1]).any() if self._pad_ends_text else inside
 
-    def _without_mask(self, ids: Tensor, found: _Labels, *, decoder: bool) -> tuple[Tensor, str]:
+    def _without_mask(self, ids: Tensor, found: labels.Labels, *, decoder: bool) -> tuple[Tensor, str]:
         """Return where the real tokens are, and how that was told. A supervised token is never padding."""
         token_mask, how = torch.ones_like(ids, dtype=torch.bool), "no attention mask or pad id found, so none"
         supervised = None
@@ -201,23 +199,35 @@ class BatchReader:
             kept[:, 0] = True
         return token_mask & kept, f"a row's leading and trailing runs of id {self.pad_id}"
 
-    def _targets(self, ids: Tensor, candidates: dict[str, Tensor], notes: BatchNotes) -> _Labels:
-        nothing = ids.new_zeros((), dtype=torch.bool)
+    def _targets(self, ids: Tensor, candidates: dict[str, Tensor], notes: BatchNotes) -> labels.Labels:
         if notes.open and labels.masked_labels(ids, candidates) is not None:
             self.masked = True
         if self.masked:
+            nothing = ids.new_zeros((), dtype=torch.bool)
             notes.targets = "the tokens behind the mask token"
-            return _Labels(labels.hidden_targets(ids, candidates), nothing, ~nothing)
+            return labels.Labels(labels.hidden_targets(ids, candidates), nothing, ~nothing)
+        if not notes.open and len(notes.sure) == 1 and not notes.from_own_ids:
+            (choice,) = notes.sure
+            known = labels.known_targets(ids, candidates, choice)
+            if known is not None:
+                return known
         best = labels.next_token_targets(ids, candidates, set() if notes.open else notes.ruled_out)
         if best is None:
-            return _Labels(None, nothing, nothing)
+            nothing = ids.new_zeros((), dtype=torch.bool)
+            return labels.Labels(None, nothing, nothing)
         if notes.open:
             for choice, score in zip(best.choices, best.scores.tolist(), strict=True):
                 (notes.fitted if score else notes.ruled_out).add(choice)
             notes.shows_shift |= bool((ids != ids[:, :1]).any() or (best.targets < 0).all())
             notes.label_like |= {name.removesuffix(".T") for name, t in candidates.items() if t.max() > 1}
-            if winner := best.winner():
-                name, shift, own = winner
+            winner = best.winner()
+            if winner is not None:
+                name, shift = winner
+                own = best.is_own_ids()
                 notes.from_own_ids |= own
+                if float(best.scores.max()) > _SURE:
+                    notes.sure.add((name, shift))
                 notes.targets = "the next ids" if own else f"`{name}`, {shift}"
-        return _Labels(best.targets, best.marks_ignored, best.marks_ignored | best.named_labels, best.first_labelled)
+        return labels.Labels(
+            best.targets, best.marks_ignored, best.marks_ignored | best.named_labels, best.first_labelled
+        )

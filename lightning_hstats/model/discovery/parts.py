@@ -145,7 +145,8 @@ def _embedding_and_head(
     tables = {path: rows for path, module in outside.items() if (rows := embedding_rows(module))}
     linear = [path for path, module in outside.items() if hasattr(module, "out_features")]
     linear = [path for path in linear if not any(parent in linear or parent in tables for parent in ancestors(path))]
-    nearest_first = [found for scope in above if (found := [path for path in tables if within(path, scope)])]
+    by_scope = ([path for path in tables if within(path, scope)] for scope in above)
+    nearest_first = [found for found in by_scope if found]
     for near, scope in product(nearest_first, above):
         pairs = []
         for (order, path), table in product(enumerate([head] if head else linear), near):

@@ -15,6 +15,11 @@ from lightning_hstats.model.discovery.module_kinds import (
 )
 from lightning_hstats.model.discovery.tree import ancestors, children, unwrapped, within
 
+_MOST_TOWERS = 3  # more siblings of one kind are blocks, even if each holds a list of its own, as of experts
+_WRAPPER_SHARE = 0.9  # of a module's parameters: if a list holds more, the module only wraps it
+_LEAST_PARALLEL_LISTS = 4  # attention, its norm, the MLP and its norm
+_MOST_NAMES = 12
+
 
 def find_stacks(modules: dict[str, nn.Module]) -> list[list[str]]:
     """Each group of sibling modules that could be a model's blocks, leaving out those inside another group."""
@@ -31,7 +36,7 @@ def find_stacks(modules: dict[str, nn.Module]) -> list[list[str]]:
                 continue  # a list of (attention, MLP) lists: no module gives the residual stream
         elif repeated or not isinstance(unwrapped(holder), nn.Sequential | nn.ModuleDict):
             members = repeated
-        members = [member for member in members if not _holds_stack(member) or len(repeated) > 3]
+        members = [member for member in members if not _holds_stack(member) or len(repeated) > _MOST_TOWERS]
         if members:
             stacks.append(list(dict.fromkeys(paths[id(member)] for member in members)))
     return stacks
@@ -54,11 +59,8 @@ def _holds_stack(module: nn.Module) -> bool:
     for holder in (inner, *children(inner).values()):
         if isinstance(holder, nn.ModuleList | nn.Sequential | nn.ModuleDict):
             kinds = Counter(type(unwrapped(child)) for child in children(holder).values() if _could_be_block(child))
-            if (
-                kinds
-                and parameter_count(holder) > 0.9 * parameter_count(inner)
-                and (max(kinds.values()) > 1 or len(holder) == 1)
-            ):
+            is_stack = bool(kinds) and (max(kinds.values()) > 1 or len(holder) == 1)
+            if is_stack and parameter_count(holder) > _WRAPPER_SHARE * parameter_count(inner):
                 return True
     return False
 
@@ -76,7 +78,8 @@ def choose_blocks(
     if not by_model:
         if lone := _lone_block(modules, model):
             return lone
-        found = ", ".join(f"{name} ({type(m).__name__})" for name, m in list(children(modules[model]).items())[:12])
+        named = list(children(modules[model]).items())[:_MOST_NAMES]
+        found = ", ".join(f"{name} ({type(child).__name__})" for name, child in named)
         raise SetupError(
             f"Found no stack of blocks in {type(unwrapped(modules[model])).__name__}, which holds: {found or 'nothing'}"
             ". Pass `blocks=` with the path of the list of blocks, or with a list of their paths."
@@ -85,16 +88,20 @@ def choose_blocks(
     def weight(stack: list[str]) -> int:
         return sum(parameter_count(modules[path]) for path in stack)
 
-    def trained(owner: str) -> tuple[bool, bool]:
-        parameters = list(modules[owner].parameters())
-        return any(id(p) in optimised and p.requires_grad for p in parameters), any(p.requires_grad for p in parameters)
+    def trained(owner: str) -> int:
+        """Return 2 if an optimizer trains the model, 1 if one could, and 0 if it is frozen."""
+        trainable = [parameter for parameter in modules[owner].parameters() if parameter.requires_grad]
+        if any(id(parameter) in optimised for parameter in trainable):
+            return 2
+        return 1 if trainable else 0
 
     # A stack that has the embeddings only through another model (a projector, a vision tower) is no model.
     owners = [owner for owner in by_model if not any(other != owner and within(other, owner) for other in by_model)]
     own_tables = [owner for owner in by_model if any(ancestors(table)[0] == owner for table in embeddings)]
     owners = list(dict.fromkeys(owners + own_tables))
     best = [owner for owner in owners if trained(owner) == max(map(trained, owners))]
-    if len(best) > 1 and (decoder := _feeds_the_head(modules, best)) is not None:
+    decoder = _feeds_the_head(modules, best) if len(best) > 1 else None
+    if decoder is not None:
         best = [decoder]
     if len(best) > 1:
         raise SetupError(
@@ -120,7 +127,9 @@ def _closing_norms(modules: dict[str, nn.Module], stack: list[str]) -> list[str]
     holder, parent, *_ = [*ancestors(stack[0]), "", ""]
     siblings = {f"{parent}.{name}".lstrip("."): child for name, child in children(modules[parent]).items()}
     lists = [path for path, child in siblings.items() if isinstance(child, nn.ModuleList) and len(child) == len(stack)]
-    if holder not in lists or len(lists) < 4 or not all(map(is_norm, children(siblings[lists[-1]]).values())):
+    if holder not in lists or len(lists) < _LEAST_PARALLEL_LISTS:
+        return []
+    if not all(map(is_norm, children(siblings[lists[-1]]).values())):
         return []
     has_final_norm = any(is_norm(siblings[path]) for path in list(siblings)[list(siblings).index(lists[0]) :])
     return [] if has_final_norm else [f"{lists[-1]}.{name}" for name in children(siblings[lists[-1]])]
@@ -130,7 +139,8 @@ def _feeds_the_head(modules: dict[str, nn.Module], owners: list[str]) -> str | N
     """Of the towers of one model, such as an encoder and its decoder, return the one that the language head reads."""
     heads = {}
     for owner in owners:
-        sizes = [rows for path, module in modules.items() if within(path, owner) and (rows := embedding_rows(module))]
+        tables = (embedding_rows(module) for path, module in modules.items() if within(path, owner))
+        sizes = [rows for rows in tables if rows]
         heads[owner] = {
             path
             for path, module in modules.items()
@@ -140,14 +150,17 @@ def _feeds_the_head(modules: dict[str, nn.Module], owners: list[str]) -> str | N
     shared = next(path for path in ancestors(owners[0]) or [""] if all(within(owner, path) for owner in owners))
     # Hugging Face models name their decoder. Elsewhere, modules are usually registered in the order in which they run.
     for path in (shared, *ancestors(shared)):
-        if callable(getter := getattr(unwrapped(modules[path]), "get_decoder", None)):
+        getter = getattr(unwrapped(modules[path]), "get_decoder", None)
+        if callable(getter):
             inside = {id(module) for module in getter().modules()}
             named = [owner for owner in owners if id(modules[owner]) in inside]
             if outer := [owner for owner in named if all(within(other, owner) for other in named)]:
                 return outer[0]  # a decoder may hold the towers that embed its images and sounds
     if len(whole) > 1:
         return None
-    return next(iter(whole or [owner for owner in reversed(owners) if heads[owner]]), None)
+    if whole:
+        return whole[0]
+    return next((owner for owner in reversed(owners) if heads[owner]), None)
 
 
 def _lone_block(modules: dict[str, nn.Module], model: str) -> list[str]:

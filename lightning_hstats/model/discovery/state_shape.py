@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_hstats.model.discovery.sharding import Sharding, is_distributed
 
 _COMPARED = 64  # tokens, to find where the ids lie among virtual tokens
+_NEARLY_BEST = 0.8  # of the best cosine: added positions blur it
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,11 @@ class StateShape:
         """Return the layout nearest to this one in which states of ``shape`` have one position per id, if any."""
         if len(shape) == 2:
             return self if shape[0] == rows * time else None
-        for streams_first in (self.streams_first, not self.streams_first)[: len(shape) - 2]:
+        stream_orders = [self.streams_first] if len(shape) == 3 else [self.streams_first, not self.streams_first]
+        for streams_first in stream_orders:
+            first, second = shape[1:3] if streams_first else shape[:2]
             for time_first in (self.time_first, not self.time_first):
-                held_rows, held_time = shape[streams_first:][:2][:: -1 if time_first else 1]
+                held_rows, held_time = (second, first) if time_first else (first, second)
                 longer = self.offset is not None and time_first == self.time_first and held_time >= self.offset + time
                 if held_rows == rows and (held_time == time or longer or sharding.is_chunk(held_time, time)):
                     return replace(self, time_first=time_first, streams_first=streams_first)
@@ -64,4 +67,4 @@ def find_offset(embeddings: Tensor, first_input: Tensor) -> int | None:
     best = int(scores.mean(0).argmax())
     # Tokens that were put in the middle would leave the start of the row at another offset than its end.
     ends = (part.mean(0) for part in scores.tensor_split(min(4, len(scores))))
-    return best if all(end[best] > 0.8 * end.max() for end in ends) else None
+    return best if all(end[best] > _NEARLY_BEST * end.max() for end in ends) else None

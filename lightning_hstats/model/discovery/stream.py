@@ -16,6 +16,8 @@ from lightning_hstats.model.discovery.sharding import local_part
 _SAMPLED = 4096  # values of each tensor that are compared
 _SAME = 0.02  # relative error; 16-bit rounding stays below it
 _ALIKE = 0.6  # the same, but for dropout or a scale
+_ROUNDING = 1e-5  # of a norm
+_CLEARLY_BETTER = 0.7  # of the other misfit; in a tie, the output is taken for the stream
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,10 @@ def first_states(args: Any, kwargs: Any) -> Tensor | None:
 
 def candidate_streams(outputs: int) -> list[Stream]:
     """Return where the stream could be, for blocks with so many `state_like` outputs."""
-    return [
-        *(Stream("output", index) for index in range(outputs)),
-        *[Stream("sum")] * (outputs > 1),
-        Stream("next input"),
-    ]
+    streams = [Stream("output", index) for index in range(outputs)]
+    if outputs > 1:
+        streams.append(Stream("sum"))
+    return [*streams, Stream("next input")]
 
 
 def state_like(tensors: list[Tensor], taken: Tensor | None = None) -> list[Tensor]:
@@ -110,9 +111,13 @@ class StreamSurvey:
         self.norms_called.add(norm)
         samples = [_sample(tensor) for tensor in inputs]
         self._norm_input = (inputs[0].shape, samples[0])
-        if self._runs and len(samples[0]) == len((run := self._runs[-1]).outputs[0]):
-            run.norms |= {norm: samples} if norm and norm not in run.norms else {}
-            run.next_input = samples[0] if run.next_input is None else run.next_input
+        if not self._runs or len(samples[0]) != len(self._runs[-1].outputs[0]):
+            return
+        run = self._runs[-1]
+        if norm:
+            run.norms.setdefault(norm, samples)
+        if run.next_input is None:
+            run.next_input = samples[0]
 
     def conclude(self) -> tuple[Stream, str | None]:
         """Return the stream, and the norm that takes it after the last block. Waits for the device."""
@@ -123,7 +128,8 @@ class StreamSurvey:
         for path, inputs in last.norms.items():  # a norm may be given the branch and the residual, and add them
             for taken in (sum(inputs[1:], inputs[0]), inputs[0]):
                 errors = [_error(taken, option.after_block(last.outputs)) for option in options]
-                if min(errors) < _SAME and not self._is_branch(best := options[errors.index(min(errors))]):
+                best = options[errors.index(min(errors))]
+                if min(errors) < _SAME and not self._is_branch(best):
                     return best, path
         stream = options[0]
         if stream.kind != "sum":
@@ -140,14 +146,16 @@ class StreamSurvey:
 
     def _is_branch(self, stream: Stream) -> bool:
         """Whether the outputs explain what the stream gains across each block better than they explain the stream."""
+        if stream.kind != "output":
+            return False
         as_branch = as_stream = 0.0
-        for run in self._runs if stream.kind == "output" else ():
+        for run in self._runs:
             if run.before is not None and run.next_input is not None:
                 output = stream.after_block(run.outputs)
                 as_branch += _misfit(run.next_input - run.before, output, scaled=True)
                 as_stream += _misfit(run.next_input, output, scaled=True)
-                as_branch += 1e-5 * float(run.next_input.norm())  # rounding alone decides nothing
-        return as_branch < 0.7 * as_stream
+                as_branch += _ROUNDING * float(run.next_input.norm())  # rounding alone decides nothing
+        return as_branch < _CLEARLY_BETTER * as_stream
 
 
 def _sample(tensor: Tensor) -> Tensor:

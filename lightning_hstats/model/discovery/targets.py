@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,15 @@ _OWN_IDS, _NOTHING_TO_COMPARE, _LEAST_AGREEMENT = 0.25, 0.5, 0.5
 LabelChoice = tuple[str, str]  # a candidate's name, and "shifted" or "unshifted"
 
 
+class Labels(NamedTuple):
+    """What the labels of one pass say."""
+
+    targets: Tensor | None  # [batch, time]
+    marks_ignored: Tensor  # scalar bool: the labels hold -100
+    trusted: Tensor  # scalar bool: whatever they do not mark is trained on
+    first_labelled: Tensor | None = None  # [batch] bool
+
+
 @dataclass(frozen=True)
 class BestTargets:
     """The targets from whichever labels, shifted or not, fit the ids best."""
@@ -30,10 +40,13 @@ class BestTargets:
     named_labels: Tensor  # scalar bool: they are passed as `labels`, which ignore only what is marked
     first_labelled: Tensor  # [batch] bool: a row's first token has a label of its own
 
-    def winner(self) -> tuple[str, str, bool] | None:
-        """The best choice, and whether it is just the ids themselves. Waits for the device."""
-        best = int(self.scores.argmax())
-        return (*self.choices[best], bool(self.scores[best] == _OWN_IDS)) if self.scores[best] > 0 else None
+    def winner(self) -> LabelChoice | None:
+        """Return the best choice, if any fits. Waits for the device."""
+        return self.choices[int(self.scores.argmax())] if self.scores.max() > 0 else None
+
+    def is_own_ids(self) -> bool:
+        """Whether the best choice is just the ids themselves. Waits for the device."""
+        return bool(self.scores.max() == _OWN_IDS)
 
 
 def label_candidates(tensors: dict[str, Tensor], ids: Tensor, time_first: bool) -> dict[str, Tensor]:
@@ -44,7 +57,8 @@ def label_candidates(tensors: dict[str, Tensor], ids: Tensor, time_first: bool) 
     for name, tensor in tensors.items():
         if could_be_ids(tensor) and id(tensor) not in seen and not _NOT_LABELS.search(last_name(name)):
             seen.add(id(tensor))
-            for key, view in ((name, tensor), (f"{name}.T", tensor.T))[: 1 + time_first]:
+            views = {name: tensor, f"{name}.T": tensor.T} if time_first else {name: tensor}
+            for key, view in views.items():
                 if len(view) == rows and abs(view.shape[1] - time) <= 1:
                     found[key] = view
     return found
@@ -63,12 +77,13 @@ def unplaced_labels(tensors: dict[str, Tensor], candidates: dict[str, Tensor]) -
 
 def _choices(time: int, candidates: dict[str, Tensor], ruled_out: set[LabelChoice]) -> list[LabelChoice]:
     """Those that the shapes allow, the longest labels first, since they win a tie."""
-    return [
-        (name, shift)
-        for name, labels in sorted(candidates.items(), key=lambda item: -item[1].shape[1])
-        for shift, fits in (("unshifted", labels.shape[1] >= time), ("shifted", labels.shape[1] <= time))
-        if fits and (name, shift) not in ruled_out
-    ]
+    choices = []
+    for name, labels in sorted(candidates.items(), key=lambda item: -item[1].shape[1]):
+        if labels.shape[1] >= time:
+            choices.append((name, "unshifted"))
+        if labels.shape[1] <= time:
+            choices.append((name, "shifted"))
+    return [choice for choice in choices if choice not in ruled_out]
 
 
 def _lined_up(labels: Tensor, shift: str, time: int) -> Tensor:
@@ -82,13 +97,32 @@ def shared_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: set[La
     time = ids.shape[1]
     choices = _choices(time, candidates, ruled_out)
     for name, shift in choices:
-        labels, start = candidates[name], ids.data_ptr() + (shift == "shifted") * ids.stride(1) * ids.element_size()
+        labels, start = candidates[name], ids.data_ptr()
+        if shift == "shifted":
+            start += ids.stride(1) * ids.element_size()
         if (labels.data_ptr(), labels.stride(), labels.dtype) != (start, ids.stride(), ids.dtype):
             return None
     if not choices or time < 2:
         return None
     name, shift = min(choices, key=lambda choice: choice[1] != "shifted")
     return _lined_up(candidates[name].long(), shift, time)[:, 1:]
+
+
+def known_targets(ids: Tensor, candidates: dict[str, Tensor], choice: LabelChoice) -> Labels | None:
+    """Take the labels that the first batch has shown to be the targets, in far fewer launches than choosing takes."""
+    (name, shift), time = choice, ids.shape[1]
+    if choice not in _choices(time, candidates, set()):
+        return None
+    targets, first_labelled = on_device(candidates[name], ids.device).long(), None
+    if shift == "unshifted" or targets.shape[1] != time:
+        lined_up = _lined_up(targets, shift, time)
+        targets, first_labelled = lined_up[:, 1:], lined_up[:, 0] >= 0
+    is_labelled = targets[:, :-1] >= 0
+    # Each label that is the next id counts for the choice, and any other against it.
+    fits = (targets[:, :-1] == ids[:, 1:]).sum() * 2 >= is_labelled.sum()
+    marks_ignored = ~is_labelled[:, :-1].all()
+    trusted = fits if last_name(name) == "labels" else marks_ignored
+    return Labels(torch.where(fits, targets, UNKNOWN), marks_ignored, trusted, first_labelled)
 
 
 def next_token_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: set[LabelChoice]) -> BestTargets | None:

@@ -109,7 +109,8 @@ def find_mask(tensors: dict[str, Tensor], ids: Tensor, *, any_name: bool) -> Mas
     found = {}
     for name, tensor in tensors.items():
         unnamed = any_name and tensor.dtype == torch.bool and not _LOSS_NAME.search(name)
-        if (MASK_NAME.search(last_name(name)) or unnamed) and (mask := _per_token(tensor, ids)) is not None:
+        mask = _per_token(tensor, ids) if MASK_NAME.search(last_name(name)) or unnamed else None
+        if mask is not None:
             found[name] = mask
     sure = [name for name in found if name.endswith(("attention_mask", "key_padding_mask"))]
     names = sure or list(found)

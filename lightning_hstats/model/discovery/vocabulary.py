@@ -55,9 +55,11 @@ class Vocabulary:
         """
         texts: list[str] = []
         context = 0  # where the previous piece starts: some tokenizers drop a leading space
-        while (start := len(texts)) < len(ids):
+        while len(texts) < len(ids):
+            start = len(texts)
             for stop in range(start + 1, min(start + _LONGEST_PIECE, len(ids)) + 1):
-                if _BROKEN not in (alone := self.decode(ids[start:stop])):
+                alone = self.decode(ids[start:stop])
+                if _BROKEN not in alone:
                     before, joined = self.decode(ids[context:start]), self.decode(ids[context:stop])
                     added = joined[len(before) :] if context < start and joined.startswith(before) else ""
                     texts += [""] * (stop - start - 1) + [added or alone]
@@ -83,7 +85,7 @@ class Vocabulary:
         return [int(token) for token in getattr(encoded, "ids", encoded)]
 
     def special(self, role: str) -> int | None:
-        """The id of the tokenizer's "pad", "eos" or "mask" token, if it has one."""
+        """The id of the tokenizer's "pad", "bos", "eos" or "mask" token, if it has one."""
         token = getattr(self.tokenizer, f"{role}_token_id", None)
         return token if isinstance(token, int) else None
 

@@ -13,6 +13,7 @@ from lightning_hstats.model.discovery.tokens import TokenLayout
 from lightning_hstats.model.probe.template import Template
 
 TOKENS, LENGTH = 256, 128  # of the default probe
+_WHOLE_CALL = "as_it_was"  # the key under which checkpoints hold `replays_whole_call`
 
 
 @dataclass(frozen=True)
@@ -34,17 +35,16 @@ class ProbeBatch:
     def restored(cls, state: dict[str, Any], device: torch.device) -> "ProbeBatch":
         state = with_tensors(state, lambda _, tensor: tensor.to(device).clone())
         layout = {"token_mask" if name == "real" else name: tensor for name, tensor in state["layout"].items()}
-        return cls(TokenLayout(**layout), state["arguments"], state["source"], state.get("as_it_was", False))
+        return cls(TokenLayout(**layout), state["arguments"], state["source"], state.get(_WHOLE_CALL, False))
 
     def stored(self) -> dict[str, Any] | None:
         """Return it as a checkpoint holds it, or None if an argument would not load with ``weights_only=True``."""
         if not _is_plain(self.arguments):
             return None
-        state = {"layout": dict(vars(self.tokens)), "arguments": self.arguments, "source": self.source}
+        state: dict[str, Any] = {"layout": dict(vars(self.tokens)), "arguments": self.arguments, "source": self.source}
+        state[_WHOLE_CALL] = self.replays_whole_call
         with torch.inference_mode(False):
-            return dict(
-                with_tensors(state, lambda _, tensor: tensor.detach().cpu().clone()), as_it_was=self.replays_whole_call
-            )
+            return dict(with_tensors(state, lambda _, tensor: tensor.detach().cpu().clone()))
 
     def sliced(self, rows: Any, length: int) -> "ProbeBatch":
         time = self.tokens.ids.shape[1]
