@@ -14,7 +14,7 @@ from lightning_hstats.model.discovery.description import Description, FirstPass
 from lightning_hstats.model.discovery.layers import Layers
 from lightning_hstats.model.probe.probe import Probe
 from lightning_hstats.model.probe.trial import WorkingProbe
-from lightning_hstats.monitors.base import Monitor, name_of
+from lightning_hstats.monitors.base import Monitor
 from lightning_hstats.recorder import probe_setup
 from lightning_hstats.recorder.monitor_group import MonitorGroup
 from lightning_hstats.recorder.summary import summary
@@ -83,8 +83,8 @@ class Startup:
         self._monitors.check(observers, required=self._required)
         self.is_done = True
         if context.ranks.rank == 0:
-            names = [name_of(monitor) for monitor in observers if monitor in self._monitors.active]
-            context.say(summary(context, self._capture, self.split, names))
+            active = [monitor for monitor in observers if monitor in self._monitors.active]
+            context.say(summary(context, self._capture, self.split, active))
 
     def count_batch(self) -> None:
         """Note a training batch, and warn if start-up has waited through too many."""

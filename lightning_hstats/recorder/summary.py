@@ -3,7 +3,7 @@
 from lightning_hstats.model.capture.capture import Capture
 from lightning_hstats.model.discovery.batches import BatchNotes
 from lightning_hstats.model.discovery.description import FirstPass
-from lightning_hstats.monitors.base import Context
+from lightning_hstats.monitors.base import Context, Monitor, name_of
 
 _STREAMS = {
     "sum": "blocks return a branch and a residual, so their sum is measured",
@@ -12,18 +12,26 @@ _STREAMS = {
 _MOST_PATHS = 8
 
 
-def summary(context: Context, capture: Capture, split: str, monitors: list[str]) -> str:
+def summary(context: Context, capture: Capture, split: str, monitors: list[Monitor]) -> str:
+    names = [name_of(monitor) for monitor in monitors]
+    periods = [monitor.run_head_every_n_steps for monitor in monitors if "losses" in monitor.wants]
+    head_period = min(periods, default=1) if split == "train" else 1
     first, notes = capture.first_pass(split), capture.splits[split].notes
     assert first is not None
     where = context.directory if context.is_kept else "a temporary folder"
     lines = [
         _parts(context, first),
         _batches(context, capture, notes),
-        f"logging {', '.join(monitors)} to {where}",
+        f"logging {', '.join(names)} to {where}",
         *_remarks(context, first, notes),
     ]
+    if first.losses.source == "head" and context.description.no_losses is None and head_period > 1:
+        lines.append(
+            f"the loss is fused, so the loss curve runs the head itself, on one training step in {head_period}. "
+            "`PositionLoss(run_head_every_n_steps=1)` counts every step"
+        )
     if context.vocabulary.tokenizer is None:
-        lacks_segments = "JumpNorms" in monitors and not context.boundary_ids
+        lacks_segments = "JumpNorms" in names and not context.boundary_ids
         lost = "tokens show as ids, and there are no segment jumps" if lacks_segments else "tokens show as ids"
         lines.append(f"no tokenizer, so {lost}: pass `tokenizer=`")
     return "\n".join(f"{context.teller.title}: {line}" for line in lines)
