@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -rs -n 2 --dist loadfile
 
-.PHONY: demo test test-slow test-pretrained lint bench bench-alerts bench-tab gpu
+.PHONY: demo test test-slow test-pretrained lint bench bench-alerts bench-checks bench-tab gpu
 
 demo: $(VENV)/.runtime
 	$(BIN)/lightning-hstats demo
@@ -30,6 +30,9 @@ bench-alerts: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.alerts --peers --pretrained
 	$(BIN)/python -m benchmarks.alerts.recovery
 	$(BIN)/python -m benchmarks.alerts.findings
+
+bench-checks: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.checks
 
 bench-tab: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.tab

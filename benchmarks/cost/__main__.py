@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.cost import scaling, shares
+from benchmarks.cost import fine_tune, scaling, shares
 from benchmarks.cost.floor import Arithmetic
 from benchmarks.cost.peers import PEERS, Hook
 from benchmarks.cost.training import TURN, WINDOW, compare, compare_validation
@@ -54,7 +54,7 @@ def peers(scale):
 
 
 def parts(scale):
-    for work in (shares.of_stability, shares.of_transaction, shares.of_rewind):
+    for work in (shares.of_stability, shares.of_checks, shares.of_transaction, shares.of_rewind):
         apart(partial(work, scale))
 
 
@@ -64,6 +64,10 @@ def padded(scale):
 
 def large(scale):
     compare("10.9M parameters", LARGE, main_arms(scaled(200, scale)))
+
+
+def lora(scale):
+    fine_tune.compare()
 
 
 def validation(scale):
@@ -92,7 +96,7 @@ def gpu(scale):
 
 
 if __name__ == "__main__":
-    listed = counts, small, peers, padded, large, parts, validation, growth, gpu
+    listed = counts, small, peers, padded, large, lora, parts, validation, growth, gpu
     sections = {section.__name__: section for section in listed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(

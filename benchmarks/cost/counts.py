@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -12,7 +13,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from benchmarks.cost.counting import counting
 from benchmarks.cost.training import make_trainer
 from benchmarks.cost.workloads import GPT2, Size, Training
-from lightning_hstats import HStats
+from lightning_hstats import HStats, PositionLoss
 from lightning_hstats.kernels.choice import Kernels, PassMeter
 from lightning_hstats.kernels.pairs import Boundaries, boundary_table
 from lightning_hstats.model.capture import backlog
@@ -21,6 +22,7 @@ from lightning_hstats.outputs import images
 BANDWIDTH, FLOPS, LAUNCH = 3.35e12, 400e12, 2e-6  # bytes a second; of training; the device's seconds for a small kernel
 HOST_LAUNCH = 10e-6  # seconds that the host takes for an operator, for which a device that has caught up waits
 PERIOD = 50  # steps, in which all defaults but JSD come round
+HEAD_PERIOD = PositionLoss().run_head_every_n_steps
 
 
 class Model(NamedTuple):
@@ -28,14 +30,20 @@ class Model(NamedTuple):
     parameters: float
     ranks: int  # over which weights and gradients are sharded
     states: torch.dtype
+    losses: str = "graph"  # or "logits" in a compiled step, or "head" or "log_probs" under a fused loss
 
 
+ONE_BILLION = Size(blocks=16, width=2048, rows=4, length=4096, words=128_256)
 MODELS = {
     "GPT-2 small": Model(GPT2, 124e6, 1, torch.float32),  # under autocast the residual stream stays float32
+    "GPT-2 small, compiled": Model(GPT2, 124e6, 1, torch.float32, "logits"),
+    "1B, fused loss": Model(ONE_BILLION, 1.24e9, 8, torch.bfloat16, "head"),
+    "1B, fused loss with log_probs": Model(ONE_BILLION, 1.24e9, 8, torch.bfloat16, "log_probs"),
     "7B, FSDP": Model(Size(blocks=32, width=4096, rows=2, length=4096, words=32_000), 6.7e9, 64, torch.bfloat16),
 }
 
 
+@cache
 def bytes_per_state(path, dtype, width=1024):
     """With a segment's end at every 16th token."""
     places = torch.arange(2 * 64).view(2, 64)
@@ -50,6 +58,7 @@ def bytes_per_state(path, dtype, width=1024):
     return (counter.bytes - before[0]) / states.numel(), counter.launches - before[1]
 
 
+@cache
 def bytes_per_logit(path, dtype=torch.bfloat16):
     logits, targets = torch.randn(2, 8, 32_000).to(dtype), torch.zeros(2, 8, dtype=torch.long)
     with counting(path) as counter:
@@ -69,6 +78,7 @@ def per_step(path, size, *callbacks):
     return np.diff(marks, axis=0)[:-1]
 
 
+@cache
 def launches(path, size):
     """Return the mean launches of an ordinary step, and all those of a period's two steps that judge or log.
 
@@ -94,10 +104,15 @@ def estimate(model, path, per_measure):
     size, tokens = model.size, model.size.rows * model.size.length
     step = tokens * 6 * (model.parameters + size.blocks * size.width * size.length) / FLOPS
     per_token = size.blocks * (size.width * bytes_per_state(path, model.states)[0] + per_measure)
-    moved = tokens * (per_token + size.words * bytes_per_logit(path))
+    # Checks has a batch scored, and its gradient read twice, once in 100 steps. A target's logit takes a norm and a product.
+    scored = {"graph": 3 / 100, "logits": 1, "head": 2 / HEAD_PERIOD, "log_probs": 0}[model.losses]
+    moved = tokens * (per_token + scored * size.words * bytes_per_logit(path))
+    if model.losses == "log_probs":
+        moved += tokens * size.width * 40
+    head = 2 * tokens * size.width * size.words / FLOPS / HEAD_PERIOD if model.losses == "head" else 0
     moved += 4 * model.parameters / model.ranks * (1 + 1 / 5)  # gradients on each step, and weights on every fifth
     ordinary, waiting = launches(path, size)
-    shares = np.array([moved / BANDWIDTH, ordinary * LAUNCH, waiting * HOST_LAUNCH / PERIOD]) / step
+    shares = np.array([moved / BANDWIDTH + head, ordinary * LAUNCH, waiting * HOST_LAUNCH / PERIOD]) / step
     cells = [f"{step * 1000:.0f} ms", f"{ordinary:.0f}", f"{waiting:,}", *(f"{share:.2%}" for share in shares)]
     return " | ".join([*cells, f"{1 + shares.sum():.3f}"])
 
@@ -113,7 +128,9 @@ def main():
     print(
         f"GPT-2 small on padded rows, Triton: {launches('triton', replace(GPT2, padded=True))[0]:.0f} launches a step"
     )
-    print("\n| model | path | step | launches: ordinary step | waiting steps | bytes | launches | waiting | ratio |")
+    print(
+        "\n| model | path | step | launches: ordinary step | waiting steps | bytes and head | launches | waiting | ratio |"
+    )
     for name, model in MODELS.items():
         for path in ("triton", "torch"):
             print(f"| {name} | {path} | {estimate(model, path, per_measure)} |", flush=True)

@@ -9,8 +9,11 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from benchmarks.cost.scaling import fit
 from benchmarks.cost.workloads import LARGE, SMALL
-from lightning_hstats import HStats, JumpNorms, LayerJSD, PositionLoss, Rewind, SpikeAlerts
+from lightning_hstats import Checks, HStats, JumpNorms, LayerJSD, PositionLoss, Rewind, SpikeAlerts
 from lightning_hstats.health.recovery.rewinder import Rewinder
+from lightning_hstats.model.capture import example
+from lightning_hstats.model.capture.batch import BatchCapture
+from lightning_hstats.model.capture.losses.reader import Scorer
 from lightning_hstats.model.probe import isolation
 
 PERIOD = 50  # steps; the first holds the start-up, and is left out
@@ -39,7 +42,7 @@ def of_stability(scale):
 
         return share(SMALL, steps_for(8, scale), callback, seconds)
 
-    whole, without = own(None), own([JumpNorms(), PositionLoss(), LayerJSD(), SpikeAlerts()])
+    whole, without = own(None), own([JumpNorms(), PositionLoss(), LayerJSD(), SpikeAlerts(), Checks()])
     print(f"0.9M parameters, on the training thread: HStats() {whole:.2%}, without Stability {without:.2%}")
 
 
@@ -63,8 +66,26 @@ def of_transaction(scale):
     print(f"0.9M parameters, extra passes: {undone:.2%} as transactions, {bare:.2%} bare")
 
 
+def of_checks(scale):
+    """Its own methods, and the examples that it asks for: their making, their scoring and their gradient."""
+    spent = []
+    methods = [(Checks, name) for name in ("observe", "before_backward", "before_update", "end_step", "review")]
+    methods += [(BatchCapture, "_new_example"), (Scorer, "add"), (example, "_singled_out")]
+    with timing(methods, spent):
+        found = share(LARGE, steps_for(4, scale), HStats(), lambda: sum(spent))
+    print(f"10.9M parameters: Checks() {found:.2%}")
+
+
 def of_rewind(scale):
     spent = []
+    with timing([(Rewinder, name) for name in ("start_step", "before_update", "end_step", "act")], spent):
+        found = share(LARGE, steps_for(3, scale), HStats(recovery=Rewind()), lambda: sum(spent))
+    print(f"10.9M parameters: Rewind() {found:.2%}")
+
+
+@contextmanager
+def timing(methods, spent):
+    """Add to ``spent`` the seconds of each call of ``methods``, which are pairs of an owner and a name."""
 
     def timed(method):
         @wraps(method)
@@ -77,7 +98,6 @@ def of_rewind(scale):
         return call
 
     with ExitStack() as stack:
-        for name in ("start_step", "before_update", "end_step", "act"):
-            stack.enter_context(patch.object(Rewinder, name, timed(getattr(Rewinder, name))))
-        found = share(LARGE, steps_for(3, scale), HStats(recovery=Rewind()), lambda: sum(spent))
-    print(f"10.9M parameters: Rewind() {found:.2%}")
+        for owner, name in methods:
+            stack.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
+        yield

@@ -17,12 +17,10 @@ from torch.utils.data import DataLoader
 from lightning_hstats.callback import HStats
 from lightning_hstats.demo.corpus import Windows, WordTokenizer, read_text
 from lightning_hstats.demo.gpt import GPT
-from lightning_hstats.monitors.jump_norms import JumpNorms
-from lightning_hstats.monitors.layer_jsd import LayerJSD
-from lightning_hstats.monitors.position_loss import PositionLoss
+from lightning_hstats.monitors.checks import Checks
 from lightning_hstats.monitors.spike_alerts import SpikeAlerts
-from lightning_hstats.monitors.stability import Stability
 from lightning_hstats.records.alerts import Alert
+from lightning_hstats.records.findings import Finding
 
 _BATCH, _CONTEXT = 16, 64
 _ARMED = 120  # a step by which SpikeAlerts surely has its baselines
@@ -67,7 +65,8 @@ class DemoModel(LightningModule):
         self.log("loss/val", self._loss(batch), prog_bar=True)
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.AdamW(self.parameters(), lr=2e-3, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+        trained = [parameter for name, parameter in self.gpt.named_parameters() if not name.startswith("norm.")]
+        optimizer = torch.optim.AdamW(trained, lr=2e-3, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
         warm_up = max(min(50, self.steps // 5), 1)
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda step: min((step + 1) / warm_up, 0.55 + 0.45 * math.cos(math.pi * step / self.steps))
@@ -80,7 +79,7 @@ class DemoModel(LightningModule):
 
 
 def train(steps: int, logdir: str) -> None:
-    """Train, and say whether the alerts found the fault."""
+    """Train, and say what was found of the fault and the mistake."""
     torch.manual_seed(0)
     training, validation = read_text()
     tokenizer = WordTokenizer(training + validation, size=1024)
@@ -88,7 +87,8 @@ def train(steps: int, logdir: str) -> None:
     model = DemoModel(tokenizer, steps, fault)
     size = sum(parameter.numel() for parameter in model.parameters())
     print(f"Training a GPT of {size / 1e6:.1f}M parameters on Python's documentation for {steps:,} steps.")
-    print(f"Planted fault: {fault}. HStats is not told.", flush=True)
+    print(f"Planted fault: {fault}. HStats is not told.")
+    print("Planted mistake: the final norm is left out of the optimizer. Nor is it told of that.", flush=True)
 
     # Lightning's notes on hardware, data workers and the skipped update would bury the few lines that matter here.
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
@@ -96,14 +96,9 @@ def train(steps: int, logdir: str) -> None:
         warnings.filterwarnings("ignore", note)
 
     alerts: list[Alert] = []
+    findings: list[Finding] = []
     every = min(max(steps // 10, 1), 50)
-    monitors = [
-        JumpNorms(every_n_steps=every),
-        PositionLoss(every_n_steps=every),
-        LayerJSD(every_n_steps=every),
-        SpikeAlerts(on_alert=alerts.append),
-        Stability(every_n_steps=every),
-    ]
+    told = [SpikeAlerts(on_alert=alerts.append), Checks(on_finding=findings.append)]
     trainer = Trainer(
         accelerator="cpu",
         max_epochs=1,
@@ -112,7 +107,7 @@ def train(steps: int, logdir: str) -> None:
         gradient_clip_val=1.0,
         log_every_n_steps=min(every, 10),
         logger=TensorBoardLogger(logdir, name="", default_hp_metric=False),
-        callbacks=[HStats(monitors), TQDMProgressBar()],
+        callbacks=[HStats(extra=told, every_n_steps=every), TQDMProgressBar()],
         enable_checkpointing=False,
         enable_model_summary=False,
     )
@@ -121,6 +116,7 @@ def train(steps: int, logdir: str) -> None:
         DataLoader(Windows(tokenizer.encode(training), _CONTEXT, steps * _BATCH), _BATCH),
         DataLoader(Windows(tokenizer.encode(validation), _CONTEXT, every * _BATCH), 2 * _BATCH),
     )
+    print(f"Findings: {', '.join(finding.title for finding in findings) or 'none'}.")
     print(_verdict(fault, alerts))
 
 

@@ -38,6 +38,9 @@ def test_one_alert_names_the_planted_fault(tmp_path, steps, kind, onset):
 
     logged = read_run(tmp_path / "hstats_demo")
     assert [(alert.kind, alert.step, alert.layer) for alert in logged.alerts] == [(kind, onset, 3)]
+    (finding,) = logged.findings
+    assert (finding.check, finding.parameters) == ("not_in_optimizer", ("gpt.norm.weight", "gpt.norm.bias"))
+    assert f"Findings: {finding.title}." in printed
     assert set(logged.jumps[-1].distance) == {"token", "step", "segment"}
     validation = [curve.mean for curve in logged.losses if curve.split == "val"]
     assert validation[-1] < validation[0]

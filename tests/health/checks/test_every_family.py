@@ -81,7 +81,7 @@ def test_every_finding_on_a_family_is_true(tmp_path):
                 found.setdefault(finding.check, set()).add(name)
                 if not is_confirmed(finding, model, batch):
                     false[name] = str(finding)
-    print(runs, "runs;", {check: sorted(names)[:8] + [len(names)] for check, names in found.items()}, raised)
+    print(runs, "runs;", {check: (len(names), sorted(names)[:8]) for check, names in found.items()}, raised)
     assert runs > 250
     assert false == {}
     assert len(raised) < 0.02 * runs
