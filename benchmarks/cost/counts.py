@@ -104,11 +104,11 @@ def estimate(model, path, per_measure):
     size, tokens = model.size, model.size.rows * model.size.length
     step = tokens * 6 * (model.parameters + size.blocks * size.width * size.length) / FLOPS
     per_token = size.blocks * (size.width * bytes_per_state(path, model.states)[0] + per_measure)
-    # Checks has a batch scored, and its gradient read twice, once in 100 steps. A target's logit takes a norm and a product.
+    # Once in 100 steps, Checks has a batch scored and its gradient read twice.
     scored = {"graph": 3 / 100, "logits": 1, "head": 2 / HEAD_PERIOD, "log_probs": 0}[model.losses]
     moved = tokens * (per_token + scored * size.words * bytes_per_logit(path))
     if model.losses == "log_probs":
-        moved += tokens * size.width * 40
+        moved += tokens * size.width * 40  # for log Z: the final norm, and a product with a row of the head
     head = 2 * tokens * size.width * size.words / FLOPS / HEAD_PERIOD if model.losses == "head" else 0
     moved += 4 * model.parameters / model.ranks * (1 + 1 / 5)  # gradients on each step, and weights on every fifth
     ordinary, waiting = launches(path, size)
@@ -128,9 +128,7 @@ def main():
     print(
         f"GPT-2 small on padded rows, Triton: {launches('triton', replace(GPT2, padded=True))[0]:.0f} launches a step"
     )
-    print(
-        "\n| model | path | step | launches: ordinary step | waiting steps | bytes and head | launches | waiting | ratio |"
-    )
+    print("\n| model | path | step | launches a step | waiting steps | bytes and head | launches | waiting | ratio |")
     for name, model in MODELS.items():
         for path in ("triton", "torch"):
             print(f"| {name} | {path} | {estimate(model, path, per_measure)} |", flush=True)

@@ -29,6 +29,7 @@ def make_trainer(directory, callbacks):
     paragraphs = dict.fromkeys(" ".join(each.split()) for text in topics.values() for each in text.split("\n\n"))
     rows = datasets.Dataset.from_dict({"text": [text for text in paragraphs if len(text) > 300][: STEPS * ROWS]})
     quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+    quiet["bf16"] = False  # most CPUs only emulate it, many times slower
     settings = SFTConfig(directory, per_device_train_batch_size=ROWS, max_steps=STEPS, max_length=LENGTH, **quiet)
     trainer = SFTTrainer(MODEL, settings, train_dataset=rows, peft_config=LoraConfig(task_type="CAUSAL_LM"))
     trainer.remove_callback(transformers.PrinterCallback)

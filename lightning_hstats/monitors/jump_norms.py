@@ -141,7 +141,8 @@ class JumpNorms(Monitor):
         return self._windows
 
     def report(self, step: int) -> Iterable[Record]:
-        update, self._update = self._update, None
+        update = None if self.context.probe.lost else self._update  # it may have been lost on another rank
+        self._update = None
         since_start = self._since_start()
         if self.context.inspecting:
             with suppress(NoProbe):

@@ -157,7 +157,7 @@ class Engine:
         run = self._run
         is_first, is_first_batch = self.step == self._info.first_step, not self._totals.batches
         waits_anyway = not run.startup.is_done or (is_first_batch and (is_first or bool(self._schedule.due(self.step))))
-        own_loss = None
+        own_loss, was_started = None, run.capture.is_in_batch
         with self._meter.running():
             run.capture.end()
             if loss is not None:
@@ -166,7 +166,8 @@ class Engine:
         self._totals.batches += 1
         self.context.probe.clear_cache()
         run.advance_startup()
-        run.startup.count_batch()
+        if was_started:
+            run.startup.count_batch()
         self._checking.end_batch(own_loss)
         if waits_anyway and run.startup.is_done:
             with self._meter.running(waits=True):

@@ -50,8 +50,7 @@ class LossCheck:
         if not is_explained:
             self._context.say(
                 f"HStats: at step {step}, a batch's mean cross-entropy is {gap.ours:.3f}, and the step's own loss "
-                f"{gap.step:.3f}. Under DPO or RL they should differ. If the step uses other targets than the "
-                "curve's, pass `batch_fn`."
+                f"{gap.step:.3f}. Under DPO or RL they should differ; if the step uses other targets, pass `batch_fn`."
             )
 
     def _verify_readout(self, means: _Means | None) -> None:

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lightning_hstats.model.capture.example import UNCLEAR, Example
+from lightning_hstats.model.capture.losses.reader import SAME_IN_16_BITS, distance
 from lightning_hstats.model.discovery.tokens import IGNORED
 
 _SAME_LOSS = 1e-6  # relative: float32's rounding. Untrained, other targets give a loss that is only about 1e-3 away
@@ -51,21 +53,26 @@ class TrainedReader:
         tokens = example.tokens
         ids = tokens.ids.cpu()
         ours = torch.full_like(ids, IGNORED) if tokens.targets is None else tokens.targets.cpu()
-        targets, proof = _by_gradient(example, ids), "gradient"
+        proof: str | None = "gradient"
+        targets = _by_gradient(example, ids)
         if targets is None:
             targets, proof = self._by_loss(example, ours), "loss"
         mean = None
         if example.losses is not None and (ours >= 0).any():
             mean = float(example.losses.cpu()[ours >= 0].mean())
-        shift = shift_of(ids, ours if targets is None else targets)
+        if targets is None:
+            targets, proof = ours, None
+            if not (ours >= 0).any() and not example.has_labels:  # bare ids, on a model that was seen to look ahead
+                targets = pad(ids[:, 1:].masked_fill(~tokens.follows.cpu()[:, 1:], IGNORED), (0, 1), value=IGNORED)
+        shift = shift_of(ids, targets)
         return TrainedBatch(
             example=example,
             ids=ids,
             token_mask=tokens.token_mask.cpu(),
             follows=tokens.follows.cpu(),
             labelled=ours >= 0,
-            targets=ours if targets is None else targets,
-            proof=None if targets is None else proof,
+            targets=targets,
+            proof=proof,
             shift=shift,
             mean_loss=mean,
             trains_language=_trains_language(example, ours, targets if proof == "gradient" else None, shift, mean),
@@ -75,6 +82,10 @@ class TrainedReader:
         """Return the targets whose mean loss is the step's or the model's, to within rounding."""
         if example.losses is None or example.other_losses is None:
             return None
+        if example.returned_losses is not None:
+            return _by_token_losses(
+                example.returned_losses.cpu(), example.other_targets.cpu(), example.other_losses.cpu()
+            )
         if _gives_loss(example, example.losses.cpu(), ours):
             return ours
         if self._loss_has_other_terms:
@@ -116,6 +127,15 @@ def _by_gradient(example: Example, ids: Tensor) -> Tensor | None:
     """Of several sets of logits, as with a head that also predicts further ahead, the next token's comes first."""
     found = [targets for targets in (each.cpu() for each in example.singled_out) if (targets >= 0).any()]
     return min(found, key=lambda targets: shift_of(ids, targets) != 1, default=None)
+
+
+def _by_token_losses(returned: Tensor, other_targets: Tensor, other_losses: Tensor) -> Tensor | None:
+    """Return the targets whose loss is, token by token, what a fused head returned."""
+    is_trained = returned != 0
+    for targets, losses in zip(other_targets.unbind(2), other_losses.unbind(2), strict=True):
+        if (targets[is_trained] >= 0).all() and distance(losses, returned, is_trained) < SAME_IN_16_BITS:
+            return targets.masked_fill(~is_trained, IGNORED)
+    return None
 
 
 def _gives_loss(example: Example, losses: Tensor, targets: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The passes of one batch: where each begins and ends, which tokens it is on, and whether it counts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from lightning_hstats.kernels.pairs import Boundaries
 from lightning_hstats.model.capture.example import Example, line_ups
 from lightning_hstats.model.capture.hooks import Event
 from lightning_hstats.model.capture.losses.choice import FirstPassLosses, reader_for
+from lightning_hstats.model.capture.losses.from_head import returned_losses
 from lightning_hstats.model.capture.losses.reader import LossReader, LossRequest, Returned
 from lightning_hstats.model.capture.open_pass import Measure, OpenPass
 from lightning_hstats.model.capture.passes import ModelLoss, Pass
@@ -123,6 +124,8 @@ class BatchCapture:
             seen = done.finished(self.split.name, self.epoch, self.batch_idx)
             if self.split.first is None and seen.tokens.ids.numel():
                 self.split.first = self._described(done, seen)
+            elif self.split.first is not None and isinstance(done.losses, FirstPassLosses):
+                self.split.first = replace(self.split.first, losses=done.losses.plan)
             self.finished.append(seen)
             self.example = self.example or done.example
 
@@ -221,7 +224,8 @@ class BatchCapture:
             autocast=autocast,
             may_run_head=self.needs.may_run_head,
         )
-        if first is not None:
+        # An evaluation may begin by generating, which shows nothing of its losses.
+        if first is not None and (first.losses.source is not None or self.split.name == "train"):
             return reader_for(request, first.losses)
         training = None if self.training is None else self.training.losses
         return FirstPassLosses(request, training, is_training=self.split.name == "train")
@@ -282,6 +286,7 @@ class BatchCapture:
             current.model_loss = ModelLoss(value, current.call.arguments.get("num_items_in_batch"))
         if current.example is not None:
             current.example.model_loss = current.model_loss
+            current.example.returned_losses = returned_losses(returned, current.tokens.ids)
             offset = current.shape.offset
             current.example.watch_gradient(returned.logits, time_first=current.ids_time_first, offset=offset)
         if current.losses is not None:

@@ -37,6 +37,10 @@ class Capture:
         self._hooks = Hooks(parts)
         self._batch: BatchCapture | None = None
 
+    @property
+    def is_in_batch(self) -> bool:
+        return self._batch is not None
+
     def first_pass(self, split: str) -> FirstPass | None:
         """Return what the first counted pass of a split showed, if there has been one."""
         return self.splits[split].first if split in self.splits else None

@@ -32,6 +32,7 @@ class Example:
     losses: Tensor | None = None  # of `tokens.targets`
     other_losses: Tensor | None = None  # like `other_targets`
     model_loss: ModelLoss | None = None
+    returned_losses: Tensor | None = None  # as a fused head gave them; zero where it had no label
     step_loss: Tensor | None = None  # as the host gave it, perhaps weighted by the batch's share of the step
     #: For each set of logits that the backward pass went through: the token that the gradient singles out.
     #: It is -100 where there is no gradient, or `UNCLEAR`.

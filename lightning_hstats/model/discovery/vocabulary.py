@@ -11,6 +11,8 @@ from lightning_hstats.errors import SetupError
 
 _ENDS_SEGMENT = re.compile(r"""[.!?…。！？]["'”’)\]]*\s*$|\n""")
 _BROKEN = "\ufffd"  # what a part of a character decodes to
+_MAY_END_SEGMENT = re.compile(f"[.!?…。！？\n{_BROKEN}]")
+_DECODED_TOGETHER = 8
 _LONGEST_PIECE = 16  # tokens in a row that may each end inside a character
 
 
@@ -93,4 +95,9 @@ class Vocabulary:
         """The tokens that end a sentence or a line."""
         if self.tokenizer is None or self.size is None:
             return []
-        return [token for token in range(self.size) if _ENDS_SEGMENT.search(self.decode([token]))]
+        ends = []
+        for start in range(0, self.size, _DECODED_TOGETHER):
+            tokens = list(range(start, min(self.size, start + _DECODED_TOGETHER)))
+            if _MAY_END_SEGMENT.search(self.decode(tokens)):  # few do, and a call of `decode` is slow
+                ends += [token for token in tokens if _ENDS_SEGMENT.search(self.decode([token]))]
+        return ends

@@ -38,9 +38,10 @@ def test_a_finding_goes_wherever_alerts_go_and_is_told_once(tmp_path, caplog):
     assert (line["kind"], line["check"], line["advice"]) == ("finding", "future_leak", finding.advice)
     assert {*run.checks.passed, *run.checks.not_made, "future_leak"} == set(CHECKS)
     assert "labels_not_shifted" in run.checks.passed
-    main(["report", str(tmp_path), "--json", str(tmp_path / "report.json"), "-o", str(tmp_path / "report.html")])
+    main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")])
     assert "future_leak" in (tmp_path / "report.html").read_text()
-    assert '"healthy"' not in (tmp_path / "report.json").read_text()
+    summary = (tmp_path / "report.json").read_text()
+    assert ("future_leak" in summary, '"healthy"' in summary) == (True, False)
 
 
 def test_a_resumed_run_keeps_its_finding_and_does_not_tell_it_again(tmp_path):
@@ -115,7 +116,7 @@ def test_a_gap_between_the_losses_gets_a_hint_only_where_no_finding_explains_it(
     fit(tmp_path / "copying", Lit(GPT(), lambda model, ids: entropy(model(ids), ids)), text(26), HStats())
     assert "batch_fn" not in caplog.text
     fit(tmp_path / "weighted", Lit(GPT(), weighted), text(2), HStats())
-    assert "If the step uses other targets than the curve's, pass `batch_fn`" in caplog.text
+    assert "if the step uses other targets, pass `batch_fn`" in caplog.text
 
 
 def test_a_head_without_an_optimizer_gets_no_gradient_norm_of_zero(tmp_path):

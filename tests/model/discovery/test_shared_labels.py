@@ -22,7 +22,7 @@ def test_shared_labels_give_the_layout_of_copied_ones(monkeypatch, form, dtype):
     generator, reader, findings = torch.Generator().manual_seed(0), BatchReader(Options(), None), BatchNotes()
 
     def read(tensors):
-        return vars(reader.read(tensors["ids"], torch.device("cpu"), tensors, {}, findings))
+        return vars(reader.read(tensors["ids"], torch.device("cpu"), tensors, {}, findings).tokens)
 
     read(FORMS[form](torch.randint(50, (3, 9), generator=generator, dtype=dtype)))
     findings.close()

@@ -9,14 +9,19 @@ from torch import Tensor
 
 from lightning_hstats.model.capture.losses import from_graph, from_head
 from lightning_hstats.model.capture.losses.from_logits import ScoredLogits
-from lightning_hstats.model.capture.losses.reader import LossReader, LossRequest, Returned, TokenLosses, distance
+from lightning_hstats.model.capture.losses.reader import (
+    SAME,
+    SAME_IN_16_BITS,
+    LossReader,
+    LossRequest,
+    Returned,
+    TokenLosses,
+    distance,
+)
 from lightning_hstats.model.discovery.description import GraphPath, LogitSource, LossPlan, LossSource
 from lightning_hstats.model.discovery.logit_scale import possible_scales
 from lightning_hstats.model.discovery.logits import are_probabilities
 from lightning_hstats.model.discovery.sharding import local_part
-
-# Shares of how much the losses vary from token to token. Logits in 16 bits are rounded, and a fused head's are not.
-_SAME, _SAME_IN_16_BITS = 2e-3, 0.04
 
 
 def reader_for(request: LossRequest, plan: LossPlan) -> LossReader | None:
@@ -44,7 +49,7 @@ class FirstPassLosses(LossReader):
         super().__init__(request)
         # Only with gradients can an overwrite always be told.
         self.plan = LossPlan(overwritten=training is not None and training.overwritten)
-        self._is_fused_in_training = is_training or (training is not None and training.logits is None)
+        self._is_fused_in_training = is_training or (training is not None and training.relies_on_head)
         self._of_head, self._of_output = ScoredLogits(request, "head"), ScoredLogits(request, "output")
         self._head_output: Tensor | None = None
         self._head_node: Any = None  # in the autograd graph, before the model or its loss has worked on the output
@@ -109,14 +114,20 @@ class FirstPassLosses(LossReader):
         if not request.may_run_head:
             return
         scales = possible_scales(request.parts)
-        results = [each for each in from_head.run_head(request, states, final_norm, scales) if each is not None]
+        try:
+            results = [each for each in from_head.run_head(request, states, final_norm, scales) if each is not None]
+        except RuntimeError as error:
+            if "memory" in str(error):
+                raise
+            self.plan = replace(self.plan, source=None)  # what was taken for the head does not fit the states
+            return
         theirs = from_head.returned_losses(self._returned, request.targets)
         gaps = [self._gap(each.losses, theirs) for each in results]
         best = min(range(len(results)), key=gaps.__getitem__)
         self._result, self.plan = results[best], replace(self.plan, scale=scales[best])
         is_narrow = request.autocast is not None or states.dtype.itemsize < 4
         if theirs is not None and distance(self._result.losses, theirs, counted) < (
-            _SAME_IN_16_BITS if is_narrow else _SAME
+            SAME_IN_16_BITS if is_narrow else SAME
         ):
             source: LossSource = "log_probs" if from_head.has_plain_head(request) else "head"
             self.plan = replace(self.plan, source=source, is_verified=True)
@@ -140,7 +151,7 @@ class FirstPassLosses(LossReader):
         for time_first in (False, True) if found is not None and type(logits) is Tensor else ():
             assert found is not None
             read = from_graph.read(found.values, logits, targets, time_first=time_first)
-            if read is not None and distance(self._result.losses, read.losses, targets >= 0) < _SAME:
+            if read is not None and distance(self._result.losses, read.losses, targets >= 0) < SAME:
                 self.plan = replace(self.plan, source="graph", graph=GraphPath(found.operators, time_first))
                 return
 

@@ -10,6 +10,9 @@ from torch import Tensor
 from lightning_hstats.kernels.choice import Kernels
 from lightning_hstats.model.discovery.parts import Parts
 
+# Limits on `distance`. Logits in 16 bits are rounded, and a fused head's are not.
+SAME, SAME_IN_16_BITS = 2e-3, 0.04
+
 
 class TokenLosses(NamedTuple):
     """In nats, and arbitrary where a position has no target."""
