@@ -25,7 +25,7 @@ def checks_of(run):
     return [finding.check for finding in run.findings]
 
 
-def test_a_finding_goes_wherever_alerts_go_and_is_told_once(tmp_path, caplog):
+def test_a_finding_goes_wherever_alerts_go_and_is_told_once(tmp_path, caplog, capsys):
     told = []
     fit(tmp_path, leaky(), text(30), HStats(extra=[Checks(on_finding=told.append)]))
     run = read_run(tmp_path)
@@ -40,7 +40,8 @@ def test_a_finding_goes_wherever_alerts_go_and_is_told_once(tmp_path, caplog):
     assert "labels_not_shifted" in run.checks.passed
     main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")])
     assert "future_leak" in (tmp_path / "report.html").read_text()
-    summary = (tmp_path / "report.json").read_text()
+    main(["report", str(tmp_path), "--json"])
+    summary = capsys.readouterr().out
     assert ("future_leak" in summary, '"healthy"' in summary) == (True, False)
 
 
