@@ -8,6 +8,7 @@ from copy import copy
 from functools import partial
 from typing import Any
 
+from transformers import PreTrainedConfig
 from transformers.integrations.integration_utils import (
     INTEGRATION_TO_CALLBACK,
     MLflowCallback,
@@ -32,13 +33,11 @@ def trackers_of(trainer: Any) -> list[Tracker]:
 
 
 def hyperparameters_of(trainer: Any) -> dict[str, Any]:
-    model = trainer.accelerator.unwrap_model(trainer.model)
-    config = getattr(model, "config", None)
-    return {
-        **trainer.args.to_dict(),
-        "model": config.to_dict() if config is not None and hasattr(config, "to_dict") else config,
-        "peft": getattr(model, "peft_config", {}),
-    }
+    """Return the arguments and the model's settings, under the keys that W&B is given too."""
+    config, arguments = getattr(trainer.model, "config", None), trainer.args.to_dict()
+    settings = config.to_dict() if isinstance(config, PreTrainedConfig) else {}
+    settings["peft_config"] = getattr(trainer.model, "peft_config", {})
+    return {**arguments, **{key: value for key, value in settings.items() if key not in arguments}}
 
 
 def _tracker(trainer: Any, callback: Any) -> Tracker:

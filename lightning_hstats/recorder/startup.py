@@ -111,6 +111,7 @@ class Startup:
         error, message = None, None
         if self.errors:
             error = self.errors[0]
+            self.errors.clear()  # their tracebacks hold the pass's tensors, whose memory a retry needs
             message = str(error) if isinstance(error, SetupError) else f"Reading the first batch raised {error!r}."
         raise SetupError(self._context.ranks.elect(message)) from error
 

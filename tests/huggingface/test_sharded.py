@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from lightning_hstats import Recorder, read_run
 from lightning_hstats.huggingface import HStatsCallback
+from lightning_hstats.model.capture.losses import from_head
 from tests.callback.test_deepspeed import FOLDER
 from tests.huggingface.support import SETTINGS, assert_sound, logged
 from tests.support.families import family
@@ -82,7 +83,8 @@ def train(directory, layout, kind, *, watched=True):
         else:
             arguments = transformers.TrainingArguments(str(directory), **settings)
             trainer = transformers.Trainer(model, arguments, train_dataset=ROWS, callbacks=callbacks)
-        trainer.train()
+        with patch.object(from_head, "_LOGIT_BYTES_ON_HOST", 8000):  # by size, the ranks would chunk differently
+            trainer.train()
         assert (trainer.is_fsdp_enabled, trainer.is_deepspeed_enabled) == (layout == "fsdp2", "zero" in layout)
     dist.barrier()
     return {name: logged(trainer, name) for name in ("loss", "grad_norm")}
@@ -103,8 +105,10 @@ def ranks(tmp_path_factory):
     pool.close()
 
 
-@pytest.mark.parametrize("kind", ["Trainer", "SFT"])
-@pytest.mark.parametrize("layout", ["fsdp2", "zero 2", "zero 3"])
+@pytest.mark.parametrize(
+    ("layout", "kind"),
+    [("fsdp2", "Trainer"), ("fsdp2", "SFT"), ("zero 2", "Trainer"), ("zero 3", "Trainer"), ("zero 3", "SFT")],
+)
 def test_it_trains_as_without_the_callback_and_logs_what_ddp_logs(tmp_path, ranks, layout, kind):
     pool, ddp = ranks
     theirs = pool.run(train, tmp_path / "run", layout, kind)

@@ -1,6 +1,7 @@
 """The Trainer's options that move the weights, start again, or hold validation data."""
 
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -26,9 +27,12 @@ def test_a_search_for_the_batch_size_goes_on_and_leaves_one_run(tmp_path, monkey
     callback = HStatsCallback(monitors(1))
     made = trainer(tmp_path, callback, auto_find_batch_size=True, max_steps=3)
 
+    too_large = []
+
     def limit(states):
         is_due = place != "the model, later" or made.state.global_step == 1
         if is_due and len(states) > 2 and torch.is_grad_enabled() == (place != "our hook"):
+            too_large.append(weakref.ref(states))
             run_out_of_memory()
 
     if place == "our hook":
@@ -36,7 +40,10 @@ def test_a_search_for_the_batch_size_goes_on_and_leaves_one_run(tmp_path, monkey
         monkeypatch.setattr(PassMeter, "add", lambda meter, states: limit(states) or add(meter, states))
     else:
         made.model.model.norm.register_forward_pre_hook(lambda _module, args: limit(args[0]))
+    held, get_loader = [], made.get_train_dataloader  # which each attempt calls first
+    made.get_train_dataloader = lambda: held.extend(each() for each in too_large) or get_loader()
     made.train()
+    assert held == [None] * 3
     run = read_run(tmp_path)
     assert (made.state.train_batch_size, run.status) == (2, "finished")
     assert [(curve.step, curve.counts.sum()) for curve in run.losses] == [(0, 24), (1, 24), (2, 24)]

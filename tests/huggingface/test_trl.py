@@ -110,8 +110,13 @@ def test_under_dpo_the_report_headlines_its_loss_and_names_ours(tmp_path, capsys
         "rejected": [text(row[9:]) for row in ROWS],
     }
     arguments = {"ref_model": family("granite")}
-    trainer = train("DPO", tmp_path, family("granite"), columns, HStatsCallback(), arguments=arguments)
+    held_out = {"prompt": [" w05 w06"], "chosen": [" w07"], "rejected": [" w08"]}
+    trainer = train(
+        "DPO", tmp_path, family("granite"), columns, HStatsCallback(), arguments=arguments, evaluated=held_out
+    )
     run = assert_sound(tmp_path)
+    assert run.jsd[0].token_ids.tolist() == [5, 6, 7, 1, 5, 6, 8, 1]
+    assert run.jsd[0].supervised.tolist() == [False, True, True, False] * 2
     np.testing.assert_allclose(run.signals[0].per_step["loss"], logged(trainer, "loss"), rtol=1e-4)
     theirs, ours = np.mean(logged(trainer, "loss")), run.losses[-1].mean
     # Each answer has 4 tokens and an end.

@@ -136,7 +136,7 @@ def test_wandb_and_tensorboard_through_report_to(tmp_path, wandb, capsys):
     rows, alerts = sent_to(wandb)
     run = check_wandb(tmp_path, rows, alerts, "train/global_step", 1)
     assert [row["train/global_step"] for row in rows if "train/loss" in row] == [1, 2, 3, 4]
-    assert (run.hyperparameters["learning_rate"], run.hyperparameters["model.hidden_size"]) == (0.01, 32)
+    assert (run.hyperparameters["learning_rate"], run.hyperparameters["hidden_size"]) == (0.01, 32)
     assert scalars(next(tmp_path.glob("runs/*")))[LOSS][2] == pytest.approx(run.losses[0].mean)
 
 

@@ -12,7 +12,7 @@ from lightning_hstats.model.discovery.batches import BatchNotes, BatchReader
 from lightning_hstats.model.discovery.description import FirstPass
 from lightning_hstats.model.discovery.nested import describe, last_name, leaves, tensors_in, with_tensors
 from lightning_hstats.model.discovery.parts import Parts
-from lightning_hstats.model.discovery.tokens import POSITION_NAME, Tokens, find_ids
+from lightning_hstats.model.discovery.tokens import IGNORED, POSITION_NAME, Tokens, find_ids
 from lightning_hstats.model.discovery.vocabulary import Vocabulary
 from lightning_hstats.model.probe.batch import ProbeBatch
 from lightning_hstats.model.probe.template import Template
@@ -94,6 +94,11 @@ def _from_batch(probe: Any, first: FirstPass, template: Template | None, reader:
                 _check_like(key, tensors[key], first.batch[source], first)
                 arguments[name] = view(tensors[key])
                 break
+    if template is not None and ids_name in seen and ids_name in arguments:
+        for name in template.labels & seen.keys() - arguments.keys():  # as DPO makes them from a completion mask
+            source = _mask_behind(seen[name], seen[ids_name], first.batch)
+            if source in tensors and tensors[source].shape == arguments[ids_name].shape:
+                arguments[name] = arguments[ids_name].masked_fill(tensors[source] == 0, IGNORED)
     given: Tokens | None = reader.given(probe, first.tokens.ids.device)
     if given is not None:
         ids = given.ids
@@ -131,6 +136,14 @@ def _unlike(found: str, first: FirstPass) -> SetupError:
         f"`probe` must be one batch of integer ids with two dimensions, [batch, time], shaped like a training batch "
         f"({describe(first.batch)}), but is {found}."
     )
+
+
+def _mask_behind(labels: Tensor, ids: Tensor, batch: dict[str, Tensor]) -> str | None:
+    """Return the name of a batch's mask such that ``labels`` are the ids inside it."""
+    for name, mask in batch.items():
+        if mask.shape == ids.shape and torch.equal(ids.masked_fill(mask.to(ids.device) == 0, IGNORED), labels.to(ids)):
+            return name
+    return None
 
 
 def _origins(value: Tensor, batch: dict[str, Tensor]) -> list[tuple[str, Any]]:
