@@ -4,7 +4,7 @@
 const POLL_MS = 3000;
 const PATIENCE_MS = 120_000;
 const TICKED_AT_FIRST = 4;
-const RUN_COLUMNS = ["Run", "Verdict", "State", "Last step", "Loss", "Last record", "differs in"];
+const RUN_COLUMNS = ["Run", "Verdict", "State", "Last step", "Loss", "Last record", "Differs in"];
 const VERDICT_COLUMN = 1;
 const NOT_CHOICES = ["view", "runs", "names", "alert", "of"];
 

@@ -10,20 +10,19 @@ _NAMES_THE_RUN = re.compile(r"(^|\.)(run_name|hub_model_id|(output|logging|log|s
 def differences(runs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Keep of each run's hyperparameters those that another run has with another value, or lacks.
 
-    Values that differ come first. A run that stored none is not compared.
+    Those with the most values come first. A run that stored none is not compared.
 
     >>> differences([{"lr": 0.1, "seed": 0, "output_dir": "a"}, {"lr": 0.2, "seed": 0, "output_dir": "b"}, {}])
     [{'lr': 0.1}, {'lr': 0.2}, {}]
     """
     known = [run for run in runs if run]
-    unequal, missing = [], []
+    variety = {}  # by key, how many values it has
     for key in dict.fromkeys(key for run in known for key in run if not _NAMES_THE_RUN.search(key)):
         values = [run[key] for run in known if key in run]
-        if any(value != values[0] for value in values):
-            unequal.append(key)
-        elif len(values) < len(known):
-            missing.append(key)
-    return [{key: run[key] for key in (*unequal, *missing) if key in run} for run in runs]
+        if len(set(values)) > 1 or len(values) < len(known):
+            variety[key] = len(set(values))
+    keys = sorted(variety, key=lambda key: -variety[key])
+    return [{key: run[key] for key in keys if key in run} for run in runs]
 
 
 def in_words(hyperparameters: Mapping[str, Any], most: int) -> str:

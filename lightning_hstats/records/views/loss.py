@@ -88,13 +88,15 @@ def _snapshot(records: Mapping[RunRecords, LossCurve], split: str, x: Axis) -> F
         name = run.name or run.moment(record.step) or "L(T)"
         lines += _curve(record, name, run.colour, run.key or "curve", run.key)
         notes.append(run.says(_described(record)))
+        if run.has_other_objective and not all(each.has_other_objective for each in records):
+            notes.append(run.says("this is not the loss that it trains on."))
     steps = f"mean over {shown_steps(records, windows=True)}" if split == "train" else shown_steps(records)
     return Figure([Panel(lines, x, _LOSS)], subtitle=caption(_data(split, records), steps), note=" ".join(notes))
 
 
 def _data(split: str, runs: Iterable[RunRecords]) -> str:
     """Under DPO or RL, a fall of these curves need not be progress."""
-    is_other = any(run.has_other_objective for run in runs)
+    is_other = all(run.has_other_objective for run in runs)
     return f"{split} data; not the loss that is trained on" if is_other else f"{split} data"
 
 
