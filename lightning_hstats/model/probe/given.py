@@ -96,9 +96,9 @@ def _from_batch(probe: Any, first: FirstPass, template: Template | None, reader:
                 break
     if template is not None and ids_name in seen and ids_name in arguments:
         for name in template.labels & seen.keys() - arguments.keys():  # as DPO makes them from a completion mask
-            source = _mask_behind(seen[name], seen[ids_name], first.batch)
-            if source in tensors and tensors[source].shape == arguments[ids_name].shape:
-                arguments[name] = arguments[ids_name].masked_fill(tensors[source] == 0, IGNORED)
+            mask_name = _mask_behind(seen[name], seen[ids_name], first.batch)
+            if mask_name in tensors and tensors[mask_name].shape == arguments[ids_name].shape:
+                arguments[name] = arguments[ids_name].masked_fill(tensors[mask_name] == 0, IGNORED)
     given: Tokens | None = reader.given(probe, first.tokens.ids.device)
     if given is not None:
         ids = given.ids
