@@ -37,7 +37,8 @@ def attribute_slot(owner: Any, name: str) -> Slot:
     """Make the slot of a tensor that ``owner`` may create later. Until then it counts as zero."""
 
     def write(value: Tensor | None) -> None:
-        if value is None and isinstance(current := getattr(owner, name), Tensor):
+        current = getattr(owner, name)
+        if value is None and isinstance(current, Tensor):
             current.zero_()
 
     return Slot(partial(getattr, owner, name), write)

@@ -218,7 +218,7 @@ def _cut(branch: Branch, end: float, later: Sequence[Entry]) -> tuple[list[Entry
             after.remove(entry)
             before.append(entry)
     # One that was still waiting at the checkpoint is told when this branch ends, and in full after the resume.
-    told_again = {alert.key for _, alert in fields([each for each in later if each.kind == Incident.KIND], "alert")}
+    told_again = {alert.key for alert in field(later_incidents, "alert")}
     for entry, alert in fields([entry for entry in before if entry.kind == Incident.KIND], "alert"):
         if alert.key in told_again and alert.raised_at is not None and alert.raised_at < end:
             before.remove(entry)

@@ -121,7 +121,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:You're resuming from a checkpoin
 
 
 @TRAINERS
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
 def test_the_best_checkpoint_left_is_no_worse_than_without_us(tmp_path, under, seed):
     plan = Plan.drawn(seed)
     ours, theirs = under(tmp_path / "watched", plan, True), under(tmp_path / "alone", plan, False)

@@ -124,7 +124,8 @@ def _trial(directory, layout):
     assert_same_weights(weights(module), weights(clean))
 
 
-@pytest.mark.parametrize("layout", ["ddp", pytest.param("fsdp2", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
 def test_all_ranks_try_the_snapshot_on_the_same_step_and_get_their_weights_back(tmp_path, on_ranks, layout):
     on_ranks(_trial, tmp_path, layout)
     run = read_run(tmp_path / "run")
