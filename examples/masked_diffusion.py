@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor, nn
 
-from lightning_hstats import DecodingTrace, HStats, LayerJSD, PositionLoss
+from lightning_hstats import Checks, DecodingTrace, HStats, LayerJSD, PositionLoss
 
 NUMBERS, COUNTS = 32, (7, 9)
 WORDS = [*map(str, range(NUMBERS)), ":", ".", "min", "max", "median", "end", "[MASK]"]
@@ -115,7 +115,7 @@ def main() -> None:
         gradient_clip_val=1.0,
         logger=TensorBoardLogger(args.logdir, name=""),
         enable_checkpointing=False,
-        callbacks=[HStats(monitors, tokenizer=Tokenizer())],
+        callbacks=[HStats(monitors, extra=[Checks()], tokenizer=Tokenizer())],
     )
     trainer.fit(Denoiser(), batches(prompts))
 

@@ -16,7 +16,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from lightning_hstats import HStats, JumpNorms, LayerJSD, PositionLoss, SpikeAlerts, Trajectories
+from lightning_hstats import Checks, HStats, JumpNorms, LayerJSD, PositionLoss, SpikeAlerts, Trajectories
 
 CONTEXT = 32
 PROBE = "If the exception is not handled, the function returns the value of the last expression in the list."
@@ -116,7 +116,7 @@ def main() -> None:
 
     every = max(args.steps // 10, 1)
     probe = torch.tensor([tokenizer.encode(PROBE)])
-    usual = [JumpNorms(), PositionLoss(), LayerJSD(every_n_steps=every), SpikeAlerts()]
+    usual = [JumpNorms(), PositionLoss(), LayerJSD(every_n_steps=every), SpikeAlerts(), Checks()]
     over_the_run = Trajectories(axis="training", every_n_steps=max(every // 3, 1))
     trainer = L.Trainer(
         max_steps=args.steps,

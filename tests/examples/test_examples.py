@@ -24,7 +24,9 @@ def run_example(pytestconfig, monkeypatch, tmp_path):
         arguments = ["--steps", 2, "--logdir", logdir, *arguments] if usual else arguments
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
         runpy.run_path(str(pytestconfig.rootpath / "examples" / name), run_name="__main__")
-        return read_run(logdir)
+        logged = read_run(logdir)
+        assert logged.findings == []
+        return logged
 
     return run
 

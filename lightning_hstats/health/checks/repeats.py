@@ -16,6 +16,7 @@ from lightning_hstats.model.discovery.calls import Call
 from lightning_hstats.model.discovery.nested import with_tensors
 from lightning_hstats.model.discovery.stream import first_states
 from lightning_hstats.model.probe.batch import ProbeBatch
+from lightning_hstats.model.probe.outside_state import restoring_outside_state
 from lightning_hstats.model.probe.runner import Runner
 from lightning_hstats.model.probe.template import Template
 
@@ -101,7 +102,7 @@ class Repeats:
         if parts.head:
             pre_hooks.append((parts.head, lambda _module, args: keep("head", first_states(args, {}))))
         batch = ProbeBatch(tokens, call.copied().arguments if call else {}, replays_whole_call=True)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), restoring_outside_state(parts):
             warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # from checkpointing
             states = self._runner.states(batch, around=_WithoutDropout(), pre_hooks=pre_hooks).states
         if at_embedding and not swapped:

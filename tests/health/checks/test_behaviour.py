@@ -110,6 +110,29 @@ def test_passes_in_training_mode_leave_no_trace(tmp_path):
     assert "future_leak" in checks_of(read_run(tmp_path / "ours"))
 
 
+ROUTER_LOSSES = []
+
+
+def test_what_a_model_keeps_outside_itself_in_training_mode_is_put_back(tmp_path):
+    calls = 0
+
+    class Counting(torch.nn.Module):
+        passes = 0
+
+        def forward(self, x):
+            nonlocal calls
+            if self.training:
+                ROUTER_LOSSES.append(x.mean())
+                calls, Counting.passes = calls + 1, Counting.passes + 1
+            return x
+
+    model = GPT()
+    model.blocks[1].mixer = Counting()
+    fit(tmp_path, Lit(model, usual_loss), text(3), HStats())
+    assert "future_leak" in read_run(tmp_path).checks.passed
+    assert (len(ROUTER_LOSSES), calls, Counting.passes) == (3, 3, 3)
+
+
 def test_a_gap_between_the_losses_gets_a_hint_only_where_no_finding_explains_it(tmp_path, caplog):
     def weighted(model, ids):
         return 3 * usual_loss(model, ids)
