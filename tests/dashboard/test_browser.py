@@ -449,7 +449,9 @@ def test_a_hidden_run_leaves_an_export(page, url, logdir, tmp_path, place):
 
 def test_columns_sort_and_a_double_click_leaves_the_alert_open(page, tmp_path):
     for name, mean in (("b", 2.52), ("a", 56.5), ("c", 10.0)):
-        records = [logs.signals(49), replace(made_up.loss(split="train"), mean=mean), made_up.incident(30)]
+        signals = logs.signals(49)
+        signals.per_step["loss"][:] = mean
+        records = [signals, replace(made_up.loss(split="train"), mean=mean), made_up.incident(30)]
         logs.write(tmp_path / name, [logs.start(), *records], name)
     report(page, tmp_path)
     for column, order in (("Loss", "bca"), ("Loss", "acb"), ("Run", "abc")):
