@@ -109,6 +109,17 @@ def hugging_face(family="llama", **settings):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | settings)).train()
 
 
+def encoder_decoder():
+    """Its decoder starts with the start token, as one that is made of two BERTs does."""
+    from transformers import BartConfig, BartForConditionalGeneration
+
+    sizes = {"vocab_size": WORDS, "d_model": WIDTH, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
+    sizes |= {"encoder_layers": 2, "decoder_layers": 2, "encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    ids = {"pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS, "decoder_start_token_id": BOS}
+    torch.manual_seed(0)
+    return BartForConditionalGeneration(BartConfig(**sizes, **ids))
+
+
 def with_lora(model):
     from peft import LoraConfig, get_peft_model
 

@@ -23,6 +23,7 @@ from benchmarks.checks.parts import (
     WORDS,
     Tokenizer,
     adam,
+    encoder_decoder,
     entropy,
     hugging_face,
     labelled,
@@ -189,6 +190,82 @@ def rollouts_that_are_used_twice(folder):
         return -((own - own.detach()).exp() * torch.tensor([1.0, -1.0, 0.5, -0.5])).mean()
 
     loop(folder, GPT(), [ids for ids in text(15) for _ in range(2)], loss)
+
+
+@sound
+def rollouts_without_a_negative_reward(folder):
+    def loss(model, ids):
+        own = log_probs(model, ids)
+        return -((own - own.detach()).exp() * torch.tensor([1.0, 0.0, 0.0, 1.0])).mean()
+
+    loop(folder, GPT(), [ids for ids in text(3) for _ in range(4)], loss)
+
+
+@sound
+def preference_pairs_in_two_passes(folder):
+    def loss(model, pair):
+        rejected, chosen = (log_probs(model, ids) for ids in pair)
+        return -F.logsigmoid(0.1 * (chosen - rejected)).mean()
+
+    loop(folder, GPT(), [(rejected, text(1)[0]) for rejected in text(10, seed=1)], loss)
+
+
+@sound
+def causal_pass_and_then_a_prefix_pass(folder):
+    def loss(model, ids):
+        model.prefix = 0
+        causal = entropy(model(ids)[:, :-1], ids[:, 1:])
+        model.prefix = 10
+        return causal + entropy(model(ids)[:, 9:-1], ids[:, 10:])
+
+    loop(folder, GPT(), text(2), loss)
+
+
+@sound
+def encoder_decoder_with_few_answers(folder):
+    answers = F.pad(text(1, length=12, seed=2)[0], (1, 0), value=BOS)
+    batches = [{"input_ids": ids, "labels": answers} for ids in text(12)]
+    loop(folder, encoder_decoder(), batches[:10], val=batches[10:])
+
+
+class Captioner(GPT):
+    def forward(self, input_ids, pixel_values):
+        return super().forward(input_ids) * (1 + pixel_values.mean((1, 2, 3))[:, None, None])
+
+
+def captioned(count, seed=0):
+    images = torch.randn(count, 4, 3, 8, 8, generator=torch.Generator().manual_seed(seed))
+    return [labelled(text(1)[0]) | {"pixel_values": each} for each in images]
+
+
+@sound
+def images_with_few_captions(folder):
+    loop(folder, Captioner(), captioned(10), val=captioned(2, seed=1))
+
+
+@sound(on_ranks=True)
+def other_images_with_the_same_captions(folder):
+    loop(folder, DistributedDataParallel(Captioner()), captioned(2, seed=distributed.get_rank()))
+
+
+@sound
+def warm_up_that_waits_for_the_loss_scaler(folder):
+    model, scaler = GPT(), torch.amp.GradScaler("cpu", init_scale=2.0**24)
+    schedule = LambdaLR(optimizer := adam(model), lambda step: min(1, step / 5))
+    with Recorder(model, [Checks()], log_dir=folder) as recorder:
+        for batch in text(4):
+            recorder.start_batch(batch, epoch=0)
+            with torch.autocast("cpu", torch.float16):
+                loss = usual_loss(model, batch)
+            scaler.scale(loss).backward()
+            recorder.before_update(optimizer, scaler=scaler)
+            scale = scaler.get_scale()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            if scaler.get_scale() >= scale:
+                schedule.step()
+            recorder.end_batch(loss)
 
 
 @sound

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_hstats.distributed import Share
 from lightning_hstats.health.checks.family import CheckedRun, Family, Review
-from lightning_hstats.health.checks.rows import row_hashes
+from lightning_hstats.health.checks.rows import OTHER_INPUTS, row_hashes
 from lightning_hstats.model.capture.passes import Pass
 from lightning_hstats.model.discovery.special_ids import SpecialIds
 from lightning_hstats.model.discovery.tokens import TokenLayout
@@ -36,6 +36,7 @@ class Data(Family):
     def __init__(self, run: CheckedRun, special: SpecialIds) -> None:
         super().__init__(run, special)
         self._step = 0
+        self._has_other_inputs = False  # some passes had, and their rows are left out
         self._held: list[TokenLayout] = []
         self._held_tokens = 0
         self._hashes: list[Tensor] = []
@@ -54,7 +55,8 @@ class Data(Family):
         # A split with such a name is training data that is evaluated on purpose.
         if is_validation and (self._validation_rows >= _VALIDATION_ROWS or "train" in seen.split):
             return
-        if seen.tokens.ids.numel():
+        self._has_other_inputs |= seen.has_other_inputs
+        if seen.tokens.ids.numel() and not seen.has_other_inputs:
             self._validation_rows += len(seen.tokens.ids) if is_validation else 0
             self._origins.append(_Origin(is_validation, seen.epoch, (self._step, seen.batch_idx), len(seen.tokens.ids)))
             self._held.append(seen.tokens)
@@ -72,6 +74,8 @@ class Data(Family):
 
     def review(self, review: Review) -> None:
         known, latest = len(self._own_sample), set[int]()
+        if self._has_other_inputs:
+            review.skip(OTHER_INPUTS, *self.checks)
         with review.guard(*self.checks):
             latest = self._take_rows()
             self._check_repeats(review)

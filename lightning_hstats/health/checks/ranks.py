@@ -11,7 +11,7 @@ from lightning_hstats import torch_private
 from lightning_hstats.distributed import Ranks
 from lightning_hstats.health.checks import weights
 from lightning_hstats.health.checks.family import CheckedRun, Family, Review, some_names
-from lightning_hstats.health.checks.rows import row_hashes
+from lightning_hstats.health.checks.rows import OTHER_INPUTS, row_hashes
 from lightning_hstats.model.discovery.sharding import is_distributed, local_part
 from lightning_hstats.model.discovery.special_ids import SpecialIds
 
@@ -134,9 +134,12 @@ class Replicas(Family):
             if review.batches:
                 rows = sorted(set(row_hashes([batch.example.tokens for batch in review.batches]).tolist()) - {0})
         first = ranks.elect(rows)
-        some_lack, some_differ = ranks.any(not rows, bool(rows) and rows != first)
+        has_more = any(batch.example.has_other_inputs for batch in review.batches)
+        some_lack, some_differ, some_have_more = ranks.any(not rows, bool(rows) and rows != first, has_more)
         if some_differ:
             review.passes("same_data_on_ranks")
+        elif some_have_more:
+            review.skip(OTHER_INPUTS, "same_data_on_ranks")
         elif some_lack:
             review.skip("a rank had no row that is long enough to compare", "same_data_on_ranks")
         else:

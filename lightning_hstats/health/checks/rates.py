@@ -4,13 +4,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 _NEAR = 0.9  # of the schedule's own starting rate: a warm-up has ended there
+_MOST_SKIPPED = 32  # updates: each halves the scale, which starts at 2**16 or 2**32
 
 
 class Rates:
     """Follows the highest rate of each step. A rate may be a tensor, so only `read` looks at the values."""
 
     def __init__(self, *, resumed: bool) -> None:
-        self._resumed = resumed
+        self._resumed, self._loss_scaled = resumed, False
         self._of_step: list[float | Tensor] = []
         self._waiting: list[list[float | Tensor]] = []
         self._planned: float | Tensor | None = None  # the rate that a scheduler multiplies
@@ -19,7 +20,8 @@ class Rates:
         self.zero_steps = 0  #: the latest ones in a row
         self.steps_since_rise = 0
 
-    def note(self, optimizer: Optimizer) -> None:
+    def note(self, optimizer: Optimizer, *, loss_scaled: bool) -> None:
+        self._loss_scaled |= loss_scaled
         for group in optimizer.param_groups:
             rate = group.get("lr")
             if rate is not None:
@@ -40,6 +42,11 @@ class Rates:
             self.steps_since_rise = 0 if self.latest > self.peak else self.steps_since_rise + 1
             self.steps, self.peak = self.steps + 1, max(self.peak, self.latest)
         self._waiting = []
+
+    @property
+    def may_wait_for_scaler(self) -> bool:
+        """A loss scaler skips its first updates, and trainers do not step the schedule on those."""
+        return self._loss_scaled and bool(self._planned) and self.steps <= _MOST_SKIPPED
 
     @property
     def has_been_at_full_rate(self) -> bool:

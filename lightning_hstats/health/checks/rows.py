@@ -10,6 +10,7 @@ from lightning_hstats.model.capture.backlog import joined
 from lightning_hstats.model.discovery.tokens import TokenLayout, on_device
 
 SHORTEST = 8  # tokens; shorter rows come again in any text
+OTHER_INPUTS = "the rows have other inputs than their tokens, such as images or an encoder's text"
 _MIXERS = (6364136223846793005, 1442695040888963407)  # odd, with well spread bits; products wrap around
 
 

@@ -68,6 +68,9 @@ class SpecialTokens(Family):
             review.skip("no start token is known", "double_bos")
             return
         for batch in review.batches:
+            if batch.example.is_decoder:
+                review.skip("a decoder's own start token may come before the text's", "double_bos")
+                continue
             if bos == self.special.pad and batch.padding is None:
                 review.skip("the start token is also the pad token, and there is no mask", "double_bos")
                 continue

@@ -149,8 +149,12 @@ def _gives_loss(example: Example, losses: Tensor, targets: Tensor) -> bool:
 def _trains_language(
     example: Example, ours: Tensor, by_gradient: Tensor | None, shift: int | None, mean: float | None
 ) -> bool | None:
-    if by_gradient is not None and shift == 1:
+    loss = None if example.step_loss is None else float(example.step_loss)
+    if loss is not None and loss < 0:  # a policy gradient whose advantages are all positive
+        return False
+    # Of a preference pair in two passes, the chosen answer's gradient is that of a cross-entropy.
+    if by_gradient is not None and shift == 1 and not example.follows_a_pass:
         return bool(((by_gradient == UNCLEAR) & (ours >= 0)).sum() <= _MOST_UNCLEAR * (by_gradient >= 0).sum())
-    if mean is None or example.step_loss is None:
+    if mean is None or loss is None:
         return None
-    return mean / _NEAR_LOSS <= float(example.step_loss) <= mean * _NEAR_LOSS
+    return mean / _NEAR_LOSS <= loss <= mean * _NEAR_LOSS

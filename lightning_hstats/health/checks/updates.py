@@ -23,7 +23,7 @@ class ZeroRate(Family):
 
     def review(self, review: Review) -> None:
         rates = review.rates
-        is_whole_run = review.is_last and rates.zero_steps == rates.steps > 1
+        is_whole_run = review.is_last and rates.zero_steps == rates.steps > 1 and not rates.may_wait_for_scaler
         if rates.zero_steps >= _ZERO_STEPS or is_whole_run:
             advice = 'Step the scheduler after every update (in Lightning, `"interval": "step"`), and check the rate.'
             if rates.peak:

@@ -38,13 +38,15 @@ class Needs:
     boundaries: Tensor | None  # by token id, whether it ends a segment
     losses: bool
     may_run_head: bool  # where the model makes no logits
-    example: bool  # keep the batch's first pass as an `Example`
+    example: bool  # keep the batch's last pass as an `Example`: what the step has set on the model belongs to it
 
 
 class _Tokens(NamedTuple):
     read: ReadBatch
     ids_time_first: bool  # as the model got them
     shape: StateShape  # of the states
+    is_decoder: bool
+    has_other_inputs: bool
 
 
 @dataclass
@@ -127,7 +129,7 @@ class BatchCapture:
             elif self.split.first is not None and isinstance(done.losses, FirstPassLosses):
                 self.split.first = replace(self.split.first, losses=done.losses.plan)
             self.finished.append(seen)
-            self.example = self.example or done.example
+            self.example = done.example or self.example
 
     def _described(self, done: OpenPass, seen: Pass) -> FirstPass:
         stream, final_norm = done.found_stream()
@@ -174,18 +176,17 @@ class BatchCapture:
                 f"`{self.parts.blocks[event.site]}` returns no states. Pass `blocks=` with the list of blocks."
             )
         device = event.given[0].device
-        read, ids_time_first, shape = self._read_tokens(event, site)
-        tokens, table = read.tokens, self.needs.boundaries
+        found = self._read_tokens(event, site)
+        tokens, shape, table = found.read.tokens, found.shape, self.needs.boundaries
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-        has_example = self.example is not None or (self._pass is not None and self._pass.example is not None)
-        example = self._new_example(read, call) if self.needs.example and not has_example else None
+        example = self._new_example(found, call) if self.needs.example else None
         opened = OpenPass(
             parts=self.parts,
             tokens=tokens,
             call=call.copied() if call and first is None else call,
             site=site,
             shape=shape,
-            ids_time_first=ids_time_first,
+            ids_time_first=found.ids_time_first,
             autocast=autocast,
             stream=(first.stream, first.final_norm) if first else StreamSurvey(self._blocks_take_residual()),
             measure=self.needs.measure,
@@ -193,18 +194,23 @@ class BatchCapture:
             boundaries=None if table is None else Boundaries(tokens.ids, tokens.token_mask, tokens.position, table),
             losses=self._loss_reader(tokens.targets, example, shape, autocast),
             example=example,
+            has_other_inputs=found.has_other_inputs,
         )
         if self._pass is not None and not is_training:
             _discount_generation(self._pass, opened, tensors_in(self.batch))
         self.finish_pass()
         self._pass = opened
 
-    def _new_example(self, read: ReadBatch, call: Call | None) -> Example:
+    def _new_example(self, found: _Tokens, call: Call | None) -> Example:
+        read = found.read
         return Example(
             tokens=read.tokens,
             call=call.copied() if call and find_ids(tensors_in(call.arguments)) else None,
             mask_name=read.mask_name,
             told_restarts=read.told_restarts,
+            is_decoder=found.is_decoder,
+            has_other_inputs=found.has_other_inputs,
+            follows_a_pass=bool(self.finished) or self._pass is not None,
             in_eval_mode=[module for module in self.parts.root.modules() if not module.training],
             other_targets=line_ups(read.tokens.ids, read.labels),
         )
@@ -269,7 +275,8 @@ class BatchCapture:
             decoder=decoder is not None,
             flex_mask=token_source.flex_mask(self._calls),
         )
-        return _Tokens(read, ids_time_first, shape)
+        has_other_inputs = decoder is not None or token_source.has_media(batch, arguments, ids)
+        return _Tokens(read, ids_time_first, shape, is_decoder=decoder is not None, has_other_inputs=has_other_inputs)
 
     def _exit(self, current: OpenPass, event: Event) -> None:
         current.running = False

@@ -27,6 +27,9 @@ class Example:
     call: Call | None  # a copy; None where the step runs the model's parts itself
     mask_name: str | None  # of the padding mask that came with the batch
     told_restarts: Tensor | None  # bool: where the model's own arguments say that a document starts
+    is_decoder: bool  # of an encoder-decoder
+    has_other_inputs: bool  # as in `Pass`
+    follows_a_pass: bool  # of the same batch, so the step's loss is not this one's alone
     in_eval_mode: list[nn.Module]
     other_targets: Tensor  # [batch, time, others]: each way in which the batch's labels could have been lined up
     losses: Tensor | None = None  # of `tokens.targets`

@@ -48,6 +48,7 @@ class OpenPass:
     boundaries: Boundaries | None  # None if no segments are measured
     losses: LossReader | None  # None if none are wanted, or the targets are not known
     example: Example | None
+    has_other_inputs: bool
     model_loss: ModelLoss | None = None
     needs_grad: bool = False
     running: bool = True  # more blocks may follow
@@ -134,4 +135,5 @@ class OpenPass:
             losses=None if scored is None else scored.losses.to(device),
             log_z=None if scored is None else scored.log_z.to(device),
             model_loss=self.model_loss,
+            has_other_inputs=self.has_other_inputs,
         )

@@ -42,6 +42,7 @@ class Pass:
     losses: Tensor | None = None  # [batch, time], nats, where `tokens.targets >= 0`
     log_z: Tensor | None = None  # likewise
     model_loss: ModelLoss | None = None
+    has_other_inputs: bool = False  # such as an image or an encoder's text, so equal tokens are not equal rows
 
 
 @dataclass(frozen=True)

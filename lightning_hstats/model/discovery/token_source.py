@@ -14,6 +14,7 @@ from lightning_hstats.model.discovery.tokens import LABEL_NAMES, could_be_ids, f
 from lightning_hstats.model.discovery.tree import within
 
 _DECODER = re.compile(r"^(decoder|dec|tgt|trg|target)_")
+_MEDIA = re.compile(r"pixel|image|video|audio|features")
 _ENCODER = re.compile(r"^(encoder|enc|cross|memory|src|source)(_|$)")
 
 
@@ -63,6 +64,19 @@ def decoder_side(
     ):
         return decoder_tensors(arguments)
     return None
+
+
+def has_media(batch: dict[str, Tensor], arguments: dict[str, Tensor], ids: Tensor) -> bool:
+    """Whether the rows come with images, sound or other features. Masks and a number for each token are none."""
+    if any(_MEDIA.search(name) and tensor.is_floating_point() for name, tensor in arguments.items()):
+        return True
+    for name, tensor in batch.items():
+        if tensor.ndim < 2 or "mask" in name:
+            continue
+        is_by_token = tensor.ndim == 2 and abs(tensor.shape[1] - ids.shape[1]) <= 1
+        if tensor.ndim > 3 or (tensor.is_floating_point() and not is_by_token):
+            return True
+    return False
 
 
 def decoder_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -55,6 +55,7 @@ class FirstPassLosses(LossReader):
         self._head_node: Any = None  # in the autograd graph, before the model or its loss has worked on the output
         self._returned: Returned | None = None
         self._logits: tuple[Tensor, Any] | None = None  # those that were scored, by token, and their node
+        self._logits_time_first = False  # as the model made them
         self._result: TokenLosses | None = None
 
     @property
@@ -91,6 +92,7 @@ class FirstPassLosses(LossReader):
         self.plan = replace(self.plan, source="logits", logits=source)
         if len(chunks) == 1 and chunks[0].grad_fn is not None and not scored.partial:
             self._logits = scored.by_token(chunks, time_first=time_first)[0], chunks[0].grad_fn
+            self._logits_time_first = time_first
 
     def _is_overwritten(self, returned: Tensor, time_first: bool) -> bool:
         """Whether the model's loss has worked in place on the logits that it returns."""
@@ -148,12 +150,19 @@ class FirstPassLosses(LossReader):
             return
         (logits, node), targets = held, self.request.targets
         found = from_graph.find_log_probs(roots, node)
-        for time_first in (False, True) if found is not None and type(logits) is Tensor else ():
-            assert found is not None
+        if found is None or type(logits) is not Tensor:
+            return
+        fitting = []
+        for time_first in (False, True):
             read = from_graph.read(found.values, logits, targets, time_first=time_first)
             if read is not None and distance(self._result.losses, read.losses, targets >= 0) < SAME:
-                self.plan = replace(self.plan, source="graph", graph=GraphPath(found.operators, time_first))
+                fitting.append(time_first)
+        if len(fitting) > 1:  # one row reads the same either way, but a later batch may have more
+            if any(name.startswith(("Transpose", "Permute")) for name in found.operators):
                 return
+            fitting = [self._logits_time_first]
+        if fitting:
+            self.plan = replace(self.plan, source="graph", graph=GraphPath(found.operators, fitting[0]))
 
     def result(self) -> TokenLosses | None:
         return self._result
