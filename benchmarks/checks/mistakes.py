@@ -336,6 +336,11 @@ def true_bfloat16(folder):
     lightning(folder, GPT(), text(30), optimizers=partial(adam, rate=3e-4), precision="bf16-true")
 
 
+@mistake("updates_lost", 0, by_step=7)
+def short_fine_tune_in_bfloat16(folder):
+    trainer(folder, hugging_face().bfloat16(), list(map(labelled, text(8))), learning_rate=2e-5)
+
+
 @mistake("updates_lost", 0, by_step=49)
 def llama_in_bfloat16_after_a_warm_up(folder):
     trainer(folder, hugging_face().bfloat16(), list(map(labelled, text(60))), learning_rate=3e-4, warmup_steps=15)

@@ -228,6 +228,14 @@ def encoder_decoder_with_few_answers(folder):
     loop(folder, encoder_decoder(), batches[:10], val=batches[10:])
 
 
+@sound
+def autoencoder_of_text(folder):
+    def loss(model, ids):
+        return entropy(model(input_ids=ids, decoder_input_ids=ids).logits[:, :-1], ids[:, 1:])
+
+    loop(folder, encoder_decoder(), text(2), loss)
+
+
 class Captioner(GPT):
     def forward(self, input_ids, pixel_values):
         return super().forward(input_ids) * (1 + pixel_values.mean((1, 2, 3))[:, None, None])
@@ -343,6 +351,33 @@ def long_warm_up_in_bfloat16(folder):
     model = GPT().bfloat16()
     schedule = LambdaLR(optimizer := adam(model, 1e-2), lambda step: step / 1e5)
     loop(folder, model, text(105), optimizer=optimizer, after=lambda _: (optimizer.zero_grad(), schedule.step()))
+
+
+@sound
+def head_first_and_the_rest_later_in_bfloat16(folder):
+    model = GPT().bfloat16()
+    rest = [p for p in model.parameters() if p is not model.head.weight]
+    optimizer = torch.optim.AdamW([{"params": [model.head.weight]}, {"params": rest}], 3e-2)
+    schedule = LambdaLR(optimizer, [lambda step: 1, lambda step: max(0, step - 3) / 1e5])
+    loop(folder, model, text(8), optimizer=optimizer, after=lambda _: (optimizer.zero_grad(), schedule.step()))
+
+
+@sound
+def master_weights_that_stand_in_for_the_update(folder):
+    model = GPT().bfloat16()
+    masters, optimizer = {p: p.detach().float() for p in model.parameters()}, adam(model, 1e-5)
+
+    def widen(*_):
+        for parameter, master in masters.items():
+            parameter.data = master
+            parameter.grad = parameter.grad.float()
+
+    def narrow(_):
+        optimizer.zero_grad()
+        model.bfloat16()
+
+    optimizer.register_step_pre_hook(widen)
+    loop(folder, model, text(8), optimizer=optimizer, after=narrow)
 
 
 @sound

@@ -120,7 +120,7 @@ class Checks(Monitor):
             family.before_backward()
 
     def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
-        self._rates.note(optimizer, loss_scaled=scaler is not None and scaler.is_enabled())
+        self._rates.note(optimizer.param_groups, loss_scaled=scaler is not None and scaler.is_enabled())
         for family in self._families:
             family.before_update(optimizer, is_examined=self._is_examined)
 

@@ -12,6 +12,8 @@ from lightning_hstats.health.checks.changes import Changes, TokenChange
 from lightning_hstats.health.checks.family import Family, Review
 from lightning_hstats.health.checks.repeats import NotRepeatable, PassOutputs, Repeats
 from lightning_hstats.health.checks.trained import TrainedBatch
+from lightning_hstats.model.discovery.nested import tensors_in
+from lightning_hstats.model.discovery.tokens import could_be_ids
 from lightning_hstats.model.discovery.tree import unwrapped
 
 # Movements are relative to the state's norm. In float32, experts that batch their tokens round differently by up to
@@ -110,6 +112,8 @@ class Leaks(Family):
         found: dict[str, list[TokenChange]] = {}
         if batch.shift != 1:
             review.skip("the model is not trained on the next token", *self.checks)
+        elif _encoder_has_same_ids(batch):
+            review.skip("the encoder is given the decoder's own tokens", *self.checks)
         elif maker.has_ids:
             found = {
                 "future_leak": maker.of_later_tokens(),
@@ -207,6 +211,15 @@ class Leaks(Family):
         flags = [getattr(module, name, None) for module in parts.root.modules() for name in ("is_causal", "causal")]
         says_so = any(name.endswith("ForCausalLM") for name in names) or any(flag is True for flag in flags)
         return says_so and self.special.mask is None
+
+
+def _encoder_has_same_ids(batch: TrainedBatch) -> bool:
+    """As in an autoencoder. A change could then reach the encoder, which rightly sees all tokens."""
+    call = batch.example.call
+    if call is None or not batch.example.is_decoder:
+        return False
+    given = [each.cpu() for each in tensors_in(call.arguments).values() if could_be_ids(each)]
+    return sum(torch.equal(each, batch.ids) or torch.equal(each.T, batch.ids) for each in given) > 1
 
 
 class _Passes(NamedTuple):

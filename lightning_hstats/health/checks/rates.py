@@ -1,7 +1,9 @@
 """The course of the learning rate, as far as the checks need it."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from torch import Tensor
-from torch.optim import Optimizer
 
 _NEAR = 0.9  # of the schedule's own starting rate: a warm-up has ended there
 _MOST_SKIPPED = 32  # updates: each halves the scale, which starts at 2**16 or 2**32
@@ -20,14 +22,15 @@ class Rates:
         self.zero_steps = 0  #: the latest ones in a row
         self.steps_since_rise = 0
 
-    def note(self, optimizer: Optimizer, *, loss_scaled: bool) -> None:
+    def note(self, groups: Sequence[dict[str, Any]], *, loss_scaled: bool = False) -> None:
+        """Take in an optimizer's parameter groups, before its update."""
         self._loss_scaled |= loss_scaled
-        for group in optimizer.param_groups:
+        for group in groups:
             rate = group.get("lr")
             if rate is not None:
                 self._of_step.append(rate.clone() if isinstance(rate, Tensor) else rate)
-        if self._planned is None and optimizer.param_groups:
-            self._planned = optimizer.param_groups[0].get("initial_lr", 0.0)
+        if self._planned is None and groups:
+            self._planned = groups[0].get("initial_lr", 0.0)
 
     def end_step(self) -> None:
         if self._of_step:

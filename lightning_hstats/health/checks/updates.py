@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_hstats.health.checks import weights
 from lightning_hstats.health.checks.family import CheckedRun, Family, Review, some_names
+from lightning_hstats.health.checks.rates import Rates
 from lightning_hstats.model.discovery.sharding import local_part
 from lightning_hstats.model.discovery.special_ids import SpecialIds
 
@@ -44,10 +45,10 @@ class ZeroRate(Family):
 @dataclass
 class _Unmoved:
     parameter: nn.Parameter
-    group: dict[str, Any]  # of the optimizer
+    rates: Rates  # of its group, which may have a schedule of its own
     values: Tensor  # a sample, from before its first update
     gradient: Tensor | None = None  # the same sample, of the latest examined step
-    steps_before: int | None = None  # of the run, at the first review
+    steps_before: int = 0  # of `rates`, when the sample was taken
 
 
 class LostUpdates(Family):
@@ -57,13 +58,22 @@ class LostUpdates(Family):
         super().__init__(run, special)
         self._unmoved: dict[str, _Unmoved] = {}
         self._met: set[str] = set()
+        self._rates: dict[tuple[int, int], Rates] = {}  # by optimizer and group
         self._has_stepped = self._has_own_optimizer = self._has_looked = False
 
     def before_update(self, optimizer: Optimizer, *, is_examined: bool) -> None:
-        if not is_examined:
-            return
+        if is_examined:
+            self._sample(optimizer)
+        for index, group in enumerate(optimizer.param_groups) if self._unmoved else ():
+            rates = self._rates.get((id(optimizer), index))
+            if rates is not None:
+                rates.note([group])
+                rates.end_step()
+
+    def _sample(self, optimizer: Optimizer) -> None:
         self._has_looked = True
-        groups = {id(p): group for group in optimizer.param_groups for p in group["params"] if p.dtype.itemsize == 2}
+        numbered = enumerate(optimizer.param_groups)
+        groups = {id(p): index for index, group in numbered for p in group["params"] if p.dtype.itemsize == 2}
         if groups and not _is_torchs_own(optimizer):
             self._has_own_optimizer = True
             return
@@ -77,27 +87,38 @@ class LostUpdates(Family):
                 continue
             if name not in self._met:
                 self._met.add(name)
-                self._unmoved[name] = _Unmoved(parameter, groups[id(parameter)], weights.sample(parameter, _SAMPLE))
+                rates = self._rates.setdefault((id(optimizer), groups[id(parameter)]), Rates(resumed=self.run.resumed))
+                self._unmoved[name] = _Unmoved(
+                    parameter, rates, weights.sample(parameter, _SAMPLE), steps_before=rates.steps
+                )
             if name in self._unmoved and local_part(grad).shape == local_part(parameter).shape:
                 self._unmoved[name].gradient = weights.sample(grad, _SAMPLE)
 
     def review(self, review: Review) -> None:
+        for rates in self._rates.values():
+            rates.read()
         for name, each in list(self._unmoved.items()):
-            each.steps_before = review.steps_seen - 1 if each.steps_before is None else each.steps_before
-            if not torch.equal(weights.sample(each.parameter, _SAMPLE), each.values):
+            has_moved = not torch.equal(weights.sample(each.parameter, _SAMPLE), each.values)
+            if has_moved or self._is_updated_in_32_bits(each.parameter):
                 del self._unmoved[name]
                 self._has_stepped = True
         patience = _PATIENCE_AT_END if review.is_last else _PATIENCE
         suspects = {name: each for name, each in self._unmoved.items() if _should_have_moved(each)}
-        names = [name for name, each in suspects.items() if review.steps_seen - (each.steps_before or 0) > patience]
+        names = [
+            name
+            for name, each in suspects.items()
+            if each.rates.has_been_at_full_rate
+            and min(each.rates.steps_since_rise, each.rates.steps - each.steps_before - 1) >= patience
+        ]
         has_stepped = self._has_stepped or any(optimizer.state for optimizer in self.run.optimizers)
-        if names and has_stepped and review.rates.has_been_at_full_rate and review.rates.steps_since_rise >= patience:
-            dtype = str(suspects[names[0]].parameter.dtype).removeprefix("torch.")
+        if names and has_stepped:
+            first = suspects[names[0]]
+            dtype = str(first.parameter.dtype).removeprefix("torch.")
             review.find(
                 "updates_lost",
                 "error",
                 f"Some weights are kept in {dtype}, where their updates are too small to change them at all.",
-                evidence=f"{some_names(names)} had gradients, and did not move at a rate of {review.rates.peak:.2g}",
+                evidence=f"{some_names(names)} had gradients, and did not move at a rate of {first.rates.peak:.2g}",
                 advice='Keep the weights in float32 and use mixed precision ("bf16-mixed", or `bf16=True` on a float32 '
                 "model), or use an optimizer with master weights or stochastic rounding.",
                 layer=weights.first_block(self.run.model, names),
@@ -105,16 +126,23 @@ class LostUpdates(Family):
             )
         elif self._has_own_optimizer:
             review.skip("the optimizer is not one of torch's, and may make up for rounding", *self.checks)
-        elif suspects:
+        elif suspects or (self._unmoved and not review.rates.peak):
             review.skip("too few steps have run at the full learning rate to tell", *self.checks)
         elif self._has_looked:
             review.passes(*self.checks)
 
+    def _is_updated_in_32_bits(self, parameter: nn.Parameter) -> bool:
+        """Torch makes a parameter's moments in its own type, so wider ones show that a master weight stood in."""
+        states = (getattr(optimizer, "state", {}).get(parameter, {}) for optimizer in self.run.optimizers)
+        moments = (each for state in states for each in state.values() if isinstance(each, Tensor) and each.ndim)
+        return any(each.dtype.itemsize > parameter.dtype.itemsize for each in moments)
+
 
 def _should_have_moved(unmoved: _Unmoved) -> bool:
     """Most of an embedding's rows have no gradient, and a group may be frozen by its rate."""
-    rate = float(unmoved.group.get("lr") or 0) or float(unmoved.group.get("initial_lr") or 0)
-    return rate > 0 and unmoved.gradient is not None and float((unmoved.gradient != 0).float().mean()) > 0.5
+    if unmoved.gradient is None or not unmoved.rates.peak:
+        return False
+    return float((unmoved.gradient != 0).float().mean()) > 0.5
 
 
 def _is_torchs_own(optimizer: Any) -> bool:
