@@ -68,28 +68,30 @@ def bytes_per_logit(path, dtype=torch.bfloat16):
     return (counter.bytes - before) / logits.numel()
 
 
-def per_step(path, size, *callbacks):
-    """Return the launches and the bytes of torch's operators on each step of the first period but the first."""
+def per_step(path, size, *callbacks, steps=PERIOD + 1):
+    """Return the launches and the bytes of torch's operators on each step but the first and the last."""
     marks = []
     with tempfile.TemporaryDirectory() as directory, counting(path, kernel_bytes=False) as counter:
         note = LambdaCallback(on_train_batch_end=lambda *_: marks.append((counter.launches, counter.bytes)))
         trainer = make_trainer(directory, [*callbacks, note], limit_val_batches=0)
-        trainer.fit(Training(size), size.batches(PERIOD + 1))
+        trainer.fit(Training(size), size.batches(steps))
     return np.diff(marks, axis=0)[:-1]
 
 
 @cache
 def launches(path, size):
-    """Return the mean launches of an ordinary step, and all those of a period's two steps that judge or log.
+    """Return the mean launches of an ordinary step, and those of a period's two steps that judge or log.
 
     A narrow model stands in, with a backlog that holds as many passes as it would for ``size``.
     """
     narrow = replace(size, width=32, rows=1, length=16, words=256)  # in shorter rows the label shift is unclear
     most = backlog.MOST_VALUES * narrow.rows * narrow.length // (size.rows * size.length)
     with patch.object(backlog, "MOST_VALUES", most):
-        added = (per_step(path, narrow, HStats()) - per_step(path, narrow))[:, 0]
-    waiting = [PERIOD // 2 - 2, PERIOD - 2]
-    return np.delete(added, waiting).mean(), added[waiting].sum()
+        bare = per_step(path, narrow, steps=4)[-1, 0]
+        # The 100 steps from step 25 on: Checks has made its first two reviews, and makes one more that is thorough.
+        added = per_step(path, narrow, HStats(), steps=126)[24:, 0] - bare
+    waiting = [24, 49, 74, 99]
+    return np.delete(added, waiting).mean(), round(added[waiting].sum() / 2)
 
 
 def bytes_per_measure():
@@ -128,10 +130,10 @@ def main():
     print(
         f"GPT-2 small on padded rows, Triton: {launches('triton', replace(GPT2, padded=True))[0]:.0f} launches a step"
     )
-    print("\n| model | path | step | launches a step | waiting steps | bytes and head | launches | waiting | ratio |")
+    print("\n| model | step | launches a step | waiting steps | bytes and head | launches | waiting | ratio |")
     for name, model in MODELS.items():
-        for path in ("triton", "torch"):
-            print(f"| {name} | {path} | {estimate(model, path, per_measure)} |", flush=True)
+        print(f"| {name} | {estimate(model, 'triton', per_measure)} |", flush=True)
+    print(f"| GPT-2 small, on the torch path | {estimate(MODELS['GPT-2 small'], 'torch', per_measure)} |")
 
 
 if __name__ == "__main__":

@@ -68,7 +68,8 @@ class CallOrder:
         self._hook.remove()
         if not failed:
             self._check_ends()
-            self._check_updates()
+            if self._steps < _WATCHED_STEPS:
+                self._check_updates()
 
     def tell(self, message: str) -> None:
         if message not in self._told:
@@ -82,8 +83,9 @@ class CallOrder:
     def _check_updates(self) -> None:
         if self._steps and not self._updates:
             self.tell(
-                "`before_update` is never called, so gradients, updates and the learning rate are not watched. "
-                "Call `recorder.before_update(optimizer)` after `backward()`, and before `optimizer.step()`."
+                "`before_update` was not called in the first steps, so their gradients and updates are not watched. "
+                "Call `recorder.before_update(optimizer)` between `backward()` and `optimizer.step()`, and give "
+                "`end_batch` `accumulating=True` for a batch without an update."
             )
         elif self._steps and not self._has_gradients:
             self.tell(f"`before_update` finds no gradients, as after `zero_grad()` or before `backward()`. {_PLACE}")

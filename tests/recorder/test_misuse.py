@@ -35,7 +35,7 @@ RIGHT = "start backward before step zero end"
 @pytest.mark.parametrize(
     ("order", "message"),
     [
-        ("start backward step zero end", "`before_update` is never called"),
+        ("start backward step zero end", "`before_update` was not called"),
         ("start backward step before zero end", r"`before_update` came after `optimizer.step\(\)`"),
         ("start backward step zero before end", r"`before_update` came after `optimizer.step\(\)`"),
         ("start backward zero before step end", "`before_update` finds no gradients"),

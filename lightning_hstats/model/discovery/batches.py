@@ -15,7 +15,7 @@ from lightning_hstats.model.discovery.nested import describe, tensors_in
 from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.model.discovery.tokens import IGNORED, TokenLayout, Tokens, on_device
 
-_SURE = 0.95  # of the tokens, on which labels agree with the next ids
+_SURE = 0.75  # of the labels agree with the next ids; in a short row, the last one alone is a large share
 
 
 @dataclass
@@ -32,7 +32,7 @@ class BatchNotes:
     fitted: set[labels.LabelChoice] = field(default_factory=set)
     ruled_out: set[labels.LabelChoice] = field(default_factory=set)
 
-    sure: set[labels.LabelChoice] = field(default_factory=set)  # labels of their own that won on nearly every token
+    sure: set[labels.LabelChoice] = field(default_factory=set)  # labels of their own that won clearly
 
     def close(self) -> None:
         self.open = False
