@@ -151,7 +151,9 @@ def test_slider_block_picker_runs_hover_and_zoom(page, url):
     frame.get_by_label("Block", exact=True).select_option("1")
     expect(note).to_contain_text("block 1; steps 150–199 (but")
     frame.get_by_label(ODD_NAME).uncheck()
+    expect(note).not_to_contain_text("(but")
     expect(note).to_contain_text("block 1; steps 150–199")
+    board.settle(frame)
     assert [name.split(",")[0] for name in traces(frame) if name] == ["token", "step", "segment", "median"]
 
     chart, x_range = frame.locator(".chart").first, "chart => chart.layout.xaxis.range"
