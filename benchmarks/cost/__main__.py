@@ -54,7 +54,7 @@ def peers(scale):
 
 
 def parts(scale):
-    for work in (shares.of_stability, shares.of_checks, shares.of_transaction, shares.of_rewind):
+    for work in (shares.of_stability, shares.of_parts, shares.of_transaction, shares.of_rewind):
         apart(partial(work, scale))
 
 
@@ -67,7 +67,7 @@ def large(scale):
 
 
 def lora(scale):
-    fine_tune.compare()
+    apart(fine_tune.main)
 
 
 def validation(scale):

@@ -4,13 +4,11 @@ import logging
 import os
 import tempfile
 import warnings
-from functools import partial
 from pydoc_data.topics import topics
+from time import perf_counter
 
-import numpy as np
-
-from benchmarks.cost.training import ratio
-from benchmarks.cost.turns import take_turns
+from benchmarks.cost.shares import timing
+from lightning_hstats.recorder.engine import Engine
 
 MODEL, STEPS, ROWS, LENGTH = "EleutherAI/pythia-70m", 50, 4, 128
 
@@ -38,31 +36,28 @@ def make_trainer(directory, callbacks):
     return trainer
 
 
-def train(is_monitored, clock):
-    """Turns: the first step with all that starts, one for each later step, and what ends."""
+def main():
+    """It is timed inside one run: between two bare runs of this job, the time differs by 10%."""
     from transformers import TrainerCallback
 
     from lightning_hstats.huggingface import HStatsCallback
 
-    class Turns(TrainerCallback):
+    callback, calls, marks = HStatsCallback(), [], []
+
+    class Marks(TrainerCallback):
         def on_step_end(self, *_, **__):
-            clock.end_turn()
+            run = callback._run._engine._run
+            marks.append((perf_counter(), sum(calls) + run.capture.seconds + run.outputs.busy_seconds))
 
-    with tempfile.TemporaryDirectory() as directory:
-        trainer = make_trainer(directory, [HStatsCallback(), Turns()] if is_monitored else [Turns()])
-        clock.end_turn()
+    methods = [(Engine, name) for name in ("__init__", "start_batch", "before_update", "end_batch")]
+    with tempfile.TemporaryDirectory() as directory, timing(methods, calls):
+        trainer = make_trainer(directory, [callback, Marks()])
+        start = perf_counter()
         trainer.train()
-        clock.end_turn()
-
-
-def compare():
-    arms = {"bare": False, "bare, again": False, "HStatsCallback()": True}
-    seconds = {
-        name: np.array(turns) for name, turns in take_turns({n: partial(train, m) for n, m in arms.items()}).items()
-    }
-    bare = seconds.pop("bare")
-    print(f"\nSFTTrainer, LoRA, pythia-70m: a bare step takes {np.median(bare) * 1000:.0f} ms\n")
-    print("| arm | steps after the first | in all | first step | last step | end |\n|---|---|---|---|---|---|")
-    for name, ours in seconds.items():
-        extra = " | ".join(f"{each:+.1f} s" for each in (ours - bare)[[0, -2, -1]])
-        print(f"| {name} | {ratio(ours[1:-1], bare[1:-1])} | {ours.sum() / bare.sum():.3f} | {extra} |", flush=True)
+        total = perf_counter() - start
+    passed, later = (last - first for first, last in zip(marks[0], marks[-1], strict=True))
+    first_step, closing = marks[0][1], start + total - marks[-1][0]
+    bare = total - first_step - later - closing
+    print(f"\nSFTTrainer, LoRA, pythia-70m: a bare step takes {(passed - later) / (STEPS - 1):.2f} s")
+    print(f"steps after the first: {passed / (passed - later):.3f}; in all: {total / bare:.3f}")
+    print(f"the first step adds {first_step:.1f} s, the others {later:.1f} s, and closing {closing:.1f} s")

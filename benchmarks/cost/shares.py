@@ -13,8 +13,10 @@ from lightning_hstats import Checks, HStats, JumpNorms, LayerJSD, PositionLoss, 
 from lightning_hstats.health.recovery.rewinder import Rewinder
 from lightning_hstats.model.capture import example
 from lightning_hstats.model.capture.batch import BatchCapture
+from lightning_hstats.model.capture.gradients import GradientNorms
 from lightning_hstats.model.capture.losses.reader import Scorer
 from lightning_hstats.model.probe import isolation
+from lightning_hstats.model.probe.runner import Runner
 
 PERIOD = 50  # steps; the first holds the start-up, and is left out
 
@@ -66,14 +68,26 @@ def of_transaction(scale):
     print(f"0.9M parameters, extra passes: {undone:.2%} as transactions, {bare:.2%} bare")
 
 
-def of_checks(scale):
-    """Its own methods, and the examples that it asks for: their making, their scoring and their gradient."""
-    spent = []
-    methods = [(Checks, name) for name in ("observe", "before_backward", "before_update", "end_step", "review")]
-    methods += [(BatchCapture, "_new_example"), (Scorer, "add"), (example, "_singled_out")]
-    with timing(methods, spent):
-        found = share(LARGE, steps_for(4, scale), HStats(), lambda: sum(spent))
-    print(f"10.9M parameters: Checks() {found:.2%}")
+def of_parts(scale):
+    """Where the time goes at 10.9M parameters, over 100 steps. The last three are part of the first two."""
+    callback, marks = HStats(), []
+    checks = [(Checks, name) for name in ("observe", "before_backward", "before_update", "end_step", "review")]
+    checks += [(BatchCapture, "_new_example"), (Scorer, "add"), (example, "_singled_out")]  # what its examples cost
+    timed = {"Checks": checks, "extra passes": [(Runner, "run")], "gradient norms": [(GradientNorms, "squares")]}
+    spent = {name: [] for name in timed}
+
+    def mark(*_):
+        run = callback._run.engine._run
+        parts = {"hooks": run.capture.seconds, "between passes": run.meter.spent, "threads": run.outputs.busy_seconds}
+        marks.append((perf_counter(), parts | {name: sum(each) for name, each in spent.items()}))
+
+    with ExitStack() as stack:
+        for name, methods in timed.items():
+            stack.enter_context(timing(methods, spent[name]))
+        fit(LARGE, 102, callback, LambdaCallback(on_train_batch_start=mark))
+    (start, before), (end, after) = marks[1], marks[-1]
+    shares = ", ".join(f"{name} {(after[name] - before[name]) / (end - start):.2%}" for name in after)
+    print(f"10.9M parameters, {(end - start) / 100:.2f} s a step: {shares}")
 
 
 def of_rewind(scale):
