@@ -1,12 +1,35 @@
 """Histograms over fixed log-spaced bins, which merge by addition."""
 
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_hstats.records.base import Array
 from lightning_hstats.records.jumps import BINS, BINS_PER_DECADE, LOWEST_DECADE
 
 ZERO, NON_FINITE, IGNORED = BINS, BINS + 1, BINS + 2  # columns after the bins
 COLUMNS = BINS + 3
+
+
+class Tally(NamedTuple):
+    """A histogram for each layer."""
+
+    counts: Tensor  # [layers, COLUMNS], int64
+    total: Tensor  # [layers], float64: of the finite values
+    largest: Tensor  # likewise
+
+
+def count(values: Tensor, mask: Tensor | None, into: Tally) -> None:
+    """Add ``[layers, n]`` values where ``mask``, ``[n]``, is true."""
+    index = columns(values, mask)
+    into.counts.scatter_add_(1, index, index.new_ones(()).expand_as(index))
+    positive = values.nan_to_num(0.0, 0.0, 0.0).clamp_min_(0)
+    if mask is not None:
+        positive.mul_(mask.to(positive.dtype))
+    into.total.add_(positive.sum(1, dtype=torch.float64))
+    into.largest.clamp_min_(positive.amax(1))
 
 
 def columns(values: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -23,12 +46,31 @@ def columns(values: Tensor, mask: Tensor | None = None) -> Tensor:
     return (index if mask is None else index.clamp_min_((~mask).to(index.dtype).mul_(IGNORED))).long()
 
 
-def quantile(counts: Tensor, largest: Tensor, q: float) -> Tensor:
-    """Each row's quantile, interpolated between ranks as NumPy's is. ``counts`` is ``[rows, COLUMNS]``."""
-    below = torch.cat([counts[:, ZERO, None], counts[:, :BINS]], dim=1).cumsum(1)
-    total = below[:, -1:]
-    rank = q * (total - 1).double()
-    found = torch.searchsorted(below, torch.cat([rank.floor(), rank.ceil()], dim=1).long(), right=True)
-    middles = 10 ** ((found.double() - 0.5) / BINS_PER_DECADE + LOWEST_DECADE)
-    low, high = torch.where(found == 0, 0.0, middles).minimum(largest[:, None]).unbind(1)
-    return torch.where(total[:, 0] > 0, torch.lerp(low, high, rank[:, 0].frac()), torch.nan)
+def statistics(counts: Array, total: Array, largest: Array) -> dict[str, Array]:
+    """Return what a `Tally` says of each layer. The mean, the quantiles and the maximum of an empty one are NaN."""
+    below = np.concatenate([counts[:, ZERO, None], counts[:, :BINS]], axis=1).cumsum(1)
+    finite = below[:, -1].copy()
+    sized = {
+        "mean": total / np.maximum(finite, 1),
+        "p50": _quantile(below, largest, 0.5),
+        "p99": _quantile(below, largest, 0.99),
+        "max": largest,
+    }
+    return {
+        "count": finite,
+        **{name: np.where(finite > 0, values, np.nan) for name, values in sized.items()},
+        "zeros": counts[:, ZERO].copy(),
+        "non_finite": counts[:, NON_FINITE].copy(),
+    }
+
+
+def _quantile(below: Array, largest: Array, q: float) -> Array:
+    """Each row's quantile, interpolated between ranks as NumPy's is. ``below`` adds up the zeros and then the bins."""
+    rank = q * (below[:, -1] - 1)
+    ends = []
+    for whole_rank in (np.floor(rank), np.ceil(rank)):
+        found = (below <= whole_rank.astype(np.int64)[:, None]).sum(1)
+        middles = 10 ** ((found - 0.5) / BINS_PER_DECADE + LOWEST_DECADE)
+        ends.append(np.minimum(np.where(found == 0, 0.0, middles), largest))
+    between: Array = ends[0] + (ends[1] - ends[0]) * (rank % 1)
+    return between

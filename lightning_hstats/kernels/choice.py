@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_hstats.errors import SetupError, warn
+from lightning_hstats.functional import histogram, layout
 from lightning_hstats.functional.loss import token_losses
 from lightning_hstats.kernels.pairs import Boundaries
 from lightning_hstats.kernels.torch_path import Measures, TorchMeter
@@ -45,7 +46,9 @@ class Kernels:
         if (kind := (values.device, values.dtype)) not in self._checked:
             self._checked.add(kind)
             try:
-                _compare_paths(*kind)
+                from lightning_hstats.kernels.self_check import compare_paths
+
+                compare_paths(*kind)
             except Exception as error:
                 self.fall_back(error)
         return self._may_fuse
@@ -70,6 +73,34 @@ class Kernels:
             except Exception as error:  # each new width is built anew
                 self.fall_back(error)
         return token_losses(logits, targets)
+
+    def lay_out(self, rows: layout.Rows, labels: layout.NextTokens | None) -> layout.Layout:
+        """As `functional.layout.lay_out`."""
+        if self._is_trusted_with(rows.ids, rows.token_mask, rows.restarts, *(labels or ())):
+            from lightning_hstats.kernels import triton_path
+
+            try:
+                return triton_path.lay_out(rows, labels)
+            except Exception as error:
+                self.fall_back(error)
+        return layout.lay_out(rows, labels)
+
+    def count(self, values: Tensor, mask: Tensor | None, into: histogram.Tally) -> None:
+        """As `functional.histogram.count`."""
+        if self._is_trusted_with(values, mask, *into):
+            from lightning_hstats.kernels import triton_path
+
+            try:
+                return triton_path.count(values, mask, into)
+            except Exception as error:
+                self.fall_back(error)
+        return histogram.count(values, mask, into)
+
+    def _is_trusted_with(self, first: Tensor, *others: Tensor | None) -> bool:
+        """Whether all are plain, and on one device on which `fuses` has checked the kernels. It never waits."""
+        if not self._may_fuse or all(device != first.device for device, _ in self._checked):
+            return False
+        return all(is_plain(each) and each.device == first.device for each in (first, *others) if each is not None)
 
 
 class PassMeter:
@@ -126,27 +157,3 @@ class PassMeter:
         if first.segments is not None and all(each[2].shape == first.segments[2].shape for each in found):
             segments = joined(each[0] for each in found), joined(each[1] for each in found), first.segments[2]
         return Measures(joined(each.norms for each in results), joined(each.distances for each in results), segments)
-
-
-def _compare_paths(device: torch.device, dtype: torch.dtype) -> None:
-    """Raise unless the kernels, on a small input, give what the torch path gives in float64 on the host."""
-    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
-        raise RuntimeError(f"on {device.type} tensors they need TRITON_INTERPRET=1")
-    from lightning_hstats.kernels import triton_path
-
-    with torch.device("cpu"):
-        places = torch.arange(2 * 7).view(2, 7)
-        values = (torch.arange(2 * 7 * 300.0).square().sin() * 4).view(2, 7, 300).to(dtype)
-        boundaries = Boundaries(places % 3, places != 13, places % 7, torch.tensor([True, True, False]))
-    results = []
-    for meter, score, where, kind in (
-        (triton_path.TritonMeter, triton_path.token_losses, device, dtype),
-        (TorchMeter, token_losses, torch.device("cpu"), torch.float64),
-    ):
-        measuring, given = meter(Boundaries(*(each.to(where) for each in boundaries))), values.to(where, kind)
-        measuring.add(given)
-        norms, distances, segments = measuring.result()
-        assert segments is not None
-        found = [norms, distances[..., 1:], *(each[:, segments[2]] for each in segments[:2])]
-        results.append([each.cpu().double() for each in (*found, *score(given, places.to(where)))])
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4, msg="their results differ from torch's")

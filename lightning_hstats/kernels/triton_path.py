@@ -1,4 +1,4 @@
-"""Launching the Triton kernels: one launch for each block, one for a pass's segments, and one for its logits."""
+"""Launching the Triton kernels: one for each block, and one each for a pass's layout, segments and logits."""
 
 from typing import Any
 
@@ -7,12 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lightning_hstats.functional.histogram import Tally
+from lightning_hstats.functional.layout import IGNORED, Layout, NextTokens, Rows
 from lightning_hstats.kernels import triton_source
 from lightning_hstats.kernels.pairs import Boundaries
 from lightning_hstats.kernels.torch_path import Measures
+from lightning_hstats.records.jumps import BINS, BINS_PER_DECADE, LOWEST_DECADE
 
 _STATE_TOKENS, _STATE_COLUMNS = 4, 256  # a tile: 8 values a thread, so that four sums fit in registers
-_LOGIT_COLUMNS, _PAIR_TOKENS = 2048, 1024
+_LOGIT_COLUMNS, _ROW_TOKENS, _COUNTED_VALUES = 2048, 1024, 1024
 
 
 class TritonMeter:
@@ -61,12 +64,52 @@ def token_losses(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return losses, log_z
 
 
+def lay_out(rows: Rows, labels: NextTokens | None) -> Layout:
+    """As `functional.layout.lay_out`."""
+    ids = rows.ids.contiguous()
+    given = rows.token_mask, rows.restarts, None if labels is None else labels.targets
+    if any(each is not None and (each.shape, each.device) != (ids.shape, ids.device) for each in given):
+        raise ValueError(f"A mask or labels do not fit ids of shape {tuple(ids.shape)}")  # it would read out of bounds
+    follows, position = torch.empty_like(ids, dtype=torch.bool), torch.empty_like(ids)
+    targets = None if labels is None else torch.empty_like(ids)
+    tensors = ids, *given, None if labels is None else labels.marks_ignored, follows, position, targets
+    launch(
+        triton_source.lay_out,
+        len(ids) if ids.numel() else 0,
+        *(ids if each is None else each.contiguous() for each in tensors),  # the kernel does not touch what is missing
+        *(ids.shape[1], rows.end_id or 0),
+        RESTARTS=rows.restarts is not None,
+        ENDS=rows.end_id is not None,
+        LABELS=labels is not None,
+        IGNORED=IGNORED,
+        TOKENS=_ROW_TOKENS,
+    )
+    return follows, position, targets
+
+
+def count(values: Tensor, mask: Tensor | None, into: Tally) -> None:
+    """As `functional.histogram.count`."""
+    layers, length = values.shape
+    if len(into.counts) != layers or (mask is not None and mask.shape != (length,)):  # it would go out of bounds
+        raise ValueError(f"Values of shape {tuple(values.shape)} do not fit their mask or their histogram")
+    launch(
+        triton_source.count_values,
+        layers * triton.cdiv(length, _COUNTED_VALUES),
+        *(values, values if mask is None else mask.contiguous(), *into, length, *values.stride()),
+        MASKED=mask is not None,
+        BINS=BINS,
+        PER_DECADE=BINS_PER_DECADE,
+        LOWEST_DECADE=LOWEST_DECADE,
+        VALUES=_COUNTED_VALUES,
+    )
+
+
 def _pairs(boundaries: Boundaries) -> tuple[Tensor, Tensor]:
     """Return for each place the time of the boundary that it is paired with, and whether there is one."""
     ids, token_mask, position, table = (each.contiguous() for each in boundaries)
     before, paired = torch.empty_like(ids, dtype=torch.int32), torch.empty_like(token_mask)
     arguments = ids, token_mask, position, table, before, paired, ids.shape[1], len(table) - 1
-    launch(triton_source.pair_boundaries, len(ids) if ids.numel() else 0, *arguments, TOKENS=_PAIR_TOKENS)
+    launch(triton_source.pair_boundaries, len(ids) if ids.numel() else 0, *arguments, TOKENS=_ROW_TOKENS)
     return before, paired
 
 

@@ -1,4 +1,7 @@
-"""The Triton kernels. Offsets are 64-bit, sums are in `WIDE`, and no result depends on the order of programs."""
+"""The Triton kernels. Offsets are 64-bit, and sums are in `WIDE`.
+
+No result depends on the order of programs, but for the last bits of a histogram's float64 total.
+"""
 
 import triton
 import triton.language as tl
@@ -7,6 +10,77 @@ import triton.language as tl
 @triton.jit
 def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b)
+
+
+@triton.jit(do_not_specialize=["time", "end_id"])
+def lay_out(
+    ids: tl.tensor,
+    token_mask: tl.tensor,
+    restarts: tl.tensor,
+    labels: tl.tensor,
+    marks_ignored: tl.tensor,
+    follows: tl.tensor,
+    position: tl.tensor,
+    targets: tl.tensor,
+    time: tl.tensor,
+    end_id: tl.tensor,
+    RESTARTS: tl.constexpr,
+    ENDS: tl.constexpr,
+    LABELS: tl.constexpr,
+    IGNORED: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    """Write one contiguous row's `follows` and `position`, and with `LABELS` its `targets`."""
+    row = tl.program_id(0).to(tl.int64) * time
+    counted, began = tl.zeros((), tl.int32), tl.zeros((), tl.int32)  # real tokens so far, and at the document's start
+    start = tl.zeros((), tl.int32)
+    while start < time:
+        now = start + tl.arange(0, TOKENS)
+        places, inside = row + now, now < time
+        real, restart, goes_on = _links(ids, token_mask, restarts, row, now, time, end_id, RESTARTS, ENDS)
+        tl.store(follows + places, goes_on, inside)
+        count = counted + tl.cumsum(real.to(tl.int32), 0)
+        counted = tl.max(count)
+        if RESTARTS or ENDS:
+            starts = tl.where(real & (restart | (count == 1)), count, 0)
+            latest = tl.maximum(tl.associative_scan(starts, 0, _larger), began)
+            began = tl.max(latest)
+            tl.store(position + places, count - latest, inside)
+        else:
+            tl.store(position + places, count - 1, inside)
+        if LABELS:
+            next_real, _, next_goes_on = _links(ids, token_mask, restarts, row, now + 1, time, end_id, RESTARTS, ENDS)
+            label, has_next = tl.load(labels + places, inside, other=0), now + 1 < time
+            is_next = has_next & (label == tl.load(ids + places + 1, has_next, other=0))
+            kept = real & (~is_next | next_goes_on | ((tl.load(marks_ignored) != 0) & ~next_real))
+            if ENDS:
+                kept = kept & (tl.load(ids + places, inside, other=0) != end_id)
+            tl.store(targets + places, tl.where(kept, label, IGNORED), inside)
+        start += TOKENS
+
+
+@triton.jit
+def _links(
+    ids: tl.tensor,
+    token_mask: tl.tensor,
+    restarts: tl.tensor,
+    row: tl.tensor,
+    now: tl.tensor,
+    time: tl.tensor,
+    end_id: tl.tensor,
+    RESTARTS: tl.constexpr,
+    ENDS: tl.constexpr,
+) -> tl.tensor:
+    """Return whether each place is a real token, is said to start a document, and follows a token of its own."""
+    places, inside = row + now, now < time
+    real = tl.load(token_mask + places, inside, other=0) != 0
+    after_real = tl.load(token_mask + places - 1, inside & (now > 0), other=0) != 0
+    restart = now < 0
+    if RESTARTS:
+        restart = tl.load(restarts + places, inside, other=0) != 0
+    if ENDS:
+        restart = restart | (after_real & (tl.load(ids + places - 1, after_real, other=0) == end_id))
+    return real, restart, real & after_real & ~restart
 
 
 @triton.jit(do_not_specialize=["time", "last_id"])
@@ -137,3 +211,40 @@ def score_logits(
     picked = tl.load(own + tl.minimum(tl.maximum(target, 0), VOCAB_SIZE - 1) * vocab_stride).to(WIDE)
     tl.store(losses + place, (largest - picked) + tl.log(total))
     tl.store(log_z + place, largest + tl.log(total))
+
+
+@triton.jit(do_not_specialize=["length", "layer_stride"])
+def count_values(
+    values: tl.tensor,
+    mask: tl.tensor,
+    counts: tl.tensor,
+    total: tl.tensor,
+    largest: tl.tensor,
+    length: tl.tensor,
+    layer_stride: tl.tensor,
+    value_stride: tl.tensor,
+    MASKED: tl.constexpr,
+    BINS: tl.constexpr,
+    PER_DECADE: tl.constexpr,
+    LOWEST_DECADE: tl.constexpr,
+    VALUES: tl.constexpr,
+) -> None:
+    """Add some of one layer's values to its histogram. After the bins come zeros, non-finite and masked values."""
+    tiles = tl.cdiv(length, VALUES)
+    layer, tile = (tl.program_id(0) // tiles).to(tl.int64), (tl.program_id(0) % tiles).to(tl.int64)
+    places = tile * VALUES + tl.arange(0, VALUES)
+    inside = places < length
+    kept = inside
+    if MASKED:
+        kept = tl.load(mask + places, inside, other=0) != 0
+    value = tl.load(values + layer * layer_stride + places * value_stride, kept, other=0.0)
+    is_positive = (value > 0) & (value < float("inf"))
+    decades = tl.log2(tl.where(is_positive, value, 1.0)) * 0.30102999566398120
+    index = tl.minimum(tl.maximum((decades - LOWEST_DECADE) * PER_DECADE, 0.0), BINS - 1).to(tl.int32)
+    column = tl.where(is_positive, index, tl.where(value == 0, BINS, BINS + 1))
+    own = counts + layer * (BINS + 3)
+    tl.atomic_add(own + column, 1, kept, sem="relaxed")
+    tl.atomic_add(own + BINS + 2, tl.sum((inside & ~kept).to(tl.int64)), sem="relaxed")
+    positive = tl.where(is_positive, value, 0.0).to(tl.float64)
+    tl.atomic_add(total + layer, tl.sum(positive), sem="relaxed")
+    tl.atomic_max(largest + layer, tl.max(positive), sem="relaxed")

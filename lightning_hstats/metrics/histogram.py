@@ -9,7 +9,9 @@ from torch import Tensor
 
 from lightning_hstats.functional import histogram
 from lightning_hstats.functional.jumps import token_distances
+from lightning_hstats.kernels.choice import Kernels
 from lightning_hstats.metrics.mergeable import Mergeable
+from lightning_hstats.records.base import Array
 from lightning_hstats.records.jumps import BINS, Distribution
 
 
@@ -37,38 +39,37 @@ class LogHistogram(Mergeable):
         self.add(values, mask, range(len(values)))
 
     def add(
-        self, values: Tensor, mask: Tensor | None, rows: Sequence[int], apart: tuple[Self, Tensor] | None = None
+        self,
+        values: Tensor,
+        mask: Tensor | None,
+        rows: Sequence[int],
+        apart: tuple[Self, Tensor] | None = None,
+        *,
+        kernels: Kernels | None = None,
     ) -> None:
         """Like `update`, with each layer of ``values`` going to its own one of ``rows``.
 
-        ``apart`` is another histogram, and a mask of the values that go there instead. They are binned only once.
+        Args:
+            apart: Another histogram, and a mask of the values that go there instead.
+            kernels: A run's, which may count in one launch.
         """
         if not values.numel():
             return
         layers = len(values)
         values = values.detach().reshape(layers, -1).to(torch.promote_types(values.dtype, torch.float32))
         mask = None if mask is None else mask.reshape(-1).bool()
-        columns = histogram.columns(values, mask)
-        positive = values.nan_to_num(0.0, 0.0, 0.0).clamp_min_(0)
-        if mask is not None:
-            positive.mul_(mask.to(positive.dtype))
-        if apart is None:
-            return self._count(columns, columns.new_ones(()), positive, rows)
-        other, chosen = apart[0], apart[1].reshape(-1).long()
-        theirs = positive * chosen.to(positive.dtype)
-        other._count(columns, chosen, theirs, rows)
-        self._count(columns, 1 - chosen, positive.sub_(theirs), rows)
-
-    def _count(self, columns: Tensor, ones: Tensor, positive: Tensor, rows: Sequence[int]) -> None:
+        if apart is not None:
+            other, chosen = apart[0], apart[1].reshape(-1).bool()
+            theirs = chosen if mask is None else chosen & mask
+            other.add(values, theirs, rows, kernels=kernels)
+            mask = ~theirs if mask is None else mask ^ theirs
         self.grow(max(rows) + 1)
-        layers, totals, largest = len(rows), positive.sum(1, dtype=torch.float64), positive.amax(1)
+        count = histogram.count if kernels is None else kernels.count
         # Runs of consecutive rows are slices, which need no index on the device.
         starts = [layer for layer in range(layers) if not layer or rows[layer] != rows[layer - 1] + 1]
         for start, stop in pairwise([*starts, layers]):
             into = slice(rows[start], rows[start] + stop - start)
-            self.counts[into].scatter_add_(1, columns[start:stop], ones.expand_as(columns[start:stop]))
-            self.total[into].add_(totals[start:stop])
-            self.largest[into].clamp_min_(largest[start:stop])
+            count(values[start:stop], mask, histogram.Tally(self.counts[into], self.total[into], self.largest[into]))
 
     def joined(self, other: Self) -> "LogHistogram":
         """Return a histogram on the host that holds the values of both."""
@@ -85,34 +86,24 @@ class LogHistogram(Mergeable):
 
         As everywhere in torchmetrics, a result with one element is a scalar.
         """
-        return self._statistics()
+        return {name: torch.from_numpy(value) for name, value in histogram.statistics(*self._on_host()).items()}
 
     def used_rows(self) -> list[int]:
         """Return the rows that have been given a value. Waits for the device."""
-        return self.counts.cpu().any(1).nonzero()[:, 0].tolist()
+        return [row for row, is_used in enumerate(self.counts.cpu().numpy().any(1)) if is_used]
 
     def distribution(self, rows: Sequence[int] | None = None) -> Distribution:
         """Return this process's state, or some rows of it, as a record holds it."""
         rows = range(len(self.counts)) if rows is None else rows
         self.grow(max(rows, default=0) + 1)
-        counts = self.counts[:, :BINS].cpu().numpy()[list(rows)]
-        used = counts.sum(0).nonzero()[0]
+        counts, total, largest = (state[list(rows)] for state in self._on_host())
+        used = counts[:, :BINS].any(0).nonzero()[0]
         first, stop = (int(used[0]), int(used[-1]) + 1) if used.size else (0, 0)
-        statistics = {name: value.numpy()[list(rows)] for name, value in self._statistics().items()}
+        statistics = histogram.statistics(counts, total, largest)
         return Distribution(first_bin=first, counts=counts[:, first:stop].copy(), **statistics)
 
-    def _statistics(self) -> dict[str, Tensor]:
-        counts, total, largest = self.counts.cpu(), self.total.cpu(), self.largest.cpu()
-        count = counts[:, : histogram.ZERO + 1].sum(1)
-        return {
-            "count": count,
-            "mean": total / count,
-            "p50": histogram.quantile(counts, largest, 0.5),
-            "p99": histogram.quantile(counts, largest, 0.99),
-            "max": torch.where(count > 0, largest, torch.nan),
-            "zeros": counts[:, histogram.ZERO].clone(),
-            "non_finite": counts[:, histogram.NON_FINITE].clone(),
-        }
+    def _on_host(self) -> list[Array]:
+        return [state.cpu().numpy() for state in (self.counts, self.total, self.largest)]
 
 
 class TokenJumps(LogHistogram):

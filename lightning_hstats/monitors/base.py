@@ -11,6 +11,7 @@ from torchmetrics import Metric
 
 from lightning_hstats.distributed import Ranks
 from lightning_hstats.errors import SetupError, warn, whole_number
+from lightning_hstats.kernels.choice import Kernels
 from lightning_hstats.model.capture.passes import Pass, Step
 from lightning_hstats.model.discovery.description import Description
 from lightning_hstats.model.discovery.layers import Layers
@@ -39,6 +40,7 @@ class Context:
     model: Parts
     device: torch.device  # where state belongs
     ranks: Ranks
+    kernels: Kernels
     vocabulary: Vocabulary
     special_ids: SpecialIds
     directory: str  # a path or an fsspec URL, the same on all ranks

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -125,17 +126,17 @@ class JumpNorms(Monitor):
             self._count(list(alike), rows)
 
     def _count(self, passes: list[Pass], rows: Sequence[int]) -> None:
-        windows = self._windows
+        add = {name: partial(each.add, rows=rows, kernels=self.context.kernels) for name, each in self._windows.items()}
         norms, follows = joined((seen.norms for seen in passes), 1), joined(seen.tokens.follows for seen in passes)
-        windows["norm"].add(norms, joined(seen.tokens.token_mask for seen in passes), rows)
-        first = windows["first_pairs"], joined(seen.tokens.position for seen in passes) == 1
-        windows["distance/token"].add(joined((seen.distances for seen in passes), 1), follows, rows, first)
-        windows["norm_change/token"].add(norms.diff().abs_(), follows[1:], rows)  # a row's first token follows nothing
+        add["norm"](norms, joined(seen.tokens.token_mask for seen in passes))
+        first = self._windows["first_pairs"], joined(seen.tokens.position for seen in passes) == 1
+        add["distance/token"](joined((seen.distances for seen in passes), 1), follows, apart=first)
+        add["norm_change/token"](norms.diff().abs_(), follows[1:])  # a row's first token follows nothing
         if segments := [seen.segments for seen in passes if seen.segments is not None]:
             distances, changes, masks = zip(*segments, strict=True)
             paired = joined(masks)
-            windows["distance/segment"].add(joined(distances, 1), paired, rows)
-            windows["norm_change/segment"].add(joined(changes, 1), paired, rows)
+            add["distance/segment"](joined(distances, 1), paired)
+            add["norm_change/segment"](joined(changes, 1), paired)
 
     def windows(self) -> Mapping[str, Mergeable]:
         return self._windows
@@ -174,10 +175,11 @@ class JumpNorms(Monitor):
         """Measure the update of ``step`` on the probe."""
         after, rerounded = self.context.probe.states(), self.context.probe.rerounded_states()
         pairs = self._paired(before, after)
-        histograms = {f"{measure}/step": LogHistogram(0) for measure in _MEASURES}
+        rows, device = max(pairs.rows, default=-1) + 1, self.context.device
+        histograms = {f"{measure}/step": LogHistogram(rows).to(device) for measure in _MEASURES}
         changes = (jumps.norms(pairs.new) - jumps.norms(pairs.old)).abs()
         for histogram, values in zip(histograms.values(), (pairs.distances(), changes), strict=True):
-            histogram.add(values.cpu(), None, pairs.rows)
+            histogram.add(values.to(device), None, pairs.rows, kernels=self.context.kernels)
         floor = {}
         if rerounded is not None:
             pairs = self._paired(after, rerounded)

@@ -222,7 +222,7 @@ def _make_reader(context: Context, options: Options) -> BatchReader:
     embedding = unwrapped(parts.modules[parts.embedding]) if parts.embedding else None
     pad_ids = (options.pad_id, vocabulary.special("pad"), getattr(embedding, "padding_idx", None))
     pad_id = next((each for each in pad_ids if each is not None), None)
-    return BatchReader(options, pad_id, vocabulary.special("eos"))
+    return BatchReader(options, context.kernels, pad_id, vocabulary.special("eos"))
 
 
 def _start_record(context: Context, monitors: Sequence[Monitor], info: RunInfo, outputs: Outputs) -> Start:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_hstats.distributed import Ranks, collective_device
+from lightning_hstats.kernels.choice import Kernels
 from lightning_hstats.model.discovery.description import Description
 from lightning_hstats.model.discovery.layers import Layers
 from lightning_hstats.model.discovery.parts import find_parts
@@ -66,6 +67,7 @@ def make_context(module: nn.Module, monitors: Sequence[Monitor], settings: Setti
         model=parts,
         device=torch.device("cpu") if device.type == "mps" else device,  # MPS has no float64
         ranks=ranks,
+        kernels=Kernels(),
         vocabulary=vocabulary,
         special_ids=find_special_ids(parts, vocabulary, settings.options),
         directory=directory,

@@ -56,7 +56,7 @@ def _batches(context: Context, capture: Capture, notes: BatchNotes) -> str:
         read.append(f"{size}, whose whole call is repeated" if probe.replays_whole_call else size)
     elif capture.reader.options.probe is False:
         read.append("probe: off")
-    read.append(f"kernels: {capture.kernels.name}")
+    read.append(f"kernels: {capture.reader.kernels.name}")
     return "; ".join(read)
 
 

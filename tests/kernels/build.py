@@ -13,6 +13,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
+from lightning_hstats.functional.histogram import COLUMNS, Tally
+from lightning_hstats.functional.layout import NextTokens, Rows
 from lightning_hstats.kernels import triton_path
 from lightning_hstats.kernels.pairs import Boundaries
 
@@ -38,7 +40,9 @@ def build(kernel, _programs, *arguments, **constants):
             file.write(triton.compile(source, target=GPUTarget("cuda", card, 32)).asm["cubin"])
             file.flush()
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-        name = f"{kernel.__name__} {arguments[0].dtype} sm_{card}{' with segments' * constants.get('SEGMENTS', 0)}"
+        name = (
+            f"{kernel.__name__} {arguments[0].dtype} sm_{card} {[flag for flag, on in constants.items() if on is True]}"
+        )
         built[name] = [int(re.search(f"{field}:(\\d+)", usage)[1]) for field in ("REG", "STACK")]
 
 
@@ -51,4 +55,10 @@ if __name__ == "__main__":
         for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
             triton_path.token_losses(torch.zeros(2, 5, 50_257, dtype=dtype), ids)
         triton_path.TritonMeter(None).add(torch.zeros(2, 5, 4096, dtype=torch.float64))
+        labels = NextTokens(ids, torch.tensor(True))
+        for restarts, end_id, given in itertools.product((None, ids.bool()), (None, 1), (None, labels)):
+            triton_path.lay_out(Rows(ids, ids.bool(), restarts, end_id), given)
+        tally = Tally(ids.new_zeros(2, COLUMNS), *torch.zeros(2, 2, dtype=torch.float64))
+        for dtype, mask in itertools.product((torch.float32, torch.float64), (None, ids[0].bool())):
+            triton_path.count(ids.to(dtype), mask, tally)
     print(json.dumps(built))

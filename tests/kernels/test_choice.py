@@ -88,7 +88,7 @@ def test_kernels_compile_for_an_a100_and_an_h100_without_spills(pytestconfig):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.build"]
     built = json.loads(subprocess.check_output(command, env=environment, cwd=pytestconfig.rootpath))
-    assert len(built) == 2 * (1 + 7 + 4)
+    assert len(built) == 2 * (1 + 7 + 4 + 8 + 4)
     assert {name: stack for name, (_, stack) in built.items() if stack} == {}
 
 

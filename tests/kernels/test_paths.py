@@ -5,6 +5,8 @@ import pytest
 import torch
 from scipy.special import logsumexp
 
+from lightning_hstats.functional import histogram
+from lightning_hstats.functional.layout import NextTokens, Rows
 from lightning_hstats.kernels.choice import Kernels, PassMeter
 from lightning_hstats.kernels.pairs import Boundaries, boundary_table
 
@@ -94,7 +96,7 @@ def test_states_of_any_shape(kernels, rows, time, width):
 
 def test_a_segment_may_span_a_kernels_tiles(kernels, monkeypatch):
     if kernels._forced == "triton":
-        monkeypatch.setattr("lightning_hstats.kernels.triton_path._PAIR_TOKENS", 4)
+        monkeypatch.setattr("lightning_hstats.kernels.triton_path._ROW_TOKENS", 4)
     check_states(kernels, normal(2, 41, 4).float(), random_layout(2, 41, ids=12))
 
 
@@ -128,12 +130,73 @@ def test_masked_and_broken_logits(kernels):
     check_logits(kernels, logits, torch.full((1, 6), 4999))
 
 
+def laid_out(ids, mask, restarts, end_id, labels, marks_ignored):
+    follows, position, targets = np.zeros_like(mask), np.zeros_like(ids), np.full_like(ids, -100)
+    for row, place in np.argwhere(mask):
+        earlier = np.flatnonzero(mask[row, :place])
+        is_adjacent = place > 0 and mask[row, place - 1]
+        starts = not len(earlier) or restarts[row, place] or (is_adjacent and ids[row, place - 1] == end_id)
+        follows[row, place] = is_adjacent and not starts
+        position[row, place] = 0 if starts else position[row, earlier[-1]] + 1
+    for row, place in np.argwhere(mask & (ids != end_id)):
+        is_next = place + 1 < ids.shape[1] and labels[row, place] == ids[row, place + 1]
+        if not is_next or follows[row, place + 1] or (marks_ignored and not mask[row, place + 1]):
+            targets[row, place] = labels[row, place]
+    return follows, position, targets
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize(("end_id", "marks_ignored"), [(None, False), (None, True), (0, False), (3, True)])
+def test_the_layout_of_padded_and_packed_rows(kernels, monkeypatch, is_packed, end_id, marks_ignored):
+    if kernels._forced == "triton":
+        monkeypatch.setattr("lightning_hstats.kernels.triton_path._ROW_TOKENS", 8)
+    kernels.fuses(torch.zeros(1, device=kernels.device))
+    for rows, time in [(3, 29), (2, 1), (1, 8)]:
+        random, (ids, mask, _) = np.random.default_rng(time), random_layout(rows, time, seed=time, ids=7)
+        restarts = (random.random(ids.shape) < 0.15) & is_packed
+        labels = np.where(random.random(ids.shape) < 0.8, np.roll(ids, -1, 1), random.choice([-100, 2], ids.shape))
+        tensors = [torch.from_numpy(each.T.copy()).T.to(kernels.device) for each in (ids, mask, restarts, labels)]
+        given = Rows(*tensors[:2], tensors[2] if is_packed else None, end_id)
+        found = kernels.lay_out(given, NextTokens(tensors[3], torch.tensor(marks_ignored, device=kernels.device)))
+        follows, position, targets = laid_out(ids, mask, restarts, end_id, labels, marks_ignored)
+        np.testing.assert_array_equal(found[0].cpu(), follows)
+        np.testing.assert_array_equal(found[1].cpu().numpy()[mask], position[mask])
+        np.testing.assert_array_equal(found[2].cpu(), targets)
+        unlabelled = kernels.lay_out(given, None)
+        assert unlabelled[2] is None
+        torch.testing.assert_close(unlabelled[:2], found[:2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_counting_values(kernels, dtype, is_masked):
+    random, device = np.random.default_rng(0), kernels.device
+    bins = random.integers(-200, histogram.BINS + 200, (2, 1500))
+    values = torch.from_numpy(10 ** ((bins + random.uniform(0.1, 0.9, bins.shape)) / 128 - 12)).to(dtype)
+    special = {histogram.ZERO: [0.0, -0.0], histogram.NON_FINITE: [np.nan, np.inf, -np.inf]}
+    values[:, :5] = torch.tensor([value for each in special.values() for value in each])
+    columns = bins.clip(0, histogram.BINS - 1)
+    columns[:, :5] = [column for column, each in special.items() for _ in each]
+    mask = (random.random(1500) < 0.7) | (not is_masked)
+    total = torch.zeros(2, dtype=torch.float64, device=device)
+    tally = histogram.Tally(total.new_zeros(2, histogram.COLUMNS, dtype=torch.long), total, total.clone())
+    kernels.fuses(total)
+    for each in (values, values.T.contiguous().T):
+        kernels.count(each.to(device), torch.from_numpy(mask).to(device) if is_masked else None, tally)
+    counts = [np.bincount(row, minlength=histogram.COLUMNS) for row in np.where(mask, columns, histogram.IGNORED)]
+    np.testing.assert_array_equal(tally.counts.cpu(), 2 * np.array(counts))
+    finite = values.double().numpy()[:, 5:][:, mask[5:]]
+    np.testing.assert_allclose(tally.total.cpu(), 2 * finite.sum(1), 1e-12)
+    np.testing.assert_array_equal(tally.largest.cpu(), finite.max(1))
+
+
 def test_an_empty_batch(kernels):
     nothing = torch.zeros(0, 5, dtype=torch.long, device=kernels.device)
     meter = PassMeter(kernels, Boundaries(nothing, nothing.bool(), nothing, boundary_table([0], kernels.device)))
     meter.add(states := torch.zeros(0, 5, 8, device=kernels.device))
     assert meter.result().norms.shape == (1, 0, 5)
     assert kernels.token_losses(states, nothing)[0].shape == (0, 5)
+    assert kernels.lay_out(Rows(nothing, nothing.bool()), None)[1].shape == (0, 5)
 
 
 @pytest.mark.slow

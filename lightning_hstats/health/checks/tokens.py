@@ -2,10 +2,10 @@
 
 import torch
 
+from lightning_hstats.functional.layout import IGNORED
 from lightning_hstats.health.checks.family import CheckedRun, Family, Review
 from lightning_hstats.health.checks.trained import TrainedBatch
 from lightning_hstats.model.discovery.special_ids import SpecialIds
-from lightning_hstats.model.discovery.tokens import IGNORED
 
 _LEAST_SHARE = 0.5  # of the rows; a few may begin so by chance, as after an empty document
 _TEMPLATE_TOKENS = 2  # a chat template's own end of turn comes at most so far before the end token

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lightning_hstats.functional.layout import IGNORED
 from lightning_hstats.model.capture.example import UNCLEAR, Example
 from lightning_hstats.model.capture.losses.reader import SAME_IN_16_BITS, distance
-from lightning_hstats.model.discovery.tokens import IGNORED
 
 _SAME_LOSS = 1e-6  # relative: float32's rounding. Untrained, other targets give a loss that is only about 1e-3 away
 _LEAST_AGREEMENT = 0.98  # a few targets may be noise, or lie across a document's end

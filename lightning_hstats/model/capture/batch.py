@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from lightning_hstats.errors import SetupError
-from lightning_hstats.kernels.choice import Kernels
 from lightning_hstats.kernels.pairs import Boundaries
 from lightning_hstats.model.capture.example import Example, line_ups
 from lightning_hstats.model.capture.hooks import Event
@@ -64,7 +63,6 @@ class BatchCapture:
 
     parts: Parts
     reader: BatchReader
-    kernels: Kernels
     forwards: list[Forward]
     needs: Needs
     split: Split
@@ -190,7 +188,7 @@ class BatchCapture:
             autocast=autocast,
             stream=(first.stream, first.final_norm) if first else StreamSurvey(self._blocks_take_residual()),
             measure=self.needs.measure,
-            kernels=self.kernels,
+            kernels=self.reader.kernels,
             boundaries=None if table is None else Boundaries(tokens.ids, tokens.token_mask, tokens.position, table),
             losses=self._loss_reader(tokens.targets, example, shape, autocast),
             example=example,
@@ -223,7 +221,7 @@ class BatchCapture:
             return None
         request = LossRequest(
             parts=self.parts,
-            kernels=self.kernels,
+            kernels=self.reader.kernels,
             targets=targets,
             other_targets=None if example is None else example.other_targets,
             offset=shape.offset,

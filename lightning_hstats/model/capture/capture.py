@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from lightning_hstats import torch_private
-from lightning_hstats.kernels.choice import Kernels
 from lightning_hstats.model.capture import backward
 from lightning_hstats.model.capture.batch import BatchCapture, Needs, Split
 from lightning_hstats.model.capture.example import Example
@@ -30,7 +29,6 @@ class Capture:
         self.parts, self.reader, self._on_pass, self._on_error = parts, reader, on_pass, on_error
         self.splits: dict[str, Split] = {}
         self.seconds = 0.0  # spent in the hooks
-        self.kernels = Kernels()
         self.example: Example | None = None  #: of the batch that has ended, if one was asked for
         self.on_backward: Callable[[], None] | None = None  #: called before each backward pass of a training batch
         self._forwards = [Forward(parts.modules[path]) for path in parts.callers]
@@ -50,7 +48,6 @@ class Capture:
         self._batch = BatchCapture(
             parts=self.parts,
             reader=self.reader,
-            kernels=self.kernels,
             forwards=self._forwards,
             needs=needs,
             split=known,

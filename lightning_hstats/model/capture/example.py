@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from lightning_hstats import torch_private
+from lightning_hstats.functional.layout import IGNORED
 from lightning_hstats.model.capture.passes import ModelLoss
 from lightning_hstats.model.discovery.calls import Call
 from lightning_hstats.model.discovery.logits import batch_first
 from lightning_hstats.model.discovery.nested import tensors_in
-from lightning_hstats.model.discovery.tokens import IGNORED, LABEL_NAMES, TokenLayout, on_device
+from lightning_hstats.model.discovery.tokens import LABEL_NAMES, TokenLayout, on_device
 
 UNCLEAR = IGNORED - 1  # a position has a gradient that singles out no token
 _MOST_LABELS = 3  # tensors of a batch that are tried as its labels

@@ -9,11 +9,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lightning_hstats.errors import SetupError
+from lightning_hstats.functional.layout import IGNORED, NextTokens, Rows
+from lightning_hstats.kernels.choice import Kernels
 from lightning_hstats.model.discovery import documents, tokens
 from lightning_hstats.model.discovery import targets as labels
 from lightning_hstats.model.discovery.nested import describe, tensors_in
 from lightning_hstats.model.discovery.options import Options
-from lightning_hstats.model.discovery.tokens import IGNORED, TokenLayout, Tokens, on_device
+from lightning_hstats.model.discovery.tokens import TokenLayout, Tokens, on_device
 
 _SURE = 0.75  # of the labels agree with the next ids; in a short row, the last one alone is a large share
 
@@ -63,8 +65,8 @@ class ReadBatch(NamedTuple):
 class BatchReader:
     """Turns ids, and the tensors that came with them, into a `TokenLayout`."""
 
-    def __init__(self, options: Options, pad_id: int | None, eos_id: int | None = None) -> None:
-        self.options = options
+    def __init__(self, options: Options, kernels: Kernels, pad_id: int | None, eos_id: int | None = None) -> None:
+        self.options, self.kernels = options, kernels
         self.pad_id = pad_id
         self._pad_ends_text = pad_id is not None and pad_id in (eos_id, options.document_end_id)
         self.masked = False  # the model fills in hidden tokens, instead of predicting the next
@@ -141,31 +143,26 @@ class BatchReader:
             token_mask, padding = self._without_mask(ids, found, decoder=decoder)
         if notes.open:
             notes.padding = padding
-        follows, position = documents.follows_and_position(ids, token_mask, restarts, self.options.document_end_id)
-        targets = found.targets
-        if targets is not None:
-            targets = torch.where(token_mask, targets, IGNORED)
-            if not self.masked:
-                self._leave_out_foreign(targets, ids, token_mask, follows, found, has_mask=mask is not None)
-        layout = TokenLayout(ids, token_mask, follows, position, targets)
+        rows = Rows(ids, token_mask, restarts, self.options.document_end_id)
+        layout = self._laid_out(rows, found, has_mask=mask is not None)
         return ReadBatch(layout, list(candidates.values()), None if mask is None else mask.name, told)
 
     @property
     def _has_special_ids(self) -> bool:
         return self.pad_id is not None or self.options.document_end_id is not None
 
-    def _leave_out_foreign(
-        self, targets: Tensor, ids: Tensor, token_mask: Tensor, follows: Tensor, found: labels.Labels, *, has_mask: bool
-    ) -> None:
-        """Ignore, in place, the next-token targets that are another document's, or padding that the labels miss."""
-        may_be_meant = follows[:, 1:] | (found.marks_ignored & ~token_mask[:, 1:])
-        targets[:, :-1].masked_fill_((targets[:, :-1] == ids[:, 1:]) & ~may_be_meant, IGNORED)
-        # The last target lies outside the ids, where it may be padding or the next document's too.
-        if self.options.document_end_id is not None:
-            targets.masked_fill_(ids == self.options.document_end_id, IGNORED)
-        if not has_mask and self.pad_id is not None:
+    def _laid_out(self, rows: Rows, found: labels.Labels, *, has_mask: bool) -> TokenLayout:
+        ids, token_mask = rows.ids, rows.token_mask
+        if found.targets is None or self.masked:
+            follows, position, _ = self.kernels.lay_out(rows, None)
+            hidden = None if found.targets is None else torch.where(token_mask, found.targets, IGNORED)
+            return TokenLayout(ids, token_mask, follows, position, hidden)
+        follows, position, targets = self.kernels.lay_out(rows, NextTokens(found.targets, found.marks_ignored))
+        assert targets is not None
+        if not has_mask and self.pad_id is not None:  # the last target lies outside the ids, and may be padding
             ends_text = self._separates(ids) & (ids[:, -1] != self.pad_id)
             targets[:, -1].masked_fill_((targets[:, -1] == self.pad_id) & ~found.trusted & ~ends_text, IGNORED)
+        return TokenLayout(ids, token_mask, follows, position, targets)
 
     def _separates(self, ids: Tensor) -> Tensor:
         """Whether the pad id also ends texts: it is known to and pads no row here, or it stands inside a row."""

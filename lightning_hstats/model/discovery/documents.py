@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lightning_hstats.functional.layout import follows_and_position
 from lightning_hstats.model.discovery.nested import last_name
 from lightning_hstats.model.discovery.tokens import could_be_ids, find_positions, on_device
 
@@ -64,21 +65,6 @@ def _restarts_of_function(mask_mod: Any, ids: Tensor) -> Tensor:
     later = torch.arange(1, ids.shape[1], device=ids.device)[None]
     sees_before = mask_mod(rows, torch.zeros_like(rows), later, later - 1)
     return pad(~sees_before.expand(len(ids), later.shape[1]), (1, 0))
-
-
-def follows_and_position(
-    ids: Tensor, token_mask: Tensor, restarts: Tensor | None, end_id: int | None
-) -> tuple[Tensor, Tensor]:
-    """Return `TokenLayout.follows` and `TokenLayout.position`. A document also starts after ``end_id``."""
-    count = token_mask.cumsum(1)
-    follows = token_mask & pad(token_mask[:, :-1], (1, 0))
-    if end_id is not None:
-        after_end = pad((ids[:, :-1] == end_id) & token_mask[:, :-1], (1, 0))
-        restarts = after_end if restarts is None else restarts | after_end
-    if restarts is None:
-        return follows, count - 1
-    starts = token_mask & (restarts | (count == 1))
-    return follows & ~starts, count - torch.where(starts, count, 0).cummax(1).values
 
 
 def whole_rows(shape: torch.Size, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lightning_hstats.functional.layout import IGNORED
 from lightning_hstats.model.discovery.nested import last_name
-from lightning_hstats.model.discovery.tokens import IGNORED, LABEL_NAMES, could_be_ids, on_device
+from lightning_hstats.model.discovery.tokens import LABEL_NAMES, could_be_ids, on_device
 
 UNKNOWN = IGNORED - 1  # counts as little as an ignored target, but says nothing about padding
 _NOT_LABELS = re.compile(r"mask|position|pos_ids|input_pos|type_ids|segment_ids|doc(ument)?_ids|seq_idx")
@@ -117,10 +118,10 @@ def known_targets(ids: Tensor, candidates: dict[str, Tensor], choice: LabelChoic
     if shift == "unshifted" or targets.shape[1] != time:
         lined_up = _lined_up(targets, shift, time)
         targets, first_labelled = lined_up[:, 1:], lined_up[:, 0] >= 0
-    is_labelled = targets[:, :-1] >= 0
-    # Each label that is the next id counts for the choice, and any other against it.
-    fits = (targets[:, :-1] == ids[:, 1:]).sum() * 2 >= is_labelled.sum()
-    marks_ignored = ~is_labelled[:, :-1].all()
+    is_next, is_ignored = targets[:, :-1] == ids[:, 1:], targets[:, :-1] < 0
+    # At least half of the labels must be the next id.
+    fits = torch.stack([is_next, is_next, is_ignored]).sum() >= is_next.numel()
+    marks_ignored = is_ignored[:, :-1].any()
     trusted = fits if last_name(name) == "labels" else marks_ignored
     return Labels(torch.where(fits, targets, UNKNOWN), marks_ignored, trusted, first_labelled)
 

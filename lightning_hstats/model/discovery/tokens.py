@@ -10,7 +10,6 @@ from torch.nn.functional import pad
 
 from lightning_hstats.model.discovery.nested import last_name
 
-IGNORED = -100
 MASK_NAME = re.compile(r"(attention|attn|pad|padding|input|src)_mask$|^mask$")
 POSITION_NAME = re.compile(r"(position|pos)_ids$|^positions$|^input_pos$")
 LABEL_NAMES = ("labels", "shift_labels", "targets", "target", "y")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_hstats.functional.layout import follows_and_position
 from lightning_hstats.model.discovery.calls import Call
 from lightning_hstats.model.discovery.description import FirstPass
 from lightning_hstats.model.discovery.nested import with_tensors
@@ -28,8 +29,7 @@ class ProbeBatch:
     @classmethod
     def of_ids(cls, ids: Tensor, token_mask: Tensor | None = None) -> "ProbeBatch":
         mask = torch.ones_like(ids, dtype=torch.bool) if token_mask is None else token_mask
-        follows = mask & torch.nn.functional.pad(mask[:, :-1], (1, 0))
-        return cls(TokenLayout(ids, mask, follows, mask.cumsum(1) - 1, None))
+        return cls(TokenLayout(ids, mask, *follows_and_position(ids, mask, None, None), None))
 
     @classmethod
     def restored(cls, state: dict[str, Any], device: torch.device) -> "ProbeBatch":

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from lightning_hstats.errors import SetupError
+from lightning_hstats.functional.layout import IGNORED
 from lightning_hstats.model.discovery.batches import BatchNotes, BatchReader
 from lightning_hstats.model.discovery.description import FirstPass
 from lightning_hstats.model.discovery.nested import describe, last_name, leaves, tensors_in, with_tensors
 from lightning_hstats.model.discovery.parts import Parts
-from lightning_hstats.model.discovery.tokens import IGNORED, POSITION_NAME, Tokens, find_ids
+from lightning_hstats.model.discovery.tokens import POSITION_NAME, Tokens, find_ids
 from lightning_hstats.model.discovery.vocabulary import Vocabulary
 from lightning_hstats.model.probe.batch import ProbeBatch
 from lightning_hstats.model.probe.template import Template

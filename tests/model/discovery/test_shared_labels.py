@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from lightning_hstats.kernels.choice import Kernels
 from lightning_hstats.model.discovery import targets
 from lightning_hstats.model.discovery.batches import BatchNotes, BatchReader
 from lightning_hstats.model.discovery.options import Options
@@ -19,7 +20,11 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
 def test_shared_labels_give_the_layout_of_copied_ones(monkeypatch, form, dtype):
-    generator, reader, findings = torch.Generator().manual_seed(0), BatchReader(Options(), None), BatchNotes()
+    generator, reader, findings = (
+        torch.Generator().manual_seed(0),
+        BatchReader(Options(), Kernels(), None),
+        BatchNotes(),
+    )
 
     def read(tensors):
         return vars(reader.read(tensors["ids"], torch.device("cpu"), tensors, {}, findings).tokens)
