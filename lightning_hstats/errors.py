@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 
@@ -46,6 +46,21 @@ class WarnOnce:
             yield
         except Exception as error:
             self(loss, error)
+
+
+def choices(name: str, value: object, allowed: Sequence[str] | None) -> tuple[str, ...]:
+    """Return an argument that is none, one or several of the ``allowed`` words, or raise `SetupError`.
+
+    Without ``allowed``, any words are taken.
+    """
+    if value is None:
+        return ()
+    chosen = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
+    for item in chosen:
+        if not isinstance(item, str) or (allowed is not None and item not in allowed):
+            listed = "names" if allowed is None else "of " + ", ".join(map(repr, allowed))
+            raise SetupError(f"`{name}` takes one or several {listed}, but is given {item!r:.60}.")
+    return tuple(map(str, chosen))
 
 
 def whole_number(name: str, value: object, least: int = 1, most: int | None = None) -> int:

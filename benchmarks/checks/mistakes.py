@@ -31,7 +31,7 @@ from benchmarks.checks.parts import (
     trainer,
     usual_loss,
     with_lora,
-)  # fmt: skip
+)
 
 
 class Mistake(NamedTuple):

@@ -35,7 +35,7 @@ from benchmarks.checks.parts import (
     trainer,
     usual_loss,
     with_lora,
-)  # fmt: skip
+)
 from lightning_hstats import Checks, Recorder
 
 

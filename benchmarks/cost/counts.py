@@ -1,6 +1,7 @@
 """Bytes and launches of both paths, and the cost on an H100 that follows from them. It needs Triton, but no GPU."""
 
 import tempfile
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -68,14 +69,24 @@ def bytes_per_logit(path, dtype=torch.bfloat16):
     return (counter.bytes - before) / logits.numel()
 
 
-def per_step(path, size, *callbacks, steps=PERIOD + 1):
-    """Return the launches and the bytes of torch's operators on each step but the first and the last."""
+def per_step(path, size, *callbacks, first=1, steps=PERIOD):
+    """Return the launches and the bytes of torch's operators on each of ``steps`` steps from step ``first`` on."""
     marks = []
-    with tempfile.TemporaryDirectory() as directory, counting(path, kernel_bytes=False) as counter:
-        note = LambdaCallback(on_train_batch_end=lambda *_: marks.append((counter.launches, counter.bytes)))
-        trainer = make_trainer(directory, [*callbacks, note], limit_val_batches=0)
-        trainer.fit(Training(size), size.batches(steps))
-    return np.diff(marks, axis=0)[:-1]
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        counting(path, kernel_bytes=False) as counter,
+        ExitStack() as early,
+    ):
+
+        def note(trainer, *_):
+            if trainer.global_step >= first - 1:  # one step ahead, on which the kernels are checked
+                early.close()
+            marks.append((counter.launches, counter.bytes))
+
+        early.enter_context(patch.object(Kernels, "fuses", return_value=False))  # Triton's interpreter is slow
+        trainer = make_trainer(directory, [LambdaCallback(on_train_batch_start=note), *callbacks], limit_val_batches=0)
+        trainer.fit(Training(size), size.batches(first + steps + 2))  # Lightning fetches one batch ahead
+    return np.diff(marks[first:-1], axis=0)
 
 
 @cache
@@ -87,9 +98,9 @@ def launches(path, size):
     narrow = replace(size, width=32, rows=1, length=16, words=256)  # in shorter rows the label shift is unclear
     most = backlog.MOST_VALUES * narrow.rows * narrow.length // (size.rows * size.length)
     with patch.object(backlog, "MOST_VALUES", most):
-        bare = per_step(path, narrow, steps=4)[-1, 0]
-        # The 100 steps from step 25 on: Checks has made its first two reviews, and makes one more that is thorough.
-        added = per_step(path, narrow, HStats(), steps=126)[24:, 0] - bare
+        bare = per_step(path, narrow, steps=2)[-1, 0]
+        # Any 100 steps after the first 100 are alike: Checks makes one thorough review in them.
+        added = per_step(path, narrow, HStats(), first=100, steps=100)[:, 0] - bare
     waiting = [24, 49, 74, 99]
     return np.delete(added, waiting).mean(), round(added[waiting].sum() / 2)
 
@@ -97,9 +108,9 @@ def launches(path, size):
 def bytes_per_measure():
     """Return the bytes that histograms and signals move for each token in each block."""
     added = []
-    for size in (small := Size(blocks=4, width=32, rows=1, length=4), replace(small, rows=2)):
+    for size in (short := Size(blocks=12, width=32, rows=1, length=8), replace(short, length=16)):
         added.append((per_step("triton", size, HStats(probe=False)) - per_step("triton", size))[:, 1].mean())
-    return (added[1] - added[0]) / (small.length * small.blocks)
+    return (added[1] - added[0]) / (short.length * short.blocks)
 
 
 def estimate(model, path, per_measure):

@@ -1,7 +1,8 @@
 """How sharp attention is: its largest logit, and the entropy of each head."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,28 +11,39 @@ _CHUNK = 2**22  # logits at a time
 _MASKED = -1e30  # a query whose logits all lie below this sees no key
 
 
-def sharpness(chunks: Iterable[Tensor], query_mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the largest logit, and the lowest mean entropy of a head in nats, over the queries that count.
+class ByQuery(NamedTuple):
+    """Both are ``[batch, heads, queries]``."""
+
+    top: Tensor  # the largest logit
+    entropy: Tensor  # in nats
+
+
+def by_query(chunks: Iterable[Tensor]) -> ByQuery:
+    """Reduce ``[batch, heads, some queries, keys]`` logits, scaled and masked, that come in the queries' order."""
+    found = [
+        (logits.amax(-1).float(), torch.special.entr(logits.softmax(-1, dtype=torch.float32)).sum(-1))
+        for logits in chunks
+    ]
+    if len(found) == 1:
+        return ByQuery(*found[0])
+    return ByQuery(*(torch.cat(parts, 2) for parts in zip(*found, strict=True)))
+
+
+def sharpness(calls: Sequence[ByQuery], query_mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Return for each call the largest logit, and the lowest mean entropy of a head, over the queries that count.
 
     Args:
-        chunks: ``[batch, heads, some queries, keys]`` logits after scaling and masking, in the order of the queries.
+        calls: Of attention, all of one shape.
         query_mask: ``[batch, queries]``, true where a query counts.
 
-    >>> [round(float(each), 3) for each in sharpness([torch.full((1, 2, 3, 4), 5.0)], torch.ones(1, 3, dtype=bool))]
+    >>> calls = [by_query([torch.full((1, 2, 3, 4), 5.0)])]
+    >>> [round(float(each), 3) for each in sharpness(calls, torch.ones(1, 3, dtype=bool))]
     [5.0, 1.386]
     """
-    tops, entropies = [], []
-    for logits in chunks:
-        top = logits.amax(-1, keepdim=True).float()
-        shifted = (logits - top).clamp_min_(-80)  # so that a masked key adds no inf × 0
-        weights = shifted.exp()
-        total = weights.sum(-1)
-        tops.append(top[..., 0])
-        entropies.append(total.log() - weights.mul_(shifted).sum(-1) / total)
-    top, entropy = torch.cat(tops, 2), torch.cat(entropies, 2)
+    top, entropy = map(torch.stack, zip(*calls, strict=True))
     counts = query_mask[:, None] & ~(top < _MASKED)
-    by_head = entropy.where(counts, 0).sum((0, 2)) / counts.sum((0, 2))
-    return top.where(counts, -math.inf).max(), by_head.min()
+    by_head = entropy.where(counts, 0).sum((1, 3)) / counts.sum((1, 3))
+    return top.where(counts, -math.inf).amax((1, 2, 3)), by_head.amin(1)
 
 
 def queries_per_chunk(logits_per_query: int) -> int:
@@ -54,7 +66,9 @@ def sdpa_logits(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, s
         scale: Multiplies the products; by default one over the root of the width.
     """
     batch, heads, queries, width = query.shape
-    keys = key.float().repeat_interleave(heads // key.shape[1], 1).mT
+    keys = key.float().mT
+    if key.shape[1] != heads:
+        keys = keys.repeat_interleave(heads // key.shape[1], 1)
     places = torch.arange(max(queries, key.shape[2]), device=query.device)
     size = queries_per_chunk(batch * heads * key.shape[2])
     for start in range(0, queries, size):

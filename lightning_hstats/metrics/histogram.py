@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -90,14 +91,14 @@ class LogHistogram(Mergeable):
 
     def used_rows(self) -> list[int]:
         """Return the rows that have been given a value. Waits for the device."""
-        return [row for row, is_used in enumerate(self.counts.cpu().numpy().any(1)) if is_used]
+        return [int(row) for row in np.flatnonzero(self.counts.cpu().numpy().any(1))]
 
     def distribution(self, rows: Sequence[int] | None = None) -> Distribution:
         """Return this process's state, or some rows of it, as a record holds it."""
         rows = range(len(self.counts)) if rows is None else rows
         self.grow(max(rows, default=0) + 1)
         counts, total, largest = (state[list(rows)] for state in self._on_host())
-        used = counts[:, :BINS].any(0).nonzero()[0]
+        used = np.flatnonzero(counts[:, :BINS].any(0))
         first, stop = (int(used[0]), int(used[-1]) + 1) if used.size else (0, 0)
         statistics = histogram.statistics(counts, total, largest)
         return Distribution(first_bin=first, counts=counts[:, first:stop].copy(), **statistics)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from lightning_hstats.errors import SetupError
+from lightning_hstats.errors import SetupError, choices
 from lightning_hstats.health.checks.data import Data
 from lightning_hstats.health.checks.family import Family, Review
 from lightning_hstats.health.checks.labels import LabelChecks
@@ -60,8 +60,8 @@ class Checks(Monitor):
         on_finding: Callable[[Finding], Any] | None = None,
     ) -> None:
         super().__init__(every_n_steps=_REVIEW_EVERY)
-        self.ignore = _names("ignore", ignore, CHECKS)
-        self.stop_on = _names("stop_on", stop_on, (*CHECKS, *_SEVERITIES))
+        self.ignore = choices("ignore", ignore, CHECKS)
+        self.stop_on = choices("stop_on", stop_on, (*CHECKS, *_SEVERITIES))
         if both := set(self.ignore) & set(self.stop_on):
             raise SetupError(f"{min(both)!r} is in both `stop_on` and `ignore`, so it would never stop the run.")
         if on_finding is not None and not callable(on_finding):
@@ -230,13 +230,3 @@ class Checks(Monitor):
     def close(self) -> None:
         self._families = []
         self._examples.clear()
-
-
-def _names(argument: str, value: Any, allowed: Sequence[str]) -> tuple[str, ...]:
-    if value is None:
-        return ()
-    names = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
-    for name in names:
-        if name not in allowed:
-            raise SetupError(f"`{argument}` takes one or several of {', '.join(allowed)}, but holds {name!r:.60}.")
-    return names

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_hstats.errors import SetupError, warn
+from lightning_hstats.errors import SetupError, choices, warn
 from lightning_hstats.health.alerts import migration
 from lightning_hstats.health.alerts.detector import Detector, News, Place
 from lightning_hstats.health.alerts.incidents import Anomaly
@@ -87,11 +87,11 @@ class SpikeAlerts(SignalLog):
         if isinstance(sensitivity, bool) or not isinstance(sensitivity, int | float) or not 0 < sensitivity < math.inf:
             raise SetupError(f"`sensitivity` must be a number above 0, but is {sensitivity!r:.60}.")
         self.on_alert, self.sensitivity = on_alert, float(sensitivity)
-        self.ignore = _choices("ignore", ignore, None)  # checked in full once the run's signals are known
+        self.ignore = choices("ignore", ignore, None)  # checked in full once the run's signals are known
         like_kinds = [each for each in self.ignore if get_close_matches(each.lower(), KINDS, cutoff=_NEAR_MISS)]
-        _choices("ignore", like_kinds, KINDS)
-        self.stop_on = _choices("stop_on", stop_on, KINDS)
-        self.notify_on = _choices("notify_on", notify_on, (*KINDS, PERSISTENT))
+        choices("ignore", like_kinds, KINDS)
+        self.stop_on = choices("stop_on", stop_on, KINDS)
+        self.notify_on = choices("notify_on", notify_on, (*KINDS, PERSISTENT))
         if both := set(self.stop_on) & set(self.ignore):
             raise SetupError(f"{min(both)!r} is in both `stop_on` and `ignore`, so it would never stop the run.")
         self._notifier = Notifier(notify or ())
@@ -142,7 +142,7 @@ class SpikeAlerts(SignalLog):
 
     def start(self, context: Context) -> None:
         super().start(context)
-        _choices("ignore", self.ignore, (*KINDS, *RESUME_SIGNALS, *(signal.name for signal in self._declared)))
+        choices("ignore", self.ignore, (*KINDS, *RESUME_SIGNALS, *(signal.name for signal in self._declared)))
         context.may_stop |= bool(self.stop_on)
         context.teller.notifier = self._notifier
         self.detector = self._new_detector()
@@ -278,13 +278,3 @@ class SpikeAlerts(SignalLog):
         if alert.cause not in ("resume", "data") and (alert.step - 1, checkpoint) in known:
             summary += " The last checkpoint holds the weights that this step ran on, so an older one is safer."
         return replace(alert, checkpoint=checkpoint, summary=summary)
-
-
-def _choices(argument: str, value: str | Sequence[str] | None, allowed: Sequence[str] | None) -> tuple[str, ...]:
-    if value is None:
-        return ()
-    chosen = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
-    if not all(isinstance(item, str) and (allowed is None or item in allowed) for item in chosen):
-        listed = ", ".join(map(repr, allowed)) if allowed else "the kinds and the signals"
-        raise SetupError(f"`{argument}` takes one or several of {listed}, but is {value!r:.80}.")
-    return chosen

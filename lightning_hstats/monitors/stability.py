@@ -17,6 +17,7 @@ from lightning_hstats.health.signals.weights import Weights, nan_as_inf
 from lightning_hstats.health.signals.window import SignalWindow
 from lightning_hstats.metrics.mergeable import Mergeable
 from lightning_hstats.model.capture.passes import Step
+from lightning_hstats.model.discovery.parameters import parameters_of
 from lightning_hstats.model.probe.probe import NoProbe
 from lightning_hstats.monitors.base import Context, Monitor
 from lightning_hstats.records.base import Record, Scalars
@@ -91,12 +92,14 @@ class Stability(Monitor):
             context.say("HStats: ZeRO 3 hides the weights between passes, so they and their updates are not measured.")
         self._window = SignalWindow(_LOGGED, slots=1).to(context.device)
         self._latest: dict[str, Tensor] = {}
+        self._optimised: set[int] = set()  # the ids of the parameters that have been given to an update
         self._probed, self._described, self._warn = False, context.ranks.rank > 0, WarnOnce()
 
     def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
         assert self._weights is not None
         if not self.context.updates_in_backward:
             self._weights.remember()
+        self._optimised.update(map(id, parameters_of(optimizer)))
 
     def measure_step(self, step: Step) -> dict[str, Tensor]:
         assert self._weights is not None
@@ -126,9 +129,8 @@ class Stability(Monitor):
 
     def _is_optimised(self, path: str) -> bool:
         """False if a module has gradients that no optimizer holds. Only those of optimizers are measured."""
-        parameters = [p for p in self.context.model.modules[path].parameters() if p.grad is not None]
-        groups = [group for optimizer in self.context.optimizers for group in optimizer.param_groups]
-        return not parameters or any(p is parameters[0] for group in groups for p in reversed(group["params"]))
+        trained = next((p for p in self.context.model.modules[path].parameters() if p.grad is not None), None)
+        return trained is None or id(trained) in self._optimised
 
     def flush(self) -> None:
         self._window.reset()  # it holds the latest step alone

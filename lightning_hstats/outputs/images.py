@@ -23,8 +23,10 @@ from lightning_hstats.records.views.cards import Card
 from lightning_hstats.records.views.catalogue import VIEWS
 from lightning_hstats.records.views.incident import incident_figure
 
-_SHORTEST_PAUSE = 60.0  # seconds
-_PAUSE_PER_CPU_SECOND = 200  # so drawing takes 0.5% of the time at most
+# Drawing holds the interpreter's lock, so training waits for it. A first round takes a few seconds.
+_SHORTEST_PAUSE = 600.0  # seconds
+_PAUSE_PER_CPU_SECOND = 500  # so later rounds take 0.2% of the time at most
+_PAUSE_PER_ALERT_SECOND = 200
 _ALERTS_WAITING = 8
 _ALERTS_IN_ALL = 200
 
@@ -46,8 +48,8 @@ def draw(subject: Subject) -> bytes | None:
 def pause(cpu_seconds: float, age: float) -> float:
     """Seconds between two drawings. It grows with the run's age, so that the images' bytes grow only as its logarithm.
 
-    >>> pause(0.1, 60), pause(1, 60), pause(1, 86400)
-    (60.0, 200.0, 8640.0)
+    >>> pause(0.1, 600), pause(3, 600), pause(3, 86400)
+    (600.0, 1500.0, 8640.0)
     """
     return float(max(_SHORTEST_PAUSE, _PAUSE_PER_CPU_SECOND * cpu_seconds, age / 10))
 
@@ -93,7 +95,7 @@ class ImageWriter(Worker):
             if self._closing or now >= self._next_figures:
                 figures, self._stale = list(self._stale.values()), {}
         if alerts:
-            self._next_alerts = now + _PAUSE_PER_CPU_SECOND * self._draw(alerts)
+            self._next_alerts = now + _PAUSE_PER_ALERT_SECOND * self._draw(alerts)
         if figures:
             self._next_figures = now + pause(sum(map(self._draw_history, figures)), now - self._born)
 

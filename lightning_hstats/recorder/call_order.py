@@ -8,6 +8,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_hstats.errors import warn
 from lightning_hstats.model.capture.gradients import of_deepspeed
+from lightning_hstats.model.discovery.parameters import parameters_of
 from lightning_hstats.model.discovery.sharding import is_distributed
 
 _WATCHED_STEPS = 3  # a loop that is right so often stays right; and one may skip an update or lose a batch
@@ -43,7 +44,7 @@ class CallOrder:
             self._check_place(optimizer)
 
     def _check_place(self, optimizer: Optimizer) -> None:
-        if any(id(parameter) in self._stepped for parameter in _parameters(optimizer)):
+        if any(id(parameter) in self._stepped for parameter in parameters_of(optimizer)):
             self.tell(f"`before_update` came after `optimizer.step()`, so gradients may be clipped. {_PLACE}")
             self.is_late = True
             self._has_gradients = True  # one message says enough
@@ -92,14 +93,10 @@ class CallOrder:
 
     def _after_optimizer_step(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
         if self._in_batch and not self._announced:
-            self._stepped.update(map(id, _parameters(optimizer)))
+            self._stepped.update(map(id, parameters_of(optimizer)))
 
 
 def _has_gradient(parameter: Tensor) -> bool:
     """A sharded gradient counts as it is, since reading all of it would be a collective."""
     grad = parameter.grad
     return grad is not None and (is_distributed(grad) or grad.is_sparse or not grad.numel() or bool(grad.any()))
-
-
-def _parameters(optimizer: Optimizer) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -14,6 +14,7 @@ from lightning_hstats.distributed import Ranks, collective_device
 from lightning_hstats.kernels.choice import Kernels
 from lightning_hstats.model.discovery.description import Description
 from lightning_hstats.model.discovery.layers import Layers
+from lightning_hstats.model.discovery.parameters import held_by
 from lightning_hstats.model.discovery.parts import find_parts
 from lightning_hstats.model.discovery.special_ids import find_special_ids
 from lightning_hstats.model.discovery.tree import past_data_parallel, unwrapped
@@ -53,8 +54,7 @@ class RunInfo:
 def make_context(module: nn.Module, monitors: Sequence[Monitor], settings: Settings, info: RunInfo) -> Context:
     """Find the model's parts, and agree with the other ranks on the run's identity."""
     root = past_data_parallel(module)
-    optimised = {id(p) for optimizer in info.optimizers for group in optimizer.param_groups for p in group["params"]}
-    parts = find_parts(root, settings.options, optimised)
+    parts = find_parts(root, settings.options, set(held_by(info.optimizers)))
     device = info.device or parts.compute_device()
     ranks = Ranks(collective_device(device), alone=info.alone)
     identity = (info.saved.get("run_id", uuid.uuid4().hex[:12]), uuid.uuid4().hex[:8], os.fspath(info.log_dir))

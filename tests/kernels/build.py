@@ -40,9 +40,8 @@ def build(kernel, _programs, *arguments, **constants):
             file.write(triton.compile(source, target=GPUTarget("cuda", card, 32)).asm["cubin"])
             file.flush()
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-        name = (
-            f"{kernel.__name__} {arguments[0].dtype} sm_{card} {[flag for flag, on in constants.items() if on is True]}"
-        )
+        flags = [flag for flag, value in constants.items() if value is True]
+        name = f"{kernel.__name__} {arguments[0].dtype} sm_{card} {flags}"
         built[name] = [int(re.search(f"{field}:(\\d+)", usage)[1]) for field in ("REG", "STACK")]
 
 

@@ -47,11 +47,11 @@ def test_records_are_written_while_a_figure_is_being_drawn(tmp_path, monkeypatch
 
 
 def test_a_month_has_few_drawings_and_they_take_little_of_it():
-    age, drawings = 60.0, 0
+    age, drawings = 600.0, 0
     while age < 30 * 86400:
         age += images.pause(0.7, age)
         drawings += 1
-        assert drawings * 0.7 / age <= 0.005
+        assert drawings * 0.7 / age <= 0.002
     assert drawings < 100
 
 

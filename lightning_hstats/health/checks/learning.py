@@ -6,6 +6,7 @@ from torch import nn
 
 from lightning_hstats.health.checks import weights
 from lightning_hstats.health.checks.family import CheckedRun, Family, Review, some_names
+from lightning_hstats.model.discovery.parameters import held_by
 from lightning_hstats.model.discovery.special_ids import SpecialIds
 from lightning_hstats.model.discovery.tree import ancestors, unwrapped, within
 
@@ -58,7 +59,7 @@ class EvalMode(Family):
             for path, module in parts.modules.items()
             if id(unwrapped(module)) in evaluating and within(path, watched) and _depends_on_mode(unwrapped(module))
         ]
-        held = weights.held_by(self.run.optimizers).keys() & map(id, parts.root.parameters()) if names else set()
+        held = held_by(self.run.optimizers).keys() & map(id, parts.root.parameters()) if names else set()
         names = [path for path in names if self._is_trained(path, evaluating, held)]
         if not names:
             review.passes(*self.checks)

@@ -11,6 +11,7 @@ from lightning_hstats.health.checks import weights
 from lightning_hstats.health.checks.family import CheckedRun, Family, Review, some_names
 from lightning_hstats.model.capture.gradients import of_deepspeed
 from lightning_hstats.model.capture.passes import Pass
+from lightning_hstats.model.discovery.parameters import held_by, is_dense
 from lightning_hstats.model.discovery.special_ids import SpecialIds
 
 _SAMPLE = 256  # values of a parameter, to see whether anything moves it
@@ -35,13 +36,13 @@ class NotInOptimizer(Family):
     def before_update(self, optimizer: Optimizer, *, is_examined: bool) -> None:
         if not is_examined or self._suspects or of_deepspeed(optimizer) is not None:
             return
-        held, named = weights.held_by(self.run.optimizers), weights.named_parameters(self.run.model)
+        held, named = held_by(self.run.optimizers), weights.named_parameters(self.run.model)
         with_gradients = {name: p for name, p in named.items() if p.requires_grad and p.grad is not None}
         self._has_gradients |= bool(with_gradients)
         self._suspects = {n: p for n, p in with_gradients.items() if id(p) not in held and n not in self._excused}
         if self._suspects:
             watched = [*self._suspects.values(), *held.values()]
-            self._samples = [(each, weights.sample(each, _SAMPLE)) for each in watched if weights.is_dense(each)]
+            self._samples = [(each, weights.sample(each, _SAMPLE)) for each in watched if is_dense(each)]
 
     def review(self, review: Review) -> None:
         if not self._has_gradients:
@@ -51,10 +52,10 @@ class NotInOptimizer(Family):
         if self._suspects:
             own = {id(parameter) for parameter in self.run.model.root.parameters()}
             # Tensors that the optimizer holds and the model does not are master weights, or a replaced layer's.
-            copies = set(weights.held_by(self.run.optimizers)) - own
+            copies = set(held_by(self.run.optimizers)) - own
             if copies and not moved and review.steps_seen < _PART_PATIENCE and not review.is_last:
                 return
-            elsewhere = weights.held_by(each for each in weights.living(Optimizer) if hasattr(each, "param_groups"))
+            elsewhere = held_by(each for each in weights.living(Optimizer) if hasattr(each, "param_groups"))
             for name, parameter in self._suspects.items():
                 if copies & moved or id(parameter) in moved or id(parameter) in elsewhere:
                     self._excused.add(name)
@@ -93,7 +94,7 @@ class NoGradient(Family):
         if of_deepspeed(optimizer) is not None:
             return
         if id(optimizer) not in self._windows:
-            held, named = weights.held_by([optimizer]), weights.named_parameters(self.run.model)
+            held, named = held_by([optimizer]), weights.named_parameters(self.run.model)
             self._windows[id(optimizer)] = _Window(
                 {n: p for n, p in named.items() if p.requires_grad and id(p) in held}
             )

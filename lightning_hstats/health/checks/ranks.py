@@ -12,6 +12,7 @@ from lightning_hstats.distributed import Ranks
 from lightning_hstats.health.checks import weights
 from lightning_hstats.health.checks.family import CheckedRun, Family, Review, some_names
 from lightning_hstats.health.checks.rows import OTHER_INPUTS, row_hashes
+from lightning_hstats.model.discovery.parameters import is_dense
 from lightning_hstats.model.discovery.sharding import is_distributed, local_part
 from lightning_hstats.model.discovery.special_ids import SpecialIds
 
@@ -35,7 +36,7 @@ class Replicas(Family):
     def before_update(self, optimizer: Optimizer, *, is_examined: bool) -> None:
         if is_examined and self.run.ranks.size > 1 and not self.run.model.sharding.passes_are_collective:
             named = weights.named_parameters(self.run.model).items()
-            grads = {name: p.grad for name, p in named if p.grad is not None and weights.is_dense(p.grad)}
+            grads = {name: p.grad for name, p in named if p.grad is not None and is_dense(p.grad)}
             self._gradient_norms = dict(zip(grads, _norms(list(grads.values())), strict=True))
 
     def review(self, review: Review) -> None:
@@ -53,10 +54,11 @@ class Replicas(Family):
             return True
         meant: list[str] = []  # differ, and are meant to be replicas
         unequal: list[str] = []
+        named = weights.named_parameters(self.run.model)
         for group, names in self._groups().items():
             among, prints = Ranks(ranks.device, group), None
             with review.guard("replicas_differ"):
-                prints = _prints({n: p for n, p in weights.named_parameters(self.run.model).items() if n in names})
+                prints = _prints({n: p for n, p in named.items() if n in names})
             first = among.elect(prints) or {}
             differing = [name for name, own in (prints or {}).items() if _differ(own, first.get(name))]
             unequal += differing
@@ -159,7 +161,7 @@ def _norms(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _prints(parameters: dict[str, Any]) -> Prints:
-    dense = {name: parameter for name, parameter in parameters.items() if weights.is_dense(parameter)}
+    dense = {name: parameter for name, parameter in parameters.items() if is_dense(parameter)}
     if not dense:
         return {}
     rows = []

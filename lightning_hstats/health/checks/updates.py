@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from lightning_hstats.health.checks import weights
 from lightning_hstats.health.checks.family import CheckedRun, Family, Review, some_names
 from lightning_hstats.health.checks.rates import Rates
+from lightning_hstats.model.discovery.parameters import held_by, is_dense
 from lightning_hstats.model.discovery.sharding import local_part
 from lightning_hstats.model.discovery.special_ids import SpecialIds
 
@@ -79,11 +80,7 @@ class LostUpdates(Family):
             return
         for name, parameter in weights.named_parameters(self.run.model).items() if groups else ():
             grad = parameter.grad
-            if (
-                id(parameter) not in groups
-                or grad is None
-                or not (weights.is_dense(parameter) and weights.is_dense(grad))
-            ):
+            if id(parameter) not in groups or grad is None or not (is_dense(parameter) and is_dense(grad)):
                 continue
             if name not in self._met:
                 self._met.add(name)
@@ -185,9 +182,9 @@ class StaleGradients(Family):
         if interval is not None and interval.parameter.grad is not None and not is_examined:
             self._open[id(optimizer)] = _Interval(interval.parameter)
             return
-        held = weights.held_by([optimizer])  # master weights are left out: their gradients are overwritten
+        held = held_by([optimizer])  # master weights are left out: their gradients are overwritten
         own = (parameter for parameter in self.run.model.root.parameters() if id(parameter) in held)
-        parameters = [p for p in own if p.grad is not None and weights.is_dense(p.grad)]
+        parameters = [p for p in own if p.grad is not None and is_dense(p.grad)]
         if parameters:
             self._open[id(optimizer)] = _Interval(min(parameters, key=Tensor.numel))
 

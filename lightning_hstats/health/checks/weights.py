@@ -1,16 +1,15 @@
-"""Naming a model's parameters, finding who holds them, and taking small samples of their values."""
+"""Naming a model's parameters and taking small samples of their values."""
 
 import gc
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.model.discovery.sharding import local_part
 from lightning_hstats.model.discovery.tree import within
-from lightning_hstats.torch_private import is_plain, is_wrapper_name
+from lightning_hstats.torch_private import is_wrapper_name
 
 T = TypeVar("T")
 
@@ -35,18 +34,6 @@ def block_of(parts: Parts, name: str) -> int | None:
 def first_block(parts: Parts, names: Iterable[str]) -> int | None:
     blocks = (block_of(parts, name) for name in names)
     return min((block for block in blocks if block is not None), default=None)
-
-
-def held_by(optimizers: Iterable[Optimizer]) -> dict[int, Tensor]:
-    """Return the optimizers' parameters by their ``id``."""
-    return {id(p): p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
-
-
-def is_dense(tensor: Tensor) -> bool:
-    """Whether this rank's part is plain floating-point values, unlike a quantised or an offloaded weight."""
-    values = local_part(tensor)
-    has_values = is_plain(values) and not values.is_meta and values.numel() > 0
-    return has_values and values.is_floating_point() and values.dtype.itemsize > 1
 
 
 def sample(tensor: Tensor, count: int) -> Tensor:

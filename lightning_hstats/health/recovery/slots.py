@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
 from lightning_hstats.errors import SetupError
+from lightning_hstats.model.discovery.parameters import parameters_of
 
 # These keys of a parameter group belong to the schedule, which goes on. Some optimizers keep state under others.
 _SCHEDULED = {"params", "param_names", "lr", "initial_lr", "max_lr", "min_lr", "swa_lr"}
@@ -62,10 +63,6 @@ def optimizer_slots(optimizer: Optimizer, modules: Iterable[nn.Module]) -> list[
 def scaler_slot(scaler: Any) -> Slot:
     """Reading it waits for the device."""
     return Slot(scaler.state_dict, scaler.load_state_dict)
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def awaits_state(optimizer: Optimizer) -> bool:

@@ -17,6 +17,7 @@ from lightning_hstats.health.recovery.decision import Level
 from lightning_hstats.health.recovery.frozen import FrozenWeights
 from lightning_hstats.health.recovery.host_memory import HostMemory, in_words
 from lightning_hstats.health.recovery.slots import Slot
+from lightning_hstats.model.discovery.parameters import parameters_of
 from lightning_hstats.model.discovery.sharding import Sharding, local_part
 
 _MARGIN = 8  # healthy steps that make a snapshot good: a cause can come this long before its spike
@@ -141,7 +142,7 @@ class Snapshots:
         with _outside_autograd():
             for copy in copies:
                 copy.restore()
-            for parameter in (p for optimizer in self.optimizers for p in slots.parameters_of(optimizer)):
+            for parameter in (p for optimizer in self.optimizers for p in parameters_of(optimizer)):
                 if parameter.grad is not None:  # a loop may add the next gradients to these
                     parameter.grad.zero_()
         self._agree(copies, "restored")
@@ -151,7 +152,7 @@ class Snapshots:
         with _outside_autograd():
             size = sum(Copy(source, self._ranks).size for source in self._sources)
         # A loss scaler may have skipped every update so far.
-        waiting = [p for each in self.optimizers if slots.awaits_state(each) for p in slots.parameters_of(each)]
+        waiting = [p for each in self.optimizers if slots.awaits_state(each) for p in parameters_of(each)]
         moments = 2 * sum(local_part(parameter).nbytes for parameter in waiting if parameter.requires_grad)
         size += moments // (1 if self._sharding.passes_are_collective else self._ranks.size)
         each, once = self._check_memory(size)

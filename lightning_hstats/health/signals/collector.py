@@ -1,8 +1,8 @@
 """This rank's recent steps, as a few numbers per pass that stay on the device until they are judged."""
 
 import math
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_hstats.errors import WarnOnce
-from lightning_hstats.health.signals.builtin import STATES
+from lightning_hstats.health.signals.builtin import LARGEST, TYPICAL
 from lightning_hstats.model.capture.backlog import Backlog
 from lightning_hstats.model.capture.passes import Pass, Step
 from lightning_hstats.model.discovery.sharding import local_part
@@ -30,7 +30,7 @@ _LEAST_JUMP = 0.01  # of the norm
 class TokenSummary(NamedTuple):
     """One signal over the tokens of one pass."""
 
-    totals: Array  # [layers, batch]: the sum over each row; empty for a maximum or minimum
+    totals: Array  # [layers, batch]: the sum over each row; of no meaning for a maximum or minimum
     counts: Array  # [batch]
     peaks: Array  # [layers]: the worst token's value
     places: Array  # [layers]: its index in the flattened batch
@@ -57,7 +57,15 @@ class StepSummary:
 
     index: int
     passes: list[PassSummary]
-    values: dict[str, Any] = field(default_factory=dict)  # tensors or numbers; after `collect`, arrays or numbers
+    values: dict[str, Any] = field(default_factory=dict)  # numbers; `collect` adds the tensors, as arrays
+
+
+class _Copies(NamedTuple):
+    """Some tensors of a step, laid end to end."""
+
+    step: StepSummary
+    shapes: dict[str, torch.Size]
+    flat: Tensor
 
 
 class Collector:
@@ -75,6 +83,7 @@ class Collector:
         self._unfilled: list[PassSummary] = []  # the passes behind those, then the passes in the backlog
         self._open: list[PassSummary] = []
         self._waiting: list[StepSummary] = []
+        self._copies: list[_Copies] = []
         self._with_tokens: deque[PassSummary] = deque()
         self._tokens = 0
 
@@ -96,26 +105,35 @@ class Collector:
 
     def add_step(self, step: Step, facts: Mapping[str, float]) -> None:
         """Close a step. ``facts`` are stored with its signals."""
-        # Schedulers change a rate in place, and a monitor may reuse its tensor.
         measured = {name: value for name, value in step.signals.items() if self._fits(self._declared[name], value)}
-        given = {"learning_rate": step.learning_rate, **facts, **measured}
-        values = {name: local_part(v.detach()).clone() if isinstance(v, Tensor) else v for name, v in given.items()}
+        values = {"learning_rate": step.learning_rate, **facts, **measured}
         values |= {"loss": step.loss, "grad_norm": step.grad_square, "loss_scaled": float(step.loss_scaled)}
         if self._open:
             values |= {"epoch": self._open[0].epoch, "mid_epoch": float(bool(self._open[0].batch_idx))}
-        self._waiting.append(StepSummary(step.index, self._open, {k: v for k, v in values.items() if v is not None}))
+        summary = StepSummary(step.index, self._open)
+        alike: dict[Any, dict[str, Tensor]] = defaultdict(dict)
+        for name, value in values.items():
+            if isinstance(value, Tensor):
+                alike[value.device, value.dtype][name] = local_part(value.detach())
+            elif value is not None:
+                summary.values[name] = value
+        # Copies, since schedulers change a rate in place, and a monitor may reuse its tensor.
+        for tensors in alike.values():
+            shapes = {name: tensor.shape for name, tensor in tensors.items()}
+            self._copies.append(_Copies(summary, shapes, torch.cat([each.reshape(-1) for each in tensors.values()])))
+        self._waiting.append(summary)
         self._open = []
 
     def collect(self, device: torch.device, block_rows: Sequence[int]) -> list[StepSummary]:
-        """Bring the waiting steps to the host in one transfer, and return them. A block's value goes in its row."""
+        """Bring the waiting steps to the host, and return them. A block's value goes in its row."""
         steps, self._waiting = self._waiting, []
         if not steps:
             return []
         self._summarise()
         groups, passes, self._on_device, self._unfilled = self._on_device, iter(self._unfilled), [], []
-        places = [(step, name) for step in steps for name, value in step.values.items() if isinstance(value, Tensor)]
+        copies, self._copies = self._copies, []
         tensors = [tensor for group in groups for fields in group.values() for tensor in fields]
-        arrays = _to_host(tensors + [step.values[name].to(device) for step, name in places], device)
+        arrays = _to_host(tensors + [each.flat.to(device) for each in copies])
         for group in groups:
             by_name = [zip(*[next(arrays) for _ in fields], strict=True) for fields in group.values()]
             for each in zip(*by_name, strict=True):
@@ -125,8 +143,8 @@ class Collector:
                         summary.totals[name] = fields[0]
                     else:
                         summary.signals[name] = TokenSummary(*fields)
-        for step, name in places:
-            step.values[name] = next(arrays)
+        for step, shapes, _ in copies:
+            step.values.update(zip(shapes, _split(next(arrays), shapes.values()), strict=True))
         if list(block_rows) != list(range(self._blocks)):
             per_block = [name for name, signal in self._declared.items() if signal.per == "block"]
             for step, name in ((step, name) for step in steps for name in per_block if name in step.values):
@@ -164,7 +182,7 @@ class Collector:
         norms, jumps, ids, token_mask, follows, position = map(torch.stack, zip(*map(fields, passes), strict=True))
         # A first token is often huge, and so is the jump away from it. A jump of zero has no logarithm.
         later = (norms, follows), (torch.maximum(jumps, norms * _LEAST_JUMP), follows & (position > 1))
-        sources = dict(zip(STATES, [*later, *later, (norms, token_mask ^ follows)], strict=True))
+        sources = dict(zip((*TYPICAL, LARGEST[-1]), [*later, (norms, token_mask ^ follows)], strict=True))
         for name in passes[0].measured:
             if self._declared[name].per == "block" and self._declared[name].merge != "norm_ratio":
                 sources[self._declared[name]] = (
@@ -174,6 +192,8 @@ class Collector:
             else:
                 self._warn(f'The signal {name!r} is not stored: `measure_block` needs per="block", and no "norm_ratio"')
         reduced = {signal.name: _reduce(signal, values, mask, ids) for signal, (values, mask) in sources.items()}
+        for typical, largest in zip(TYPICAL, LARGEST, strict=False):  # a summary holds its peaks too
+            reduced[largest.name] = reduced[typical.name]
         return reduced | _of_ids(ids, token_mask, position)
 
 
@@ -205,9 +225,21 @@ def _reduce(signal: Signal, values: Tensor, mask: Tensor, ids: Tensor) -> list[T
     return [totals, mask.sum(2), peaks, places, ids.flatten(1).gather(1, places)]
 
 
-def _to_host(tensors: list[Tensor], device: torch.device) -> Iterator[Array]:
-    empty = torch.zeros(0, dtype=torch.float64, device=device)  # makes the result float64, which holds indices exactly
-    flat, start = torch.cat([empty, *(tensor.reshape(-1) for tensor in tensors)]).cpu().numpy(), 0
+def _to_host(tensors: list[Tensor]) -> Iterator[Array]:
+    """Return them as float64, which holds indices exactly."""
+    # Tensors of mixed types would be copied one by one.
+    by_type = defaultdict(list)
     for tensor in tensors:
-        yield flat[start : start + tensor.numel()].reshape(tensor.shape)
-        start += tensor.numel()
+        by_type[tensor.dtype].append(tensor)
+    arrays = {}
+    for dtype, alike in by_type.items():
+        flat = torch.cat([tensor.reshape(-1) for tensor in alike]).cpu().double().numpy()
+        arrays[dtype] = _split(flat, [tensor.shape for tensor in alike])
+    return (next(arrays[tensor.dtype]) for tensor in tensors)
+
+
+def _split(flat: Array, shapes: Iterable[torch.Size]) -> Iterator[Array]:
+    start = 0
+    for shape in shapes:
+        yield flat[start : start + shape.numel()].reshape(shape)
+        start += shape.numel()

@@ -1,27 +1,38 @@
 """Watches the torch calls of one probe pass for attention and routing, so that the model needs no edit."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from lightning_hstats.functional.attention import in_chunks, sdpa_logits, sharpness
+from lightning_hstats.functional.attention import ByQuery, by_query, in_chunks, sdpa_logits, sharpness
 from lightning_hstats.health.signals.experts import ExpertChoices, balance, expert_counts
 from lightning_hstats.health.signals.flash import flash_arguments, flash_logits
-from lightning_hstats.health.signals.weights import nan_as_inf
 from lightning_hstats.model.discovery.sharding import local_part
 from lightning_hstats.model.probe.flex import flex_logits
+from lightning_hstats.records.base import Array
 from lightning_hstats.torch_private import is_flex_attention
 
 _SOFTMAX = (F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax)
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 _REDISPATCH = getattr(torch.overrides, "redispatch_function", None)  # older releases of torch lack it
+
+
+class _Attention(NamedTuple):
+    """One call of attention."""
+
+    block: int
+    found: ByQuery
+    queries: Tensor  # [batch, queries]: which count. It follows from the shape of `found`
+    is_softmax: bool  # the logits were seen only as the input of a softmax
 
 
 class Observer(TorchFunctionMode):
@@ -37,7 +48,8 @@ class Observer(TorchFunctionMode):
         self._blocks, self._token_mask = blocks, token_mask
         self._experts = [expert_counts(block) for block in blocks]
         self._running: tuple[int, ExpertChoices] | None = None
-        self._found: dict[str, dict[int, list[Tensor]]] = {}
+        self._attention: list[_Attention] = []
+        self._balances: list[tuple[int, tuple[Tensor, Tensor]]] = []  # of each call of a block with experts
         self.error: Exception | None = None  # the first failure of ours, which must not end the pass
 
     @contextmanager
@@ -51,14 +63,32 @@ class Observer(TorchFunctionMode):
                 yield
 
     def results(self) -> dict[str, Tensor]:
-        """Return ``[blocks]`` values of what was seen: the worst of each block's calls, and NaN where it made none."""
-        unseen = torch.full((), math.nan, device=self._token_mask.device)
-        results = {}
-        for name, by_block in self._found.items():
-            worst = torch.min if name == "min_entropy" else torch.max
-            values = {i: nan_as_inf(worst(torch.stack(each))) for i, each in by_block.items()}
-            results[name] = torch.stack([values.get(i, unseen).to(unseen) for i in range(len(self._blocks))])
-        return results
+        """Return ``[blocks]`` values of what was seen: the worst of each block's calls, and NaN where it made none.
+
+        Waits for the device.
+        """
+        worst: dict[str, Array] = defaultdict(lambda: np.full(len(self._blocks), math.nan, np.float32))
+        for name, block, value in self._values():
+            worse = np.fmin if name == "min_entropy" else np.fmax
+            is_broken = not math.isfinite(value) or worst[name][block] == math.inf
+            worst[name][block] = math.inf if is_broken else worse(worst[name][block], value)
+        return {name: torch.from_numpy(values).to(self._token_mask.device) for name, values in worst.items()}
+
+    def _values(self) -> Iterator[tuple[str, int, float]]:
+        """Yield a signal's name, a block and a value for each call. Calls of one shape are reduced together."""
+        alike = defaultdict(list)
+        for call in self._attention:
+            alike[call.found.top.shape, call.found.top.device].append(call)
+        for calls in alike.values():
+            tops, entropies = sharpness([call.found for call in calls], calls[0].queries)
+            for call, top, entropy in zip(calls, tops.tolist(), entropies.tolist(), strict=True):
+                yield "min_entropy", call.block, entropy
+                # Before a softmax, the model may have subtracted each row's maximum. Then the logits are gone.
+                if top != 0 or not call.is_softmax:
+                    yield "max_logit", call.block, top
+        for block, (load, idle) in self._balances:
+            yield "max_load", block, float(load)
+            yield "idle_experts", block, float(idle)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
@@ -79,11 +109,7 @@ class Observer(TorchFunctionMode):
     def _after(self, *_: Any) -> None:
         running, self._running = self._running, None
         if running is not None and running[1].loads is not None:
-            self._add(running[0], **dict(zip(("max_load", "idle_experts"), balance(running[1].loads), strict=True)))
-
-    def _add(self, block: int, **values: Tensor) -> None:
-        for name, value in values.items():
-            self._found.setdefault(name, {}).setdefault(block, []).append(value)
+            self._balances.append((running[0], balance(running[1].loads)))
 
     def _see(
         self,
@@ -106,10 +132,11 @@ class Observer(TorchFunctionMode):
         elif self._experts[block]:
             choices.see(func, args, kwargs, result)
 
-    def _see_logits(self, block: int, chunks: Iterator[Tensor], queries: Tensor | None) -> None:
+    def _see_logits(
+        self, block: int, chunks: Iterable[Tensor], queries: Tensor | None, *, is_softmax: bool = False
+    ) -> None:
         if queries is not None:
-            top, entropy = sharpness(chunks, queries)
-            self._add(block, max_logit=top, min_entropy=entropy)
+            self._attention.append(_Attention(block, by_query(chunks), queries, is_softmax))
 
     def _flash_queries(self, query: Tensor, key: Tensor) -> Tensor | None:
         """Its tensors are ``[batch, time, heads, width]``, or ``[tokens, heads, width]`` for rows laid end to end."""
@@ -128,10 +155,7 @@ class Observer(TorchFunctionMode):
                 mask = self._by_head(mask.expand(*query.shape[:-1], key.shape[-2]))
             key = key.expand(*query.shape[:-3], *key.shape[-3:])
             causal, scale = given.get("is_causal", False), given.get("scale")
-            top, entropy = sharpness(
-                sdpa_logits(self._by_head(query), self._by_head(key), mask, causal, scale), queries
-            )
-            self._add(block, max_logit=top, min_entropy=entropy)
+            self._see_logits(block, sdpa_logits(self._by_head(query), self._by_head(key), mask, causal, scale), queries)
 
     def _see_softmax(self, block: int, logits: Tensor, dim: int | None) -> None:
         """A softmax over as many keys as there are queries is attention. One more key is a sink."""
@@ -139,17 +163,15 @@ class Observer(TorchFunctionMode):
             return
         routes = logits.ndim == 3 and logits.shape[-1] in self._experts[block]
         if logits.shape[-1] - logits.shape[-2] in (0, 1) and not routes:
-            top, entropy = sharpness(in_chunks(self._by_head(logits)), queries)
-            self._add(block, min_entropy=entropy)
-            if top != 0:  # otherwise the model has subtracted each row's maximum, and the logits are gone
-                self._add(block, max_logit=top)
+            self._see_logits(block, in_chunks(self._by_head(logits)), queries, is_softmax=True)
 
     def _queries(self, tensor: Tensor) -> Tensor | None:
         """Return which queries of a ``[batch..., queries, any]`` tensor are the probe's tokens, if that is clear."""
         rows, time = self._token_mask.shape
         if tensor.ndim < 3 or len(tensor) % rows or tensor.shape[-2] < time or not tensor.numel():
             return None
-        return F.pad(self._token_mask, (tensor.shape[-2] - time, 0)).to(tensor.device)  # virtual tokens come first
+        virtual = tensor.shape[-2] - time  # tokens, which come first
+        return (F.pad(self._token_mask, (virtual, 0)) if virtual else self._token_mask).to(tensor.device)
 
     def _by_head(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(len(self._token_mask), -1, *tensor.shape[-2:])

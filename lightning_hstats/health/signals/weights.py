@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_hstats.functional.grouped_squares import GroupedSquares
+from lightning_hstats.model.discovery.parameters import is_dense
 from lightning_hstats.model.discovery.sharding import Sharding, is_distributed, local_part
 
 _PER_BLOCK, _PER_PARAMETER = 4096, 256  # sampled values, at least
@@ -60,11 +61,13 @@ class Weights:
         """Return ``[blocks + 1]``: the squared norm of each block's weights and of the rest; NaN where none is held."""
         groups = enumerate((*self._blocks, self._outer))
         # Frozen weights count too, or thawing them would be a change.
-        held = [(group, p) for group, each in groups for p in each if not is_lazy(p) and _is_plain(_values(p))]
+        held = [(group, p, _values(p)) for group, each in groups for p in each if not is_lazy(p)]
+        held = [(group, p, values) for group, p, values in held if is_dense(values)]
         if not held:
             return None
-        squares = nan_as_inf(self._grouped([_values(p) for _, p in held], [(g, self._share(p)) for g, p in held]))
-        for group in set(range(len(squares))) - {group for group, _ in held}:
+        places = [(group, self._share(p)) for group, p, _ in held]
+        squares = nan_as_inf(self._grouped([values for _, _, values in held], places))
+        for group in set(range(len(squares))) - {group for group, _ in places}:
             squares[group].fill_(math.nan)
         return squares
 
@@ -132,12 +135,6 @@ class Weights:
 def nan_as_inf(values: Tensor) -> Tensor:
     """Replace NaN, which in a signal means "not measured", by the infinity that means "not finite"."""
     return values.nan_to_num(math.inf, math.inf, math.inf)
-
-
-def _is_plain(values: Tensor) -> bool:
-    """Quantised weights have no norm that is cheap to take."""
-    dense = type(values) is Tensor and values.layout == torch.strided and not values.is_meta
-    return dense and values.is_floating_point() and values.dtype.itemsize > 1 and values.numel() > 0
 
 
 def _values(parameter: Tensor) -> Tensor:

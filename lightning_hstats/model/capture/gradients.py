@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from lightning_hstats import torch_private
 from lightning_hstats.distributed import summed_over
 from lightning_hstats.functional.grouped_squares import GroupedSquares
+from lightning_hstats.model.discovery.parameters import parameters_of
 from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.model.discovery.sharding import is_distributed
 
@@ -39,7 +40,7 @@ class GradientNorms:
         grads: list[Tensor] = []
         places = []
         unsummed: dict[tuple[Any, Any], list[int]] = {}
-        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+        for parameter in parameters_of(optimizer):
             if (grad := parameter.grad) is None:
                 continue
             shards = flat_shards
@@ -75,7 +76,7 @@ def has_stepped(optimizer: Any) -> bool:
     deepspeed = of_deepspeed(optimizer)
     if deepspeed is not None:
         return type(optimizer).__name__ == "DeepSpeedOptimizerWrapper"
-    return all(parameter.grad is None for group in optimizer.param_groups for parameter in group["params"])
+    return all(parameter.grad is None for parameter in parameters_of(optimizer))
 
 
 def deepspeed_norm(optimizer: Any) -> Tensor | None:

@@ -39,14 +39,19 @@ def reachable(roots: Iterable[Any]) -> Iterator[tuple[str, Any]]:
             seen[id(value)] = value
             yield name, value
             for key, item in _contents(value):
-                if not isinstance(item, _FIXED):
+                if not _is_fixed(class_of(item)):
                     hidden = key in ("", "_modules", "_parameters", "_buffers")
                     queue.append((name if hidden else f"{name}.{key}" if name else str(key), item))
 
 
+@cache
+def _is_fixed(kind: type) -> bool:
+    return issubclass(kind, _FIXED)
+
+
 def slots(value: Any) -> dict[str, Any]:
     """Return the attributes that a helper object keeps in ``__slots__``."""
-    if not (names := _slot_names(_class_of(value))) or not _is_helper(value):
+    if not (names := _slot_names(class_of(value))) or not _is_helper(value):
         return {}
     return {name: getattr(value, name) for name in names if hasattr(value, name)}
 
@@ -74,7 +79,7 @@ def _contents(value: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def _is_helper(value: Any) -> bool:
-    attributes = getattr(value, "__dict__", {}) if _is_helper_class(_class_of(value)) else None
+    attributes = getattr(value, "__dict__", {}) if _is_helper_class(class_of(value)) else None
     return isinstance(attributes, dict) and not any(_package(type(each)) in _THREADS for each in attributes.values())
 
 
@@ -92,7 +97,8 @@ def _slot_names(kind: type) -> tuple[str, ...]:
     return tuple(name for name, member in members if is_slotted and type(member).__name__ == "member_descriptor")
 
 
-def _class_of(value: object) -> Any:
+def class_of(value: object) -> Any:
+    """Return its type, as a key of a cache."""
     return type(value)
 
 

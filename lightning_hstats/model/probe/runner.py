@@ -129,6 +129,8 @@ class Runner:
                 last = parts.modules[parts.blocks[self.first.order[-1]]]
                 stack.enter_context(last.register_forward_hook(lambda *_: blocks_ran.append(True)))
                 stack.enter_context(head.register_forward_pre_hook(before_head))
+                if self.first.losses.relies_on_head and self.first.final_norm:  # a fused loss never calls the head
+                    stack.enter_context(parts.modules[self.first.final_norm].register_forward_hook(before_head))
             output = None
             with suppress(_EndOfPass), around or nullcontext():
                 output = self._call(batch)
@@ -195,15 +197,14 @@ class Runner:
         """Run one pass, and keep the residual stream at the batch's tokens."""
         parts, (rows, time) = self.parts, batch.tokens.ids.shape
         reader, values, order, layouts = StreamReader(self.first.stream), [], [], []
+        places = batch.tokens.token_mask.nonzero(as_tuple=True)  # indexing by the mask would wait in every block
 
         def keep(found: list[tuple[int, Tensor]]) -> None:
             for block, states in found:
                 if (shape := self.first.shape.fitted(states.shape, rows, time, parts.sharding)) is None:
                     continue  # pooled states belong to no one token
                 layouts.append(self._layout(states, time))
-                values.append(
-                    shape.by_token(states, rows, time, parts.sharding).to(self.device)[batch.tokens.token_mask]
-                )
+                values.append(shape.by_token(states, rows, time, parts.sharding).to(self.device)[places])
                 order.append(block)
 
         def after(block: int) -> Callable[..., None]:

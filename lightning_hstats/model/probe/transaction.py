@@ -1,10 +1,11 @@
 """Running a user's modules, and then undoing whatever they did to themselves."""
 
+import gc
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
-from functools import partial
+from functools import cache, partial
 from operator import is_
 from typing import Any
 
@@ -35,11 +36,23 @@ def transaction(roots: Iterable[Any], sharding: Sharding, *, host_bytes: int = 0
     """
     with ExitStack() as undo:
         guard = _WriteGuard()
-        with torch.inference_mode(False), torch_private.outside_dispatch_modes():
+        with torch.inference_mode(False), torch_private.outside_dispatch_modes(), _without_collection():
             _Snapshot(undo.callback, guard, sharding.gathers_parameters, host_bytes).take(roots)
         undo.callback(guard.restore)
         with guard:
             yield
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A snapshot's many small objects would be taken for long-lived ones, and set off full garbage collections."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class _WriteGuard(torch_private.TorchDispatchMode):
@@ -137,9 +150,11 @@ def _binding(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _items(container: Any) -> list[Any]:
+    if not container:  # as most of a module's tables are
+        return []
     if isinstance(container, dict):
         base = OrderedDict if isinstance(container, OrderedDict) else dict
-        return [*base.keys(container), *base.values(container)] if container else []
+        return [*base.keys(container), *base.values(container)]
     return list(container)
 
 
@@ -160,10 +175,15 @@ def _restore_containers(containers: list[tuple[Any, list[Any]]]) -> None:
             (base.update if base is set else base.extend)(container, items)
 
 
+@cache
+def _is_plain_iterator(kind: type) -> bool:
+    return kind.__module__ in ("itertools", "builtins") and hasattr(kind, "__next__")
+
+
 def _lend_iterators(container: Any) -> None:
     """An iterator cannot be wound back, so the pass gets a copy of it, where Python can make one."""
     if type(container) is dict:
         for key, item in container.items():
-            if type(item).__module__ in ("itertools", "builtins") and hasattr(item, "__next__"):
+            if _is_plain_iterator(model_state.class_of(item)):
                 with suppress(TypeError, DeprecationWarning):
                     container[key] = copy(item)

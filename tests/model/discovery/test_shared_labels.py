@@ -20,11 +20,8 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
 def test_shared_labels_give_the_layout_of_copied_ones(monkeypatch, form, dtype):
-    generator, reader, findings = (
-        torch.Generator().manual_seed(0),
-        BatchReader(Options(), Kernels(), None),
-        BatchNotes(),
-    )
+    generator, findings = torch.Generator().manual_seed(0), BatchNotes()
+    reader = BatchReader(Options(), Kernels(), None)
 
     def read(tensors):
         return vars(reader.read(tensors["ids"], torch.device("cpu"), tensors, {}, findings).tokens)
