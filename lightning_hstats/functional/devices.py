@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-HOST = "cpu"  # tests and benchmarks change it, to run an accelerator's code on CPU tensors
+HOST: str | None = "cpu"  # tests and benchmarks change it, to run an accelerator's code on CPU tensors
 
 
 def on_host(tensor: Tensor) -> bool:
     """Whether reading a tensor's values is free, and work on it gains more from the cache than from few launches."""
-    return tensor.device.type == HOST
+    return HOST == "cpu" and tensor.is_cpu

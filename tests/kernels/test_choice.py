@@ -5,6 +5,7 @@ import logging
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.testing._internal.two_tensor import TwoTensor
 
 from benchmarks.cost import counts
+from benchmarks.cost.workloads import GPT2
 from lightning_hstats import HStats, HStatsWarning, SetupError, read_run
 from lightning_hstats.kernels.choice import Kernels, PassMeter
 from tests.support import reference
@@ -81,6 +83,11 @@ def test_bytes_and_launches_of_a_block():
     assert counts.bytes_per_state("triton", torch.bfloat16) == (pytest.approx(2, abs=0.05), 1)
     assert counts.bytes_per_logit("triton") == pytest.approx(2, abs=0.05)
     assert counts.bytes_per_state("torch", torch.bfloat16)[0] <= 12
+
+
+@pytest.mark.slow
+def test_a_step_of_gpt2_small_on_padded_rows_takes_at_most_64_launches():
+    assert counts.launches("triton", replace(GPT2, padded=True))[0] <= 64
 
 
 @pytest.mark.slow

@@ -64,11 +64,14 @@ class TrainedReader:
             targets, proof = ours, None
             if not (ours >= 0).any() and not example.has_labels:  # bare ids, on a model that was seen to look ahead
                 targets = pad(ids[:, 1:].masked_fill(~tokens.follows.cpu()[:, 1:], IGNORED), (0, 1), value=IGNORED)
-        shift = shift_of(ids, targets)
+        token_mask = tokens.token_mask.cpu()
+        # Labels that come shifted may give a row's last token a target that the ids, being padded, do not hold.
+        is_last = token_mask & ~pad(token_mask[:, 1:], (0, 1))
+        shift = shift_of(ids, targets.masked_fill(is_last, IGNORED))
         return TrainedBatch(
             example=example,
             ids=ids,
-            token_mask=tokens.token_mask.cpu(),
+            token_mask=token_mask,
             follows=tokens.follows.cpu(),
             labelled=ours >= 0,
             targets=targets,

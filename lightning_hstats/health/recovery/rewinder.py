@@ -1,7 +1,7 @@
 """Recovery for one fit: when to take a snapshot, and carrying out what `decision` calls for."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -168,6 +168,8 @@ class Rewinder:
         return {"rewinds": self._count, "rate": self.rate.state_dict()}
 
     def close(self) -> None:
+        if self._trial is not None and self._trial.present is not None:
+            self._abandon_trial(self._trial.present)
         self._is_on, self._trial = False, None
         self._snapshots.clear()
         self.rate.close()
@@ -237,6 +239,14 @@ class Rewinder:
         except SnapshotError:
             self._snapshots.restore(trial.present)
             raise
+
+    def _abandon_trial(self, present: Snapshot) -> None:
+        """The run has ended inside the trial's step. Several ranks restore together, but the others may be anywhere."""
+        if self._ranks.size == 1:
+            with suppress(Exception):
+                self._snapshots.restore(present)
+                return
+        warn(f"The run ended at step {present.step} while recovery tried older weights, which the model still holds.")
 
     def _end_trial(self, step: int, trouble: Trouble) -> list[RewindEvent | Ending]:
         assert self._trial is not None

@@ -13,21 +13,24 @@ from lightning_hstats.model.discovery.module_kinds import is_scripted
 from lightning_hstats.model.discovery.sharding import Sharding
 from lightning_hstats.model.probe.flex import flex_in_chunks
 from lightning_hstats.model.probe.transaction import transaction
+from lightning_hstats.torch_private import parameter_table
 
 
 @contextmanager
 def isolated(modules: Sequence[nn.Module], sharding: Sharding, device: torch.device, *inputs: Any) -> Iterator[None]:
     """Run modules in eval mode, without gradients and on fixed random numbers. Restore them, and ``inputs``, after."""
     with ExitStack() as stack:
-        devices = {device, *(p.device for module in modules for p in module.parameters())}
+        inner = [each for module in modules for each in module.modules()]
+        tables = (parameter_table(each).values() for each in inner)
+        devices = {device, *(parameter.device for table in tables for parameter in table if parameter is not None)}
         stack.enter_context(_fixed_randomness([each for each in devices if each.type not in ("cpu", "meta")]))
         stack.enter_context(transaction([*modules, *inputs], sharding))
         stack.enter_context(torch.no_grad())
         # Weights cast without gradients would stay in autocast's cache, and be used for training.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
-        for module in (inner for outer in modules for inner in outer.modules()):
-            stack.callback(_set_training, module, module.training)
+        stack.callback(_restore_modes, [(module, module.training) for module in inner])
+        for module in inner:
             _set_training(module, False)
             if hasattr(type(module), "log_dict"):  # a LightningModule would add the pass to the user's metrics
                 vars(module).update(log=_ignore, log_dict=_ignore)
@@ -62,6 +65,11 @@ def set_modes(root: nn.Module, in_eval_mode: Sequence[nn.Module]) -> None:
     evaluating = set(map(id, in_eval_mode))
     for module in root.modules():
         _set_training(module, id(module) not in evaluating)
+
+
+def _restore_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+    for module, training in modes:
+        _set_training(module, training)
 
 
 def _set_training(module: nn.Module, training: bool) -> None:

@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 CONTAINERS = (dict, list, set, deque, bytearray)
+_PLAIN_CONTAINERS = frozenset({OrderedDict, *CONTAINERS})
 _MOST_ITEMS = 512  # entered in one container, the latest first: a longer one is a log or a data set
 _FIXED = (type(None), int, float, complex, str, bytes, Enum, type, ModuleType, FunctionType, BuiltinFunctionType)
 # Their objects are the machinery around a model. Undoing what another thread did to them would do harm.
@@ -26,22 +27,30 @@ _PLAIN_BASES = {"builtins", "abc", "typing", "types", "argparse", "collections",
 _THREADS = {"_thread", "threading", "queue", "_queue", "multiprocessing", "concurrent", "asyncio"}
 
 
-def reachable(roots: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+def reachable(roots: Iterable[Any], empty: list[Any] | None = None) -> Iterator[tuple[str, Any]]:
     """Yield each object that can be reached from ``roots`` once, nearest first, with its dotted name.
 
     A module's or a helper object's attributes come as its ``__dict__``. Closures, globals and classes are not entered.
+
+    Args:
+        empty: Gets the empty containers, which are not yielded. Each module has a dozen of them, for hooks.
     """
     queue = deque(("", root) for root in roots)
+    empty = [] if empty is None else empty
     seen = {}  # holds the objects, so that no id is used twice
     while queue:
         name, value = queue.popleft()
-        if id(value) not in seen:
-            seen[id(value)] = value
-            yield name, value
-            for key, item in _contents(value):
-                if not _is_fixed(class_of(item)):
-                    hidden = key in ("", "_modules", "_parameters", "_buffers")
-                    queue.append((name if hidden else f"{name}.{key}" if name else str(key), item))
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        yield name, value
+        for key, item in _contents(value):
+            kind: Any = type(item)
+            if kind in _PLAIN_CONTAINERS and not item:
+                empty.append(item)
+            elif not _is_fixed(kind):
+                hidden = key in ("", "_modules", "_parameters", "_buffers")
+                queue.append((name if hidden else f"{name}.{key}" if name else str(key), item))
 
 
 @cache
@@ -51,7 +60,7 @@ def _is_fixed(kind: type) -> bool:
 
 def slots(value: Any) -> dict[str, Any]:
     """Return the attributes that a helper object keeps in ``__slots__``."""
-    if not (names := _slot_names(class_of(value))) or not _is_helper(value):
+    if not (names := _slot_names(_class_of(value))) or not _is_helper(value):
         return {}
     return {name: getattr(value, name) for name in names if hasattr(value, name)}
 
@@ -79,7 +88,7 @@ def _contents(value: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def _is_helper(value: Any) -> bool:
-    attributes = getattr(value, "__dict__", {}) if _is_helper_class(class_of(value)) else None
+    attributes = getattr(value, "__dict__", {}) if _is_helper_class(_class_of(value)) else None
     return isinstance(attributes, dict) and not any(_package(type(each)) in _THREADS for each in attributes.values())
 
 
@@ -97,8 +106,7 @@ def _slot_names(kind: type) -> tuple[str, ...]:
     return tuple(name for name, member in members if is_slotted and type(member).__name__ == "member_descriptor")
 
 
-def class_of(value: object) -> Any:
-    """Return its type, as a key of a cache."""
+def _class_of(value: object) -> Any:
     return type(value)
 
 

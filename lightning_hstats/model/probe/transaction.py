@@ -5,9 +5,9 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
-from functools import cache, partial
+from functools import cache
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -84,25 +84,41 @@ class _WriteGuard(torch_private.TorchDispatchMode):
                     now.copy_(saved)
 
 
+class _Bound(NamedTuple):
+    """A tensor, and what it was bound to."""
+
+    tensor: Tensor
+    data: Tensor
+    binding: tuple[Any, ...]
+    requires_grad: bool
+    grad: Tensor | None
+    version: int | None
+
+
 class _Snapshot:
     """Registers, for each object, how to put it back."""
 
     def __init__(self, on_exit: Callable[..., Any], guard: _WriteGuard, sharded: bool, host_bytes: int) -> None:
         self._on_exit, self._guard, self._sharded = on_exit, guard, sharded
         self._host_room, self._room = host_bytes, _COPIED_BYTES
+        self._tensors: list[_Bound] = []
 
     def take(self, roots: Iterable[Any]) -> None:
-        found = list(model_state.reachable(roots))
-        modules = [value for _, value in found if isinstance(value, nn.Module)]
-        left_alone = {id(torch_private.parameter_table(module)) for module in modules} if self._sharded else set()
+        empty: list[Any] = []
+        found = list(model_state.reachable(roots, empty))
+        left_alone = set()
+        if self._sharded:
+            left_alone = {id(torch_private.parameter_table(each)) for _, each in found if isinstance(each, nn.Module)}
+            empty = [container for container in empty if id(container) not in left_alone]
         containers = []
+        self._on_exit(_restore_tensors, self._tensors)
         for name, value in found:
             if isinstance(value, model_state.CONTAINERS):
                 if id(value) not in left_alone:
                     containers.append((value, _items(value)))
                     _lend_iterators(value)
             elif isinstance(value, Tensor):
-                self._take_tensor(value, is_weight=isinstance(value, nn.Parameter) or name.endswith(".grad"))
+                self._take_tensor(value, is_weight=name.endswith(".grad") or isinstance(value, nn.Parameter))
             elif isinstance(value, model_state.GENERATORS):
                 self._on_exit(model_state.set_generator_state, value, model_state.generator_state(value))
             elif isinstance(value, np.ndarray):
@@ -113,6 +129,7 @@ class _Snapshot:
                 for slot, item in model_state.slots(value).items():
                     self._on_exit(object.__setattr__, value, slot, item)
         self._on_exit(_restore_containers, containers)
+        self._on_exit(_clear, empty)
 
     def _take_tensor(self, tensor: Tensor, *, is_weight: bool) -> None:
         parts = torch_private.dense_parts(tensor)
@@ -127,22 +144,21 @@ class _Snapshot:
                     self._guard.copy(storage)
         if len(parts) == 1 and parts[0] is tensor and not (self._sharded and is_weight):
             grad = tensor.grad if tensor.is_leaf else None
-            restore = partial(_restore_tensor, tensor, tensor.data, tensor.requires_grad, grad)
-            self._on_exit(restore, torch_private.version(tensor))
+            version = torch_private.version(tensor)
+            self._tensors.append(_Bound(tensor, tensor.data, _binding(tensor), tensor.requires_grad, grad, version))
 
 
-def _restore_tensor(
-    tensor: Tensor, data: Tensor, requires_grad: bool, grad: Tensor | None, version: int | None
-) -> None:
+def _restore_tensors(tensors: list[_Bound]) -> None:
     """Undo what rebinds a tensor without writing to it, such as ``.data =`` and ``resize_``."""
-    if _binding(tensor) != _binding(data):
-        tensor.data = data
-    if tensor.requires_grad != requires_grad:
-        tensor.requires_grad_(requires_grad)
-    if tensor.is_leaf and tensor.grad is not grad:
-        tensor.grad = grad
-    if version is not None and torch_private.version(tensor) != version:  # or a pending backward pass would refuse it
-        torch_private.set_version(tensor, version)
+    for tensor, data, binding, requires_grad, grad, version in reversed(tensors):
+        if _binding(tensor) != binding:
+            tensor.data = data
+        if tensor.requires_grad != requires_grad:
+            tensor.requires_grad_(requires_grad)
+        if tensor.is_leaf and tensor.grad is not grad:
+            tensor.grad = grad
+        if version is not None and torch_private.version(tensor) != version:  # or a pending backward pass would refuse
+            torch_private.set_version(tensor, version)
 
 
 def _binding(tensor: Tensor) -> tuple[Any, ...]:
@@ -150,12 +166,15 @@ def _binding(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _items(container: Any) -> list[Any]:
-    if not container:  # as most of a module's tables are
-        return []
     if isinstance(container, dict):
         base = OrderedDict if isinstance(container, OrderedDict) else dict
         return [*base.keys(container), *base.values(container)]
     return list(container)
+
+
+def _clear(containers: list[Any]) -> None:
+    for container in filter(None, containers):
+        container.clear()
 
 
 def _restore_containers(containers: list[tuple[Any, list[Any]]]) -> None:
@@ -175,15 +194,15 @@ def _restore_containers(containers: list[tuple[Any, list[Any]]]) -> None:
             (base.update if base is set else base.extend)(container, items)
 
 
+def _lend_iterators(container: Any) -> None:
+    """An iterator cannot be wound back, so the pass gets a copy of it, where Python can make one."""
+    if type(container) is dict and any(map(_is_plain_iterator, set(map(type, container.values())))):
+        for key, item in container.items():
+            if _is_plain_iterator(item.__class__):
+                with suppress(TypeError, DeprecationWarning):
+                    container[key] = copy(item)
+
+
 @cache
 def _is_plain_iterator(kind: type) -> bool:
     return kind.__module__ in ("itertools", "builtins") and hasattr(kind, "__next__")
-
-
-def _lend_iterators(container: Any) -> None:
-    """An iterator cannot be wound back, so the pass gets a copy of it, where Python can make one."""
-    if type(container) is dict:
-        for key, item in container.items():
-            if _is_plain_iterator(model_state.class_of(item)):
-                with suppress(TypeError, DeprecationWarning):
-                    container[key] = copy(item)

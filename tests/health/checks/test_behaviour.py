@@ -60,6 +60,18 @@ def test_stop_on_ends_the_run_at_once_and_costs_no_checkpoint(tmp_path, stop_on)
     assert (tmp_path / "last.ckpt").exists()
 
 
+def test_leaks_are_found_in_short_padded_rows_whose_labels_come_shifted(tmp_path):
+    def shifted(ids):
+        batch = padded(ids[:, :-1], "right")
+        return batch | {"labels": ids[:, 1:].masked_fill(batch["attention_mask"] == 0, -100)}
+
+    def loss(model, batch):
+        return entropy(model(batch["input_ids"], attention_mask=batch["attention_mask"]), batch["labels"])
+
+    fit(tmp_path, Lit(seeing(1, everything), loss), list(map(shifted, text(3))), HStats())
+    assert checks_of(read_run(tmp_path)) == ["future_leak"]
+
+
 def passes_of(tmp_path, callback):
     module, calls = leaky(), []
     module.model.embed.register_forward_hook(lambda *_: calls.append(1))

@@ -1,5 +1,7 @@
 """When a finite run is rewound, and when it is better left alone. The model learns to count."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 
@@ -96,6 +98,24 @@ def test_damage_that_no_norm_shows_is_found_by_the_trial(tmp_path):
     _, run = train(tmp_path, fault=shuffle)
     assert ([event.to_step for event in run.rewinds], run.alerts[0].ended) == ([120], "undone")
     assert run.rewinds[0].step % 10 == 1  # one step after a window
+
+
+def test_an_interrupt_during_a_trial_leaves_the_latest_weights(tmp_path):
+    model = GPT(layers=2)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    monitors, recovery = [Stability(), SpikeAlerts(every_n_steps=10)], Rewind(every_n_steps=20)
+    with suppress(KeyboardInterrupt), Recorder(model, monitors, log_dir=tmp_path, recovery=recovery) as recorder:
+        for step in range(STEPS):
+            latest = weights(model)
+            recorder.start_batch(other_rule(step))
+            if not torch.equal(model.head.weight, latest["head.weight"]):
+                raise KeyboardInterrupt
+            (loss := usual_loss(model, other_rule(step))).backward()
+            recorder.before_update(optimizer)
+            optimizer.step(), optimizer.zero_grad()
+            recorder.end_batch(loss)
+    assert read_run(tmp_path).status == "failed"
+    assert_same_weights(weights(model), latest)
 
 
 def test_a_cause_in_the_code_is_neither_rewound_nor_called_data(tmp_path):

@@ -8,7 +8,17 @@ import torch
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from lightning_hstats import HStats, HStatsWarning, LayerJSD, Monitor, PositionLoss, Recorder, read_run
+from lightning_hstats import (
+    Checks,
+    HStats,
+    HStatsWarning,
+    JumpNorms,
+    LayerJSD,
+    Monitor,
+    PositionLoss,
+    Recorder,
+    read_run,
+)
 from lightning_hstats.kernels.choice import Kernels
 from tests.support.models import GPT, Lit, cross_entropy, token_batches
 from tests.support.runs import fit
@@ -133,6 +143,32 @@ def test_otherwise_the_head_runs_on_a_share_of_the_steps_and_on_all_of_validatio
     assert_curve(curves["val"], BATCHES)
     assert len(calls) == 5 + 6
     assert "one training step in 10" in caplog.text
+
+
+def test_extra_passes_end_before_a_fused_loss(tmp_path, monkeypatch):
+    products, linear, model = [], F.linear, Fused(gives_log_probs=True)
+
+    def counted(states, weight, *bias):
+        products.append(weight is model.head.weight)
+        return linear(states, weight, *bias)
+
+    def loss(model, ids):
+        if ids is batches[1]:
+            products.clear()
+        return model(ids[:, :-1], ids[:, 1:]).loss
+
+    monkeypatch.setattr(F, "linear", counted)
+    batches, optimizer = token_batches(25), torch.optim.SGD(model.parameters(), 0.1)
+    with Recorder(model, [JumpNorms(every_n_steps=5), Checks()], log_dir=tmp_path) as recorder:
+        for ids in batches:
+            recorder.start_batch(ids)
+            (value := loss(model, ids)).backward()
+            recorder.before_update(optimizer)
+            optimizer.step(), optimizer.zero_grad()
+            recorder.end_batch(value)
+    run = read_run(tmp_path)
+    assert ("step" in run.jumps[-1].distance, "future_leak" in run.checks.passed) == (True, True)
+    assert sum(products) == 24
 
 
 class WantsLosses(Monitor):

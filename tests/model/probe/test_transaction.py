@@ -1,5 +1,6 @@
 """Extra passes leave no trace on a model, whatever state it keeps."""
 
+import gc
 import random
 
 import numpy as np
@@ -184,3 +185,13 @@ def test_the_kinds_really_change_a_model():
             disturbed.eval()(5 * x[:, :3])
         output = disturbed.train()(x)
         assert not (torch.equal(output, plain(x)) and output.requires_grad), name
+
+
+def test_garbage_collection_stays_off_or_on(tmp_path):
+    try:
+        for switch in (gc.disable, gc.enable):
+            switch()
+            fit(tmp_path / switch.__name__, Lit(), BATCHES, HStats())
+            assert gc.isenabled() == (switch is gc.enable)
+    finally:
+        gc.enable()
