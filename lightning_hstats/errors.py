@@ -56,10 +56,9 @@ def choices(name: str, value: object, allowed: Sequence[str] | None) -> tuple[st
     if value is None:
         return ()
     chosen = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
-    for item in chosen:
-        if not isinstance(item, str) or (allowed is not None and item not in allowed):
-            listed = "names" if allowed is None else "of " + ", ".join(map(repr, allowed))
-            raise SetupError(f"`{name}` takes one or several {listed}, but is given {item!r:.60}.")
+    if not all(isinstance(item, str) and (allowed is None or item in allowed) for item in chosen):
+        listed = "names" if allowed is None else "of " + ", ".join(map(repr, allowed))
+        raise SetupError(f"`{name}` takes one or several {listed}, but is {value!r:.80}.")
     return tuple(map(str, chosen))
 
 

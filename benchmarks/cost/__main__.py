@@ -54,7 +54,12 @@ def peers(scale):
 
 
 def parts(scale):
-    for work in (shares.of_stability, shares.of_parts, shares.of_transaction, shares.of_rewind):
+    apart(partial(shares.of_parts, "0.9M parameters", SMALL, scaled(1000, scale)))
+    apart(partial(shares.of_parts, "10.9M parameters", LARGE, scaled(200, scale)))
+
+
+def options(scale):
+    for work in (shares.of_stability, shares.of_transaction, shares.of_rewind):
         apart(partial(work, scale))
 
 
@@ -96,7 +101,7 @@ def gpu(scale):
 
 
 if __name__ == "__main__":
-    listed = counts, small, peers, padded, large, lora, parts, validation, growth, gpu
+    listed = counts, small, peers, padded, large, lora, parts, options, validation, growth, gpu
     sections = {section.__name__: section for section in listed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(

@@ -4,6 +4,7 @@ import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
+from time import perf_counter
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -23,6 +24,7 @@ from lightning_hstats.outputs import images
 BANDWIDTH, FLOPS, LAUNCH = 3.35e12, 400e12, 2e-6  # bytes a second; of training; the device's seconds for a small kernel
 HOST_LAUNCH = 10e-6  # seconds that the host takes for an operator, for which a device that has caught up waits
 PERIOD = 50  # steps, in which all defaults but JSD come round
+WAITING = [24, 49, 74, 99]  # of 100 steps, those that judge or log
 HEAD_PERIOD = PositionLoss().run_head_every_n_steps
 
 
@@ -89,20 +91,35 @@ def per_step(path, size, *callbacks, first=1, steps=PERIOD):
     return np.diff(marks[first:-1], axis=0)
 
 
+def narrowed(size):
+    """A stand-in with as many modules and operators, and almost no arithmetic."""
+    return replace(size, width=32, rows=1, length=16, words=256)  # in shorter rows the label shift is unclear
+
+
 @cache
 def launches(path, size):
     """Return the mean launches of an ordinary step, and those of a period's two steps that judge or log.
 
     A narrow model stands in, with a backlog that holds as many passes as it would for ``size``.
     """
-    narrow = replace(size, width=32, rows=1, length=16, words=256)  # in shorter rows the label shift is unclear
+    narrow = narrowed(size)
     most = backlog.MOST_VALUES * narrow.rows * narrow.length // (size.rows * size.length)
     with patch.object(backlog, "MOST_VALUES", most):
         bare = per_step(path, narrow, steps=2)[-1, 0]
         # Any 100 steps after the first 100 are alike: Checks makes one thorough review in them.
         added = per_step(path, narrow, HStats(), first=100, steps=100)[:, 0] - bare
-    waiting = [24, 49, 74, 99]
-    return np.delete(added, waiting).mean(), round(added[waiting].sum() / 2)
+    return np.delete(added, WAITING).mean(), round(added[WAITING].sum() / 2)
+
+
+@cache
+def host_seconds(size):
+    """Return the time that a period's two steps that judge or log add on this machine, on a stand-in."""
+    marks, narrow = [], narrowed(size)
+    with tempfile.TemporaryDirectory() as directory:
+        note = LambdaCallback(on_train_batch_start=lambda *_: marks.append(perf_counter()))
+        make_trainer(directory, [note, HStats()], limit_val_batches=0).fit(Training(narrow), narrow.batches(601))
+    seconds = np.median(np.diff(marks[100:]).reshape(5, 100), 0)
+    return (seconds[WAITING] - np.median(seconds)).sum() / 2
 
 
 def bytes_per_measure():
@@ -127,7 +144,8 @@ def estimate(model, path, per_measure):
     ordinary, waiting = launches(path, size)
     shares = np.array([moved / BANDWIDTH + head, ordinary * LAUNCH, waiting * HOST_LAUNCH / PERIOD]) / step
     cells = [f"{step * 1000:.0f} ms", f"{ordinary:.0f}", f"{waiting:,}", *(f"{share:.2%}" for share in shares)]
-    return " | ".join([*cells, f"{1 + shares.sum():.3f}"])
+    stalled = shares[:2].sum() + host_seconds(size) / PERIOD / step
+    return " | ".join([*cells, f"{1 + shares.sum():.3f}", f"{host_seconds(size) * 1000:.0f} ms", f"{1 + stalled:.3f}"])
 
 
 def main():
@@ -141,7 +159,8 @@ def main():
     print(
         f"GPT-2 small on padded rows, Triton: {launches('triton', replace(GPT2, padded=True))[0]:.0f} launches a step"
     )
-    print("\n| model | step | launches a step | waiting steps | bytes and head | launches | waiting | ratio |")
+    print("\n| model | step | launches a step | waiting steps | bytes and head | launches | waiting | ratio |", end="")
+    print(" the host's time for waiting steps | ratio with that |")
     for name, model in MODELS.items():
         print(f"| {name} | {estimate(model, 'triton', per_measure)} |", flush=True)
     print(f"| GPT-2 small, on the torch path | {estimate(MODELS['GPT-2 small'], 'torch', per_measure)} |")

@@ -11,12 +11,16 @@ from benchmarks.cost.scaling import fit
 from benchmarks.cost.workloads import LARGE, SMALL
 from lightning_hstats import Checks, HStats, JumpNorms, LayerJSD, PositionLoss, Rewind, SpikeAlerts
 from lightning_hstats.health.recovery.rewinder import Rewinder
+from lightning_hstats.health.signals.weights import Weights
+from lightning_hstats.kernels.choice import PassMeter
 from lightning_hstats.model.capture import example
 from lightning_hstats.model.capture.batch import BatchCapture
 from lightning_hstats.model.capture.gradients import GradientNorms
 from lightning_hstats.model.capture.losses.reader import Scorer
 from lightning_hstats.model.probe import isolation
+from lightning_hstats.model.probe.readout import Readout
 from lightning_hstats.model.probe.runner import Runner
+from lightning_hstats.monitors.signal_log import SignalLog
 
 PERIOD = 50  # steps; the first holds the start-up, and is left out
 
@@ -68,26 +72,42 @@ def of_transaction(scale):
     print(f"0.9M parameters, extra passes: {undone:.2%} as transactions, {bare:.2%} bare")
 
 
-def of_parts(scale):
-    """Where the time goes at 10.9M parameters, over 100 steps. The last three are part of the first two."""
+PARTS = {
+    "each block's norms and distances": [(PassMeter, "add"), (PassMeter, "result")],
+    "gradient norms": [(GradientNorms, "squares")],
+    "weight norms and updates": [(Weights, name) for name in ("remember", "update_squares", "squares")],
+    "reading tokens and losses": [(BatchCapture, "_read_tokens"), (BatchCapture, "before_backward")],
+    "extra passes": [(Runner, "run"), (Readout, "read")],
+    "histograms, curves and signals": [(kind, "flush") for kind in (JumpNorms, PositionLoss, SignalLog)],
+    "judging": [(SpikeAlerts, "judge_steps")],
+}
+OF_CHECKS = [
+    *((Checks, name) for name in ("observe", "before_backward", "before_update", "end_step", "review")),
+    *((BatchCapture, "_new_example"), (Scorer, "add"), (example, "_singled_out")),  # what its examples cost
+]
+
+
+def of_parts(title, size, steps):
+    """Where the time goes after the first step, as shares of the time that is left for training."""
     callback, marks = HStats(), []
-    checks = [(Checks, name) for name in ("observe", "before_backward", "before_update", "end_step", "review")]
-    checks += [(BatchCapture, "_new_example"), (Scorer, "add"), (example, "_singled_out")]  # what its examples cost
-    timed = {"Checks": checks, "extra passes": [(Runner, "run")], "gradient norms": [(GradientNorms, "squares")]}
+    timed = PARTS | {"Checks, within those": OF_CHECKS}
     spent = {name: [] for name in timed}
 
     def mark(*_):
         run = callback._run.engine._run
-        parts = {"hooks": run.capture.seconds, "between passes": run.meter.spent, "threads": run.outputs.busy_seconds}
-        marks.append((perf_counter(), parts | {name: sum(each) for name, each in spent.items()}))
+        ours = run.capture.seconds + run.meter.spent + run.outputs.busy_seconds
+        seconds = {name: sum(each) for name, each in spent.items()} | {"writing": run.outputs.busy_seconds}
+        seconds["the rest"] = ours - sum(seconds[name] for name in (*PARTS, "writing"))
+        marks.append(seconds | {"in all": ours, "training": perf_counter() - ours})
 
     with ExitStack() as stack:
         for name, methods in timed.items():
             stack.enter_context(timing(methods, spent[name]))
-        fit(LARGE, 102, callback, LambdaCallback(on_train_batch_start=mark))
-    (start, before), (end, after) = marks[1], marks[-1]
-    shares = ", ".join(f"{name} {(after[name] - before[name]) / (end - start):.2%}" for name in after)
-    print(f"10.9M parameters, {(end - start) / 100:.2f} s a step: {shares}")
+        fit(size, steps + 2, callback, LambdaCallback(on_train_batch_start=mark))
+    seconds = {name: marks[-1][name] - marks[1][name] for name in marks[0]}
+    training = seconds.pop("training")
+    print(f"\n{title}, {steps} steps of {training / steps * 1000:.0f} ms:")
+    print("\n".join(f"| {name} | {each / training:.2%} |" for name, each in seconds.items()), flush=True)
 
 
 def of_rewind(scale):

@@ -42,7 +42,7 @@ class SignalLog(Monitor):
         if taken := [signal.name for signal in context.signals if signal.name in RESERVED]:
             raise SetupError(f"A monitor declares the signal {taken[0]!r}, which is built in. Give it another name.")
         self._declared = (*BUILT_IN, *context.signals)
-        self._collector = Collector(self.context.signals, len(self.context.blocks))
+        self._collector = self._new_collector()
         self._collected: list[StepSummary] = []  # this rank's share of the windows
         self._optimizers: dict[int, Optimizer] = {}
         self._saved: dict[str, Any] | None = None  # what the optimizers held at the latest save
@@ -79,7 +79,7 @@ class SignalLog(Monitor):
 
     def flush(self) -> None:
         block_rows = self.context.layers.rows(range(len(self.context.blocks)))
-        if steps := self._collector.collect(self.context.device, block_rows):
+        if steps := self._collector.collect(block_rows):
             self._collected = steps
             rows = max((max(summary.rows) + 1 for step in steps for summary in step.passes), default=0)
             self._windows["step"].update(steps, 1)
@@ -109,7 +109,10 @@ class SignalLog(Monitor):
     def close(self) -> None:
         SignalLog.state_dict(self)  # which may still be asked for
         self._optimizers = {}
-        self._collector, self._collected = Collector(self.context.signals, len(self.context.blocks)), []
+        self._collector, self._collected = self._new_collector(), []
+
+    def _new_collector(self) -> Collector:
+        return Collector(self.context.signals, len(self.context.blocks), self.context.device)
 
     def _signals(self) -> Signals | None:
         """Return what the windows hold, if they hold a step."""

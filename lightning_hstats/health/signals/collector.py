@@ -17,6 +17,7 @@ from lightning_hstats.health.signals.builtin import LARGEST, TYPICAL
 from lightning_hstats.model.capture.backlog import Backlog
 from lightning_hstats.model.capture.passes import Pass, Step
 from lightning_hstats.model.discovery.sharding import local_part
+from lightning_hstats.model.discovery.tokens import on_device
 from lightning_hstats.records.base import Array
 from lightning_hstats.records.signals import Signal
 
@@ -74,11 +75,12 @@ class Collector:
     Args:
         declared: The signals of the run's monitors.
         blocks: How many blocks the model has.
+        device: On which the steps wait.
     """
 
-    def __init__(self, declared: Sequence[Signal], blocks: int) -> None:
+    def __init__(self, declared: Sequence[Signal], blocks: int, device: torch.device) -> None:
         self._declared, self._blocks, self._warn = {signal.name: signal for signal in declared}, blocks, WarnOnce()
-        self._backlog = Backlog()
+        self._device, self._backlog = device, Backlog()
         self._on_device: list[dict[str, list[Tensor]]] = []  # `TokenSummary` fields, with a first dimension of passes
         self._unfilled: list[PassSummary] = []  # the passes behind those, then the passes in the backlog
         self._open: list[PassSummary] = []
@@ -111,20 +113,20 @@ class Collector:
         if self._open:
             values |= {"epoch": self._open[0].epoch, "mid_epoch": float(bool(self._open[0].batch_idx))}
         summary = StepSummary(step.index, self._open)
-        alike: dict[Any, dict[str, Tensor]] = defaultdict(dict)
+        by_type: dict[torch.dtype, dict[str, Tensor]] = defaultdict(dict)
         for name, value in values.items():
             if isinstance(value, Tensor):
-                alike[value.device, value.dtype][name] = local_part(value.detach())
+                by_type[value.dtype][name] = on_device(local_part(value.detach()), self._device)
             elif value is not None:
                 summary.values[name] = value
         # Copies, since schedulers change a rate in place, and a monitor may reuse its tensor.
-        for tensors in alike.values():
+        for tensors in by_type.values():
             shapes = {name: tensor.shape for name, tensor in tensors.items()}
             self._copies.append(_Copies(summary, shapes, torch.cat([each.reshape(-1) for each in tensors.values()])))
         self._waiting.append(summary)
         self._open = []
 
-    def collect(self, device: torch.device, block_rows: Sequence[int]) -> list[StepSummary]:
+    def collect(self, block_rows: Sequence[int]) -> list[StepSummary]:
         """Bring the waiting steps to the host, and return them. A block's value goes in its row."""
         steps, self._waiting = self._waiting, []
         if not steps:
@@ -133,7 +135,7 @@ class Collector:
         groups, passes, self._on_device, self._unfilled = self._on_device, iter(self._unfilled), [], []
         copies, self._copies = self._copies, []
         tensors = [tensor for group in groups for fields in group.values() for tensor in fields]
-        arrays = _to_host(tensors + [each.flat.to(device) for each in copies])
+        arrays = _to_host(tensors + [each.flat for each in copies])
         for group in groups:
             by_name = [zip(*[next(arrays) for _ in fields], strict=True) for fields in group.values()]
             for each in zip(*by_name, strict=True):

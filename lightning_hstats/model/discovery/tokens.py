@@ -64,7 +64,7 @@ def could_be_ids(tensor: Tensor) -> bool:
 
 
 def on_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Move a batch's tensor to the model's device. A copy from the host does not wait for the device."""
+    """Move a tensor to the model's device. A copy from the host does not wait for the device."""
     if tensor.device == device:
         return tensor
     return tensor.to(device, non_blocking=tensor.is_cpu and not tensor.is_pinned())  # a loader reuses pinned memory

@@ -95,7 +95,7 @@ def test_an_ignored_check_is_not_made(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"ignore": ["future-leak"]}, "future_leak.*but holds 'future-leak'"),
+        ({"ignore": ["future-leak"]}, "future_leak.*but is .*'future-leak'"),
         ({"stop_on": True}, "`stop_on` takes"),
         ({"ignore": "double_bos", "stop_on": "double_bos"}, "in both"),
         ({"on_finding": "print"}, "must be a function"),

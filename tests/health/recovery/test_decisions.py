@@ -106,9 +106,9 @@ def test_an_interrupt_during_a_trial_leaves_the_latest_weights(tmp_path):
     monitors, recovery = [Stability(), SpikeAlerts(every_n_steps=10)], Rewind(every_n_steps=20)
     with suppress(KeyboardInterrupt), Recorder(model, monitors, log_dir=tmp_path, recovery=recovery) as recorder:
         for step in range(STEPS):
-            latest = weights(model)
+            latest, head = weights(model), model.head.weight.clone()
             recorder.start_batch(other_rule(step))
-            if not torch.equal(model.head.weight, latest["head.weight"]):
+            if not torch.equal(model.head.weight, head):
                 raise KeyboardInterrupt
             (loss := usual_loss(model, other_rule(step))).backward()
             recorder.before_update(optimizer)
