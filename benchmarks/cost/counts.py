@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from benchmarks.cost.counting import counting
 from benchmarks.cost.training import make_trainer
 from benchmarks.cost.workloads import GPT2, Size, Training
-from lightning_hstats import HStats, PositionLoss
+from lightning_hstats import HStats, PositionLoss, SpikeAlerts
 from lightning_hstats.kernels.choice import Kernels, PassMeter
 from lightning_hstats.kernels.pairs import Boundaries, boundary_table
 from lightning_hstats.model.capture import backlog
@@ -77,6 +77,7 @@ def per_step(path, size, *callbacks, first=1, steps=PERIOD):
     with (
         tempfile.TemporaryDirectory() as directory,
         counting(path, kernel_bytes=False) as counter,
+        patch("lightning_hstats.kernels.triton_path._STATE_TOKENS", 16),  # the interpreter takes long for each tile
         ExitStack() as early,
     ):
 
@@ -89,6 +90,11 @@ def per_step(path, size, *callbacks, first=1, steps=PERIOD):
         trainer = make_trainer(directory, [LambdaCallback(on_train_batch_start=note), *callbacks], limit_val_batches=0)
         trainer.fit(Training(size), size.batches(first + steps + 2))  # Lightning fetches one batch ahead
     return np.diff(marks[first:-1], axis=0)
+
+
+def quiet(**options):
+    """A stand-in's few tokens are so noisy that they would raise alerts."""
+    return HStats(extra=[SpikeAlerts(sensitivity=0.01)], **options)
 
 
 def narrowed(size):
@@ -107,7 +113,7 @@ def launches(path, size):
     with patch.object(backlog, "MOST_VALUES", most):
         bare = per_step(path, narrow, steps=2)[-1, 0]
         # Any 100 steps after the first 100 are alike: Checks makes one thorough review in them.
-        added = per_step(path, narrow, HStats(), first=100, steps=100)[:, 0] - bare
+        added = per_step(path, narrow, quiet(), first=100, steps=100)[:, 0] - bare
     return np.delete(added, WAITING).mean(), round(added[WAITING].sum() / 2)
 
 
@@ -117,7 +123,7 @@ def host_seconds(size):
     marks, narrow = [], narrowed(size)
     with tempfile.TemporaryDirectory() as directory:
         note = LambdaCallback(on_train_batch_start=lambda *_: marks.append(perf_counter()))
-        make_trainer(directory, [note, HStats()], limit_val_batches=0).fit(Training(narrow), narrow.batches(601))
+        make_trainer(directory, [note, quiet()], limit_val_batches=0).fit(Training(narrow), narrow.batches(601))
     seconds = np.median(np.diff(marks[100:]).reshape(5, 100), 0)
     return (seconds[WAITING] - np.median(seconds)).sum() / 2
 
@@ -126,7 +132,7 @@ def bytes_per_measure():
     """Return the bytes that histograms and signals move for each token in each block."""
     added = []
     for size in (short := Size(blocks=12, width=32, rows=1, length=8), replace(short, length=16)):
-        added.append((per_step("triton", size, HStats(probe=False)) - per_step("triton", size))[:, 1].mean())
+        added.append((per_step("triton", size, quiet(probe=False)) - per_step("triton", size))[:, 1].mean())
     return (added[1] - added[0]) / (short.length * short.blocks)
 
 

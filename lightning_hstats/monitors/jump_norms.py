@@ -28,7 +28,6 @@ _MOST_VALUES = 2**22  # of states that are subtracted at once
 
 class _StepJumps(NamedTuple):
     step: int
-    histograms: dict[str, LogHistogram]
     rounding_floor: dict[int, float]  # by row
 
 
@@ -79,6 +78,8 @@ class JumpNorms(Monitor):
             *(f"{measure}/{level}" for measure in _MEASURES for level in ("token", "segment")),
         ]
         self._windows = {name: LogHistogram(len(context.blocks)).to(context.device) for name in names}
+        # Of the latest update that was measured. They are this rank's own, so they are no windows.
+        self._of_update = {f"{each}/step": LogHistogram(len(context.blocks)).to(context.device) for each in _MEASURES}
         self._backlog = Backlog()
         self._before: States | None = None  # the probe's states before the update of the step in progress
         self._update: _StepJumps | None = None  # the latest that was measured in this window
@@ -150,7 +151,7 @@ class JumpNorms(Monitor):
                 self._remember_start(step, self.context.probe.states())
         if self.context.ranks.rank:
             return []
-        histograms, layers = self._windows | (update.histograms if update else {}), self.context.layers
+        histograms, layers = self._windows | (self._of_update if update else {}), self.context.layers
         histograms["later_pairs"] = histograms["distance/token"]
         histograms["distance/token"] = histograms["later_pairs"].joined(histograms["first_pairs"])
         rows = layers.in_running_order({row for each in histograms.values() for row in each.used_rows()})
@@ -175,16 +176,15 @@ class JumpNorms(Monitor):
         """Measure the update of ``step`` on the probe."""
         after, rerounded = self.context.probe.states(), self.context.probe.rerounded_states()
         pairs = self._paired(before, after)
-        rows, device = max(pairs.rows, default=-1) + 1, self.context.device
-        histograms = {f"{measure}/step": LogHistogram(rows).to(device) for measure in _MEASURES}
         changes = (jumps.norms(pairs.new) - jumps.norms(pairs.old)).abs()
-        for histogram, values in zip(histograms.values(), (pairs.distances(), changes), strict=True):
-            histogram.add(values.to(device), None, pairs.rows, kernels=self.context.kernels)
+        for histogram, values in zip(self._of_update.values(), (pairs.distances(), changes), strict=True):
+            histogram.reset()
+            histogram.add(values.to(self.context.device), None, pairs.rows, kernels=self.context.kernels)
         floor = {}
         if rerounded is not None:
             pairs = self._paired(after, rerounded)
             floor = dict(zip(pairs.rows, pairs.distances().cpu().median(1).values.tolist(), strict=True))
-        return _StepJumps(step, histograms, floor)
+        return _StepJumps(step, floor)
 
     def _since_start(self) -> dict[int, float]:
         """Return by row the median distance of the probe's states from their first, relative to their norm then."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from lightning_hstats.health.checks.trained import TrainedBatch
 from lightning_hstats.model.discovery.nested import tensors_in
 from lightning_hstats.model.discovery.tokens import could_be_ids
 from lightning_hstats.model.discovery.tree import unwrapped
+from lightning_hstats.records.base import Array
 
 # Movements are relative to the state's norm. In float32, experts that batch their tokens round differently by up to
 # 1e-6, and the smallest real leaks are near 1e-3. In 16 bits any movement at all may grow, so the first one decides.
@@ -247,6 +249,7 @@ def _first_leak(base: PassOutputs, same: PassOutputs, changed: PassOutputs, watc
     return None
 
 
-def _movement(before: Tensor, after: Tensor, watched: Tensor) -> float:
-    before, after = before.cpu()[watched].float(), after.cpu()[watched].float()
-    return float(((after - before).norm(dim=-1) / before.norm(dim=-1).clamp_min(1e-30)).max())
+def _movement(before: Array, after: Array, watched: Tensor) -> float:
+    before, after = before[watched.numpy()], after[watched.numpy()]
+    with np.errstate(all="ignore"):
+        return float((np.linalg.norm(after - before, axis=1) / np.linalg.norm(before, axis=1).clip(1e-30)).max())

@@ -19,6 +19,7 @@ from lightning_hstats.model.probe.batch import ProbeBatch
 from lightning_hstats.model.probe.outside_state import restoring_outside_state
 from lightning_hstats.model.probe.runner import Runner
 from lightning_hstats.model.probe.template import Template
+from lightning_hstats.records.base import Array
 
 _DROPOUT = (F.dropout, F.dropout1d, F.dropout2d, torch.dropout)
 
@@ -30,7 +31,7 @@ class NotRepeatable(Exception):
 class PassOutputs(NamedTuple):
     """A pass at the kept positions, in row order."""
 
-    values: list[Tensor]  # each [positions, width]: the first block's input, each block's output, the head's input
+    values: list[Array]  # each [positions, width]: the first block's input, each block's output, the head's input
     blocks: list[int | None]  # the block that gave each; None before and after the blocks
     is_narrow: bool  # computed in 16 bits
 
@@ -107,9 +108,9 @@ class Repeats:
             states = self._runner.states(batch, around=_WithoutDropout(), pre_hooks=pre_hooks).states
         if at_embedding and not swapped:
             raise NotRepeatable("the model's embedding is not called on the ids")
-        before, after = ([ends[name]] if name in ends else [] for name in ("input", "head"))
+        before, after = ([_on_host(ends[name])] if name in ends else [] for name in ("input", "head"))
         return PassOutputs(
-            values=[*before, *states.values, *after],
+            values=[*before, *_on_host(states.values), *after],
             blocks=[*(None for _ in before), *states.order, *(None for _ in after)],
             is_narrow=self._is_narrow(states.values.dtype),
         )
@@ -141,3 +142,7 @@ class Repeats:
             return None
 
         return hook
+
+
+def _on_host(values: Tensor) -> Array:
+    return values.float().cpu().numpy()
