@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 __all__ = ["TorchDispatchMode"]
 
+MASK_TO_BLOCKS = "_convert_mask_to_block_mask"
 _HOOK_TABLES = ("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
@@ -100,6 +101,12 @@ def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
 def eager_flex_attention() -> Any:
     """Return the module whose `math_attention` runs FlexAttention without a compiler, if it has been loaded."""
     return sys.modules.get("torch._higher_order_ops.flex_attention")
+
+
+def flex_masks() -> Any:
+    """Return the module whose `create_block_mask` hands what `create_mask` gives to `MASK_TO_BLOCKS`, if it does."""
+    module = sys.modules.get("torch.nn.attention.flex_attention")
+    return module if hasattr(module, MASK_TO_BLOCKS) else None
 
 
 def is_flex_attention(func: Any) -> bool:

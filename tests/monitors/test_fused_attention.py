@@ -78,3 +78,28 @@ def test_a_probe_pass_never_holds_all_of_flex_attentions_scores():
     torch.testing.assert_close(attended, SDPA(q, k, v, is_causal=True), atol=1e-5, rtol=1e-4)
     all_scores = 4 * 4096**2 * 4  # bytes
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= all_scores / 8
+
+
+@pytest.mark.parametrize(("rows", "heads", "block"), [(None, None, 128), (2, None, (64, 128)), (None, 2, 256)])
+def test_a_probe_pass_makes_a_block_mask_without_the_dense_one(rows, heads, block, monkeypatch):
+    """Training compiles `create_block_mask`, which a model may call in its forward pass."""
+    monkeypatch.setattr("lightning_hstats.functional.attention._CHUNK", 50_000)
+    time = 3000
+    document = torch.stack([torch.arange(time) // 700, torch.arange(time) // 450])
+
+    def sees(row, head, query, key):
+        return (document[row, query] == document[row, key]) & (query >= key) & (query - key < 300 * (head + 1))
+
+    theirs = create_block_mask(sees, rows, heads, time, time, "cpu", block)
+    with exact_and_eager(document.device, None), torch.profiler.profile(profile_memory=True) as profile:
+        ours = torch.compile(create_block_mask)(sees, rows, heads, time, time, "cpu", block)
+    for mine, true in zip(ours.as_tuple(), theirs.as_tuple(), strict=True):
+        assert torch.equal(mine, true) if torch.is_tensor(true) else mine == true
+    a_chunk = 2 * 256 * 3072 * 8  # bytes; the whole mask's indices take six times that
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= a_chunk
+
+
+def test_a_model_that_asks_for_a_dense_mask_gets_it_in_a_probe_pass():
+    with exact_and_eager(PLACES.device, None):
+        mask = torch.nn.attention.flex_attention.create_mask(lambda b, h, i, j: NEAR[i, j], 1, 1, TIME, TIME, "cpu")
+    assert torch.equal(mask[0, 0], NEAR)

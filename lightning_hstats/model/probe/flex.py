@@ -1,8 +1,11 @@
-"""FlexAttention in a probe pass, which is not compiled and would otherwise hold all its scores at once."""
+"""FlexAttention in a probe pass, which is not compiled and would otherwise hold a value for each pair of tokens."""
 
+import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +15,16 @@ from lightning_hstats.functional.attention import queries_per_chunk
 from lightning_hstats.wrapping import wrapped_method
 
 
-def flex_in_chunks() -> AbstractContextManager[None]:
-    """While this is open, eager FlexAttention works on a few queries at a time."""
-    module = torch_private.eager_flex_attention()
-    return nullcontext() if module is None else wrapped_method(module, "math_attention", _attend)
+@contextmanager
+def flex_in_chunks() -> Iterator[None]:
+    """While this is open, eager FlexAttention and `create_block_mask` work on a few queries at a time."""
+    with ExitStack() as stack:
+        if (operator := torch_private.eager_flex_attention()) is not None:
+            stack.enter_context(wrapped_method(operator, "math_attention", _attend))
+        if (masks := torch_private.flex_masks()) is not None:
+            stack.enter_context(wrapped_method(masks, "create_mask", partial(_put_off_mask, threading.get_ident())))
+            stack.enter_context(wrapped_method(masks, torch_private.MASK_TO_BLOCKS, _to_blocks))
+        yield
 
 
 def flex_logits(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Iterator[Tensor]:
@@ -40,7 +49,42 @@ def _chunks(
         def shifted_score(score: Any, row: Any, head: Any, index: Any, *others: Any, start: int = start) -> Any:
             return score_mod(score, row, head, index + start, *others)
 
-        def shifted_mask(row: Any, head: Any, index: Any, *others: Any, start: int = start) -> Any:
-            return block_mask[-1](row, head, index + start, *others)
+        shifted_mask = (*block_mask[:-1], _shifted(block_mask[-1], start))
+        yield query[:, :, start : start + size], key, value, shifted_score, shifted_mask, *rest
 
-        yield query[:, :, start : start + size], key, value, shifted_score, (*block_mask[:-1], shifted_mask), *rest
+
+def _shifted(mask_mod: Callable[..., Tensor], start: int) -> Callable[..., Tensor]:
+    return lambda row, head, query, key, *captured: mask_mod(row, head, query + start, key, *captured)
+
+
+class _UnmadeMask(NamedTuple):
+    """Stands for the dense mask between the two halves of `create_block_mask`."""
+
+    create: Callable[..., Tensor]
+    mask_mod: Callable[..., Tensor]
+    rows: int
+    heads: int
+    queries: int
+    keys: int
+    device: Any
+
+    def part(self, start: int, size: int) -> Tensor:
+        size = min(size, self.queries - start)
+        return self.create(_shifted(self.mask_mod, start), self.rows, self.heads, size, self.keys, self.device)
+
+
+def _put_off_mask(thread: int, create: Callable[..., Tensor], *arguments: Any, **keywords: Any) -> Tensor | _UnmadeMask:
+    """A model that calls `create_mask` itself wants the dense mask, and a loader's thread may outlast the pass."""
+    callers = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)}
+    if threading.get_ident() == thread and (create.__module__, "create_block_mask") in callers:
+        return _UnmadeMask(create, *arguments, **keywords)
+    return create(*arguments, **keywords)
+
+
+def _to_blocks(convert: Callable[..., Any], mask: Tensor | _UnmadeMask, *arguments: Any, **keywords: Any) -> Any:
+    if not isinstance(mask, _UnmadeMask):
+        return convert(mask, *arguments, **keywords)
+    block = keywords["Q_BLOCK_SIZE"]
+    size = block * queries_per_chunk(mask.rows * mask.heads * mask.keys * block)
+    results = [convert(mask.part(start, size), *arguments, **keywords) for start in range(0, mask.queries, size)]
+    return tuple(None if parts[0] is None else torch.cat(parts, dim=2) for parts in zip(*results, strict=True))
