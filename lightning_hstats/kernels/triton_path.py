@@ -77,7 +77,7 @@ def lay_out(rows: Rows, labels: NextTokens | None) -> Layout:
         triton_source.lay_out,
         len(ids) if ids.numel() else 0,
         *(ids if each is None else each.contiguous() for each in tensors),  # the kernel does not touch what is missing
-        *(ids.shape[1], rows.end_id or 0),
+        *(ids.shape[1], int(rows.end_id or 0)),  # Triton takes no NumPy integer
         RESTARTS=rows.restarts is not None,
         ENDS=rows.end_id is not None,
         LABELS=labels is not None,

@@ -146,7 +146,7 @@ def laid_out(ids, mask, restarts, end_id, labels, marks_ignored):
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
-@pytest.mark.parametrize(("end_id", "marks_ignored"), [(None, False), (None, True), (0, False), (3, True)])
+@pytest.mark.parametrize(("end_id", "marks_ignored"), [(None, False), (None, True), (0, False), (np.int64(3), True)])
 def test_the_layout_of_padded_and_packed_rows(kernels, monkeypatch, is_packed, end_id, marks_ignored):
     if kernels._forced == "triton":
         monkeypatch.setattr("lightning_hstats.kernels.triton_path._ROW_TOKENS", 8)

@@ -39,6 +39,10 @@ def with_flex(q, k, v, is_causal):
     return flex_attention(q, k, v, block_mask=mask)
 
 
+def with_heads_in_the_batch(q, k, v, is_causal):
+    return with_flex(*(each.flatten(0, 1)[:, None] for each in (q, k, v)), is_causal).view(q.shape)
+
+
 def with_flash(q, k, v, is_causal):
     by_token = (each.transpose(1, 2) for each in (q, k, v))
     return torch.ops.flash_attn._flash_attn_forward(*by_token, 8**-0.5, True, WINDOW).transpose(1, 2)
@@ -58,7 +62,7 @@ def run_with(attend, folder, monkeypatch):
     return read_run(folder)
 
 
-@pytest.mark.parametrize("attend", [with_flex, with_flash, with_flash_varlen])
+@pytest.mark.parametrize("attend", [with_flex, with_heads_in_the_batch, with_flash, with_flash_varlen])
 def test_the_logits_are_seen(tmp_path, monkeypatch, attend):
     monkeypatch.setattr("lightning_hstats.functional.attention._CHUNK", 500)  # several chunks
     ours = run_with(attend, tmp_path / "ours", monkeypatch)

@@ -14,10 +14,10 @@ from lightning_hstats.health.checks.changes import TokenChange
 from lightning_hstats.model.capture.example import Example
 from lightning_hstats.model.discovery.calls import Call
 from lightning_hstats.model.discovery.nested import with_tensors
-from lightning_hstats.model.discovery.stream import first_states
+from lightning_hstats.model.discovery.stream import first_states, float_tensors
 from lightning_hstats.model.probe.batch import ProbeBatch
 from lightning_hstats.model.probe.outside_state import restoring_outside_state
-from lightning_hstats.model.probe.runner import Runner
+from lightning_hstats.model.probe.runner import Hooks, Runner
 from lightning_hstats.model.probe.template import Template
 from lightning_hstats.records.base import Array
 
@@ -102,10 +102,14 @@ class Repeats:
             pre_hooks.append((path, lambda _module, args: keep("input", first_states(args, {}))))
         if parts.head:
             pre_hooks.append((parts.head, lambda _module, args: keep("head", first_states(args, {}))))
+        hooks: Hooks = []
+        norm = self._runner.hookable_norm
+        if norm and self._runner.first.losses.head_calls != 1:  # no call of the head takes all tokens
+            hooks = [(norm, lambda _module, _args, output: keep("head", next(iter(float_tensors(output)), None)))]
         batch = ProbeBatch(tokens, call.copied().arguments if call else {}, replays_whole_call=True)
         with warnings.catch_warnings(), restoring_outside_state(parts):
             warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # from checkpointing
-            states = self._runner.states(batch, around=_WithoutDropout(), pre_hooks=pre_hooks).states
+            states = self._runner.states(batch, hooks, around=_WithoutDropout(), pre_hooks=pre_hooks).states
         if at_embedding and not swapped:
             raise NotRepeatable("the model's embedding is not called on the ids")
         before, after = ([_on_host(ends[name])] if name in ends else [] for name in ("input", "head"))

@@ -82,6 +82,8 @@ class Observer(TorchFunctionMode):
         for calls in alike.values():
             tops, entropies = sharpness([call.found for call in calls], calls[0].queries)
             for call, top, entropy in zip(calls, tops.tolist(), entropies.tolist(), strict=True):
+                if top == -math.inf:  # none of its queries counts
+                    continue
                 yield "min_entropy", call.block, entropy
                 # Before a softmax, the model may have subtracted each row's maximum. Then the logits are gone.
                 if top != 0 or not call.is_softmax:
@@ -136,7 +138,9 @@ class Observer(TorchFunctionMode):
         self, block: int, chunks: Iterable[Tensor], queries: Tensor | None, *, is_softmax: bool = False
     ) -> None:
         if queries is not None:
-            self._attention.append(_Attention(block, by_query(chunks), queries, is_softmax))
+            # A model may fold groups of heads into the batch.
+            found = ByQuery(*(each.reshape(len(queries), -1, queries.shape[1]) for each in by_query(chunks)))
+            self._attention.append(_Attention(block, found, queries, is_softmax))
 
     def _flash_queries(self, query: Tensor, key: Tensor) -> Tensor | None:
         """Its tensors are ``[batch, time, heads, width]``, or ``[tokens, heads, width]`` for rows laid end to end."""

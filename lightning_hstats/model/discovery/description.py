@@ -32,6 +32,8 @@ class LossPlan:
 
     source: LossSource | None = None  # None if there is no way
     logits: LogitSource | None = None  # None if the pass makes no full logits
+    head_calls: int = 0  # the model's own, in a pass
+    returns_logits: bool = False  # of any shape
     overwritten: bool = False  # the model's loss works in place on the logits that it returns
     graph: GraphPath | None = None
     scale: LogitScale = field(default_factory=LogitScale)  # for our own call of the head

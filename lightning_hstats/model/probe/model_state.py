@@ -37,6 +37,7 @@ def reachable(roots: Iterable[Any], empty: list[Any] | None = None) -> Iterator[
     """
     queue = deque(("", root) for root in roots)
     empty = [] if empty is None else empty
+    is_fixed = cache(_is_fixed)  # for this walk only: a parametrized module's class keeps the module alive
     seen = {}  # holds the objects, so that no id is used twice
     while queue:
         name, value = queue.popleft()
@@ -48,12 +49,11 @@ def reachable(roots: Iterable[Any], empty: list[Any] | None = None) -> Iterator[
             kind: Any = type(item)
             if kind in _PLAIN_CONTAINERS and not item:
                 empty.append(item)
-            elif not _is_fixed(kind):
+            elif not is_fixed(kind):
                 hidden = key in ("", "_modules", "_parameters", "_buffers")
                 queue.append((name if hidden else f"{name}.{key}" if name else str(key), item))
 
 
-@cache
 def _is_fixed(kind: type) -> bool:
     return issubclass(kind, _FIXED)
 

@@ -125,8 +125,10 @@ class Readout:
 
 def find_readout(runner: Runner, batch: ProbeBatch, sample: ProbeBatch) -> Readout:
     """Return the cheapest readout that gives the model's own logits on ``sample``, a part of the probe's ``batch``."""
+    if sample.replays_whole_call and (readout := _of_chunked_head(runner, batch)) is not None:
+        return readout
     parts, plan, seen = runner.parts, runner.first.losses, _AroundHead()
-    hooks = seen.hooks(runner.first.final_norm, parts.head) if sample.replays_whole_call else []
+    hooks = seen.hooks(runner.hookable_norm, parts.head) if sample.replays_whole_call else []
     states, logits, layout = runner.states(sample, hooks, logits=True)
     readout = Readout(
         runner, batch, states.order, layout, (parts.vocab_size or 0) if logits is None else logits.shape[-1]
@@ -168,6 +170,19 @@ def find_readout(runner: Runner, batch: ProbeBatch, sample: ProbeBatch) -> Reado
     return replace(readout, problem=problem)
 
 
+def _of_chunked_head(runner: Runner, batch: ProbeBatch) -> Readout | None:
+    """A model that scores its logits chunk by chunk never holds those of a whole call, so neither may we."""
+    parts, plan, seen = runner.parts, runner.first.losses, _AroundHead()
+    if runner.on_any_rank(plan.head_calls < 2 or plan.returns_logits):
+        return None
+    after_norm = seen.hooks(runner.hookable_norm, None)
+    states, _, layout = runner.states(batch, after_norm, pre_hooks=[(parts.head or "", seen.before_head)])
+    if runner.on_any_rank(not seen.head_takes_norm()):
+        return None
+    readout = Readout(runner, batch, states.order, layout, parts.vocab_size or 0, "modules", scale=plan.scale)
+    return replace(readout, is_verified=not runner.on_any_rank(plan.relies_on_head and not plan.is_verified))
+
+
 class _AroundHead:
     """What the final norm and the head gave and took in one pass."""
 
@@ -183,8 +198,11 @@ class _AroundHead:
     def _after_norm(self, _module: nn.Module, _args: Any, output: Any) -> None:
         self._normalised += float_tensors(output)[:1]
 
-    def _after_head(self, _module: nn.Module, args: Any, output: Any) -> None:
+    def before_head(self, _module: nn.Module, args: Any) -> None:
         self._head_inputs += float_tensors(args)[:1]
+
+    def _after_head(self, module: nn.Module, args: Any, output: Any) -> None:
+        self.before_head(module, args)
         self.head_outputs.append(output)
 
     def head_takes_norm(self) -> bool:

@@ -129,8 +129,9 @@ class Runner:
                 last = parts.modules[parts.blocks[self.first.order[-1]]]
                 stack.enter_context(last.register_forward_hook(lambda *_: blocks_ran.append(True)))
                 stack.enter_context(head.register_forward_pre_hook(before_head))
-                if self.first.losses.relies_on_head and self.first.final_norm:  # a fused loss never calls the head
-                    stack.enter_context(parts.modules[self.first.final_norm].register_forward_hook(before_head))
+                plan = self.first.losses
+                if plan.relies_on_head and not plan.head_calls and self.hookable_norm:  # a fused loss comes next
+                    stack.enter_context(parts.modules[self.hookable_norm].register_forward_hook(before_head))
             output = None
             with suppress(_EndOfPass), around or nullcontext():
                 output = self._call(batch)
@@ -141,8 +142,13 @@ class Runner:
             )
             chunks = head_outputs if is_overwritten else logits_in(output, parts.logit_widths) or head_outputs
             chunks = [parts.sharding.whole(chunk, -1, parts.vocab_size or 0) for chunk in chunks]
-            chunks = [chunk.to(self.device) for chunk in chunks]
-            return torch.cat(chunks, dim=1) if len(chunks) > 1 else next(iter(chunks), None)
+            return _joined([chunk.to(self.device) for chunk in chunks], len(batch.tokens.ids))
+
+    @property
+    def hookable_norm(self) -> str | None:
+        """The final norm, unless it is scripted."""
+        norm = self.first.final_norm
+        return None if norm is None or is_scripted(self.parts.modules[norm]) else norm
 
     @property
     def _ends_at_head(self) -> bool:
@@ -234,3 +240,11 @@ class Runner:
         return (
             TensorParallelLayout(sharding.tensor_mesh, None, sharding.tensor_ranks) if split else TensorParallelLayout()
         )
+
+
+def _joined(chunks: list[Tensor], rows: int) -> Tensor | None:
+    """Put together logits that were made for some positions at a time, or else for some rows or flattened tokens."""
+    if len(chunks) < 2:
+        return next(iter(chunks), None)
+    is_along_time = all(chunk.ndim == 3 and len(chunk) == rows for chunk in chunks)
+    return torch.cat(chunks, dim=1 if is_along_time else 0)

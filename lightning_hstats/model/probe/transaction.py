@@ -5,7 +5,6 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
-from functools import cache
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -203,6 +202,5 @@ def _lend_iterators(container: Any) -> None:
                     container[key] = copy(item)
 
 
-@cache
 def _is_plain_iterator(kind: type) -> bool:
     return kind.__module__ in ("itertools", "builtins") and hasattr(kind, "__next__")

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -195,3 +196,17 @@ def test_garbage_collection_stays_off_or_on(tmp_path):
             assert gc.isenabled() == (switch is gc.enable)
     finally:
         gc.enable()
+
+
+def test_a_parametrized_module_is_freed_after_its_run(tmp_path):
+    """Each has a class of its own, which refers to it."""
+
+    def trained():
+        model = GPT()
+        nn.utils.parametrizations.weight_norm(model.blocks[0].up)
+        fit(tmp_path, Lit(model), BATCHES, HStats())
+        return weakref.ref(model.blocks[0].up)
+
+    layer = trained()
+    gc.collect()
+    assert layer() is None

@@ -66,6 +66,7 @@ class FirstPassLosses(LossReader):
         return self._result is None and self.request.parts.head is not None and not is_generating
 
     def add_head_output(self, chunks: Sequence[Tensor], *, time_first: bool) -> None:
+        self.plan = replace(self.plan, head_calls=self.plan.head_calls + 1)
         if self._result is not None or not chunks:
             return
         self._head_output, self._head_node = chunks[0].detach(), chunks[0].grad_fn
@@ -73,6 +74,7 @@ class FirstPassLosses(LossReader):
         self._choose_logits(self._of_head, "head", chunks, time_first)
 
     def add_returned(self, returned: Returned, *, time_first: bool) -> None:
+        self.plan = replace(self.plan, returns_logits=bool(returned.logits))
         if not self.plan.overwritten:
             self._of_output.add_logits(returned.logits, time_first=time_first)
             if self._of_output.result() is not None and self._is_overwritten(returned.logits[0], time_first):
