@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_hstats.functional.chunks import joined
+
 _CHUNK = 2**22  # logits at a time
 _MASKED = -1e30  # a query whose logits all lie below this sees no key
 
@@ -18,15 +20,13 @@ class ByQuery(NamedTuple):
     entropy: Tensor  # in nats
 
 
-def by_query(chunks: Iterable[Tensor]) -> ByQuery:
+def by_query(chunks: Iterable[Tensor], queries: int) -> ByQuery:
     """Reduce ``[batch, heads, some queries, keys]`` logits, scaled and masked, that come in the queries' order."""
-    found = [
+    found = (
         (logits.amax(-1).float(), torch.special.entr(logits.softmax(-1, dtype=torch.float32)).sum(-1))
         for logits in chunks
-    ]
-    if len(found) == 1:
-        return ByQuery(*found[0])
-    return ByQuery(*(torch.cat(parts, 2) for parts in zip(*found, strict=True)))
+    )
+    return ByQuery(*joined(found, queries, dim=2))
 
 
 def sharpness(calls: Sequence[ByQuery], query_mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,7 +36,7 @@ def sharpness(calls: Sequence[ByQuery], query_mask: Tensor) -> tuple[Tensor, Ten
         calls: Of attention, all of one shape.
         query_mask: ``[batch, queries]``, true where a query counts.
 
-    >>> calls = [by_query([torch.full((1, 2, 3, 4), 5.0)])]
+    >>> calls = [by_query([torch.full((1, 2, 3, 4), 5.0)], queries=3)]
     >>> [round(float(each), 3) for each in sharpness(calls, torch.ones(1, 3, dtype=bool))]
     [5.0, 1.386]
     """

@@ -138,8 +138,9 @@ class Observer(TorchFunctionMode):
         self, block: int, chunks: Iterable[Tensor], queries: Tensor | None, *, is_softmax: bool = False
     ) -> None:
         if queries is not None:
+            rows, time = queries.shape
             # A model may fold groups of heads into the batch.
-            found = ByQuery(*(each.reshape(len(queries), -1, queries.shape[1]) for each in by_query(chunks)))
+            found = ByQuery(*(each.reshape(rows, -1, time) for each in by_query(chunks, time)))
             self._attention.append(_Attention(block, found, queries, is_softmax))
 
     def _flash_queries(self, query: Tensor, key: Tensor) -> Tensor | None:

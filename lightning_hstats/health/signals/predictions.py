@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lightning_hstats.functional.chunks import joined
 from lightning_hstats.health.signals.weights import nan_as_inf
 from lightning_hstats.model.probe.probe import Probe
 from lightning_hstats.model.probe.readout import ToLogits
@@ -16,17 +17,17 @@ def measure_predictions(probe: Probe) -> dict[str, Tensor]:
     targets = None if tokens.targets is None else tokens.targets[tokens.token_mask].to(states.device)
     rows = max(1, _LOGITS_AT_ONCE // probe.vocab_size)
 
+    def of_rows(to_logits: ToLogits, start: int) -> tuple[Tensor]:
+        log_probabilities = to_logits(states[start : start + rows]).float().log_softmax(-1)
+        entropy = torch.special.entr(log_probabilities.exp()).sum(-1)
+        loss = torch.zeros_like(entropy)
+        if targets is not None:
+            places = targets[start : start + rows, None].clamp(0, log_probabilities.shape[-1] - 1)
+            loss = -log_probabilities.gather(-1, places.to(entropy.device))[:, 0]
+        return (torch.stack([entropy, loss]),)
+
     def measure(to_logits: ToLogits) -> Tensor:
-        parts = []
-        for start in range(0, len(states), rows):
-            log_probabilities = to_logits(states[start : start + rows]).float().log_softmax(-1)
-            entropy = torch.special.entr(log_probabilities.exp()).sum(-1)
-            loss = torch.zeros_like(entropy)
-            if targets is not None:
-                places = targets[start : start + rows, None].clamp(0, log_probabilities.shape[-1] - 1)
-                loss = -log_probabilities.gather(-1, places.to(entropy.device))[:, 0]
-            parts.append(torch.stack([entropy, loss]))
-        return torch.cat(parts, 1)
+        return joined((of_rows(to_logits, start) for start in range(0, len(states), rows)), len(states), dim=1)[0]
 
     values = probe.read(measure)
     if targets is None or not (targets >= 0).any():

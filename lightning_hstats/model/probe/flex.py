@@ -1,5 +1,6 @@
 """FlexAttention in a probe pass, which is not compiled and would otherwise hold a value for each pair of tokens."""
 
+import math
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -7,11 +8,11 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from lightning_hstats import torch_private
 from lightning_hstats.functional.attention import queries_per_chunk
+from lightning_hstats.functional.chunks import joined
 from lightning_hstats.wrapping import wrapped_method
 
 
@@ -34,9 +35,8 @@ def flex_logits(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Iterat
         yield torch_private.flex_scores(*arguments)
 
 
-def _attend(attend: Callable[..., Sequence[Tensor]], *arguments: Any) -> tuple[Tensor, ...]:
-    results = [attend(*chunk) for chunk in _chunks(*arguments)]
-    return tuple(torch.cat(parts, dim=2) for parts in zip(*results, strict=True))
+def _attend(attend: Callable[..., Sequence[Tensor]], query: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return tuple(joined((attend(*chunk) for chunk in _chunks(query, *rest)), query.shape[2], dim=2))
 
 
 def _chunks(
@@ -86,5 +86,7 @@ def _to_blocks(convert: Callable[..., Any], mask: Tensor | _UnmadeMask, *argumen
         return convert(mask, *arguments, **keywords)
     block = keywords["Q_BLOCK_SIZE"]
     size = block * queries_per_chunk(mask.rows * mask.heads * mask.keys * block)
-    results = [convert(mask.part(start, size), *arguments, **keywords) for start in range(0, mask.queries, size)]
-    return tuple(None if parts[0] is None else torch.cat(parts, dim=2) for parts in zip(*results, strict=True))
+    results = (convert(mask.part(start, size), *arguments, **keywords) for start in range(0, mask.queries, size))
+    tensors = ([part for part in parts if part is not None] for parts in results)
+    partial_blocks, *full_blocks = joined(tensors, math.ceil(mask.queries / block), dim=2)
+    return partial_blocks, full_blocks[0] if full_blocks else None
