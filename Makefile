@@ -11,7 +11,7 @@ demo: $(VENV)/.runtime
 test: $(VENV)/.dev
 	$(PYTEST)
 
-test-slow: $(VENV)/.deepspeed $(VENV)/.oldest
+test-slow: $(VENV)/.deepspeed $(VENV)/.liger $(VENV)/.quantized $(VENV)/.oldest
 	$(PYTEST) -m "slow and not pretrained"
 
 test-pretrained: $(VENV)/.dev
@@ -30,9 +30,14 @@ bench-alerts: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.alerts --peers --pretrained
 	$(BIN)/python -m benchmarks.alerts.recovery
 	$(BIN)/python -m benchmarks.alerts.findings
+	$(BIN)/python -m benchmarks.alerts.verdicts
+	$(BIN)/python -m benchmarks.alerts.sources
+	$(BIN)/python -m benchmarks.worst_rows
 
 bench-checks: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.checks
+	$(BIN)/python -m benchmarks.held_out first
+	$(BIN)/python -m benchmarks.held_out second
 
 bench-tab: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.tab
@@ -54,10 +59,18 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install -q -c constraints.txt --no-deps triton  # for its interpreter
 	touch $@
 
-# In a folder of its own, since other libraries change their ways when they find it.
+# Each in a folder of its own, since other libraries change their ways when they find them.
 $(VENV)/.deepspeed: $(VENV)/.dev
 	$(BIN)/pip install -q wheel einops hjson msgpack py-cpuinfo pydantic
 	DS_BUILD_OPS=0 $(BIN)/pip install -q -c constraints.txt --no-build-isolation --no-deps --upgrade --target $(VENV)/deepspeed deepspeed
+	touch $@
+
+$(VENV)/.liger: $(VENV)/.dev
+	$(BIN)/pip install -q -c constraints.txt --no-deps --upgrade --target $(VENV)/liger liger-kernel
+	touch $@
+
+$(VENV)/.quantized: $(VENV)/.dev
+	$(BIN)/pip install -q -c constraints.txt --no-deps --upgrade --target $(VENV)/quantized bitsandbytes torchao
 	touch $@
 
 $(VENV)/.oldest: tests/oldest.txt $(VENV)/.dev

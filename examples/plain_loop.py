@@ -1,4 +1,4 @@
-"""`Recorder` in a plain PyTorch loop, with validation.
+"""`watch` in a plain PyTorch loop, with validation.
 
 python examples/plain_loop.py --logdir runs/plain
 """
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from hand_written_gpt import GPT, loaders
 
-from lightning_hstats import Recorder
+from lightning_hstats import watch
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--steps", type=int, default=100)
@@ -21,18 +21,14 @@ torch.manual_seed(0)
 model, (training, held_out) = GPT(), loaders()
 optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
 
-with Recorder(model, log_dir=args.logdir) as recorder:
-    for index, (ids, targets) in enumerate(islice(training, args.steps)):
-        recorder.start_batch((ids, targets), batch_idx=index)
+with watch(model, log_dir=args.logdir):  # without `with`, it closes when the process exits
+    for ids, targets in islice(training, args.steps):
         loss = F.cross_entropy(model(ids).flatten(0, 1), targets.flatten())
         loss.backward()
-        recorder.before_update(optimizer)
         optimizer.step()
         optimizer.zero_grad()
-        recorder.end_batch(loss)
 
-    with recorder.evaluation(), torch.no_grad():
-        for ids, targets in held_out:
-            recorder.start_batch((ids, targets))
-            model(ids)
-            recorder.end_batch()
+    model.eval()
+    with torch.no_grad():
+        losses = [F.cross_entropy(model(ids).flatten(0, 1), targets.flatten()) for ids, targets in held_out]
+    print(f"validation loss: {torch.stack(losses).mean():.3f}")

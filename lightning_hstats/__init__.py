@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lightning_hstats.model.discovery.tokens import Tokens
     from lightning_hstats.monitors.base import Monitor
     from lightning_hstats.monitors.checks import Checks
+    from lightning_hstats.monitors.data_loss import DataLoss
     from lightning_hstats.monitors.decoding_trace import DecodingTrace
     from lightning_hstats.monitors.jump_norms import JumpNorms
     from lightning_hstats.monitors.layer_jsd import LayerJSD
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from lightning_hstats.monitors.spike_alerts import SpikeAlerts
     from lightning_hstats.monitors.stability import Stability
     from lightning_hstats.monitors.trajectories import Trajectories
-    from lightning_hstats.recorder import Recorder
+    from lightning_hstats.recorder import Recorder, watch
     from lightning_hstats.records.alerts import Alert
     from lightning_hstats.records.base import Chart, Scalars
     from lightning_hstats.records.findings import Finding
@@ -33,6 +34,7 @@ __all__ = [
     "Alert",
     "Chart",
     "Checks",
+    "DataLoss",
     "DecodingTrace",
     "Finding",
     "HStats",
@@ -56,12 +58,14 @@ __all__ = [
     "inspect_model",
     "read_run",
     "read_runs",
+    "watch",
 ]
 
 _HOMES = {
     "Alert": "records.alerts",
     "Chart": "records.base",
     "Checks": "monitors.checks",
+    "DataLoss": "monitors.data_loss",
     "DecodingTrace": "monitors.decoding_trace",
     "Finding": "records.findings",
     "HStats": "callback",
@@ -85,6 +89,7 @@ _HOMES = {
     "inspect_model": "inspection",
     "read_run": "records.reading",
     "read_runs": "records.reading",
+    "watch": "recorder",
 }
 
 

@@ -8,9 +8,10 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from lightning_hstats.errors import SetupError
+from lightning_hstats.errors import SetupError, print_text, without_credentials
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,7 +30,25 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lightning-hstats", description="Shows what happens inside a language model while it trains."
     )
-    commands = parser.add_subparsers(required=True, metavar="{demo,inspect,report}")
+    commands = parser.add_subparsers(required=True, metavar="{check,demo,diff,inspect,report}")
+
+    about = "run the first steps of an unchanged training script, and name its mistakes"
+    check = commands.add_parser(
+        "check",
+        help=about,
+        description=about,
+        usage="%(prog)s [-h] [--steps N] [--strict] [--json] [--logdir DIR] -- COMMAND ...",
+        epilog="The script is ended after its Nth update: its code after the training loop does not run, and its "
+        "trainer's final save is not made. What it writes in its first steps is still written, and a plain loop of "
+        "fewer steps runs to its end. No W&B run is started. The exit code is 0 if there is no error, 1 if there is "
+        "one, and 2 if the script failed or never trained.",
+    )
+    check.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as: python train.py")
+    check.add_argument("--steps", type=_positive, default=30, metavar="N", help="updates; default: %(default)s")
+    check.add_argument("--strict", action="store_true", help="exit with 1 for a warning too")
+    check.add_argument("--json", action="store_true", help="print the result as JSON, and all else to stderr")
+    check.add_argument("--logdir", metavar="DIR", help="run all default monitors, and keep their logs there")
+    check.set_defaults(run=_check)
 
     about = "train a small GPT on Python's own documentation, with one planted fault"
     demo = commands.add_parser("demo", help=about, description=about)
@@ -37,6 +56,22 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--logdir", default="hstats_demo", metavar="DIR", help="default: %(default)s")
     demo.add_argument("--serve", action="store_true", help="start TensorBoard afterwards")
     demo.set_defaults(run=_demo)
+
+    about = "say at which step, signal and block two runs begin to differ"
+    diff = commands.add_parser(
+        "diff",
+        help=about,
+        description=about,
+        epilog="The exit code is 0 if the runs agree on the steps that both have, 1 if they do not, and 2 if they "
+        "cannot be compared.",
+    )
+    diff.add_argument("first", metavar="A", help="a run's directory")
+    diff.add_argument("second", metavar="B", help="another run's directory")
+    diff.add_argument(
+        "--tolerance", type=_share, default=0.0, metavar="X", help="the relative difference to allow, such as 1e-3"
+    )
+    diff.add_argument("--json", action="store_true", help="print the result as JSON")
+    diff.set_defaults(run=_diff)
 
     about = "run Hugging Face models on a text, without training, and write a report that compares them"
     inspect = commands.add_parser("inspect", help=about, description=about)
@@ -66,6 +101,9 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument(
         "--width", choices=["column", "page"], default="column", help="3.4 or 6.4 inches; default: %(default)s"
     )
+    report.add_argument(
+        "--fail-on", choices=["bad", "unsure"], help="exit with 1 if a run's verdict is red, or with unsure also amber"
+    )
     report.set_defaults(run=_report)
     return parser
 
@@ -76,6 +114,13 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number from 0 to below 1, such as 1e-3, but is {text!r}")
+
+
 def _made(logdir: str) -> str:
     logdir = str(Path(logdir).expanduser())
     try:
@@ -83,6 +128,32 @@ def _made(logdir: str) -> str:
     except OSError as error:
         raise SetupError(f"Cannot make the directory {logdir} ({error.strerror}): pass another --logdir.") from error
     return logdir
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from lightning_hstats.checking.command import check
+
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command:
+        raise SetupError("Pass the command that trains, as in: lightning-hstats check -- python train.py")
+    logdir = arguments.logdir and _made(arguments.logdir)
+    result = check(command, arguments.steps, logdir, keeps_stdout_clear=arguments.json)
+    if arguments.json:
+        print(result.as_json(strict=arguments.strict))
+    elif text := result.as_text():
+        print_text(f"\n{text}")
+    if result.problem is not None:
+        print(f"lightning-hstats: {without_credentials(result.problem)}", file=sys.stderr)
+    return result.exit_code(strict=arguments.strict)
+
+
+def _diff(arguments: argparse.Namespace) -> int:
+    from lightning_hstats.records.reading import read_run
+    from lightning_hstats.records.reading.diff import diff
+
+    result = diff(read_run(arguments.first), read_run(arguments.second), arguments.tolerance)
+    print_text(result.as_json() if arguments.json else str(result))
+    return int(result.step is not None)
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
@@ -124,6 +195,7 @@ def _report(arguments: argparse.Namespace) -> int:
         figures=arguments.figures,
         figure_format=arguments.format,
         figure_width=arguments.width,
+        fail_on=arguments.fail_on,
     )
 
 

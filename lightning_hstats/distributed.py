@@ -1,8 +1,9 @@
 """The only collectives. What a rank sends never grows with the number of ranks."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,21 @@ class Share:
     value: Tensor  # int64 or float64; under "max", not NaN
     op: str  # "sum" or "max"
     rows: int  # a length on which all ranks agreed before
+
+
+class Candidate(NamedTuple):
+    """An item for `Ranks.best`. Of those with one key, only the best counts."""
+
+    score: float
+    key: Any  # it also decides between equal scores
+    payload: Any = None
+
+
+def _best(candidates: Sequence[Candidate], count: int) -> list[Candidate]:
+    by_key: dict[Any, Candidate] = {}
+    for each in sorted(candidates, key=lambda each: (-each.score, each.key)):
+        by_key.setdefault(each.key, each)
+    return list(by_key.values())[:count]
 
 
 def with_rows(value: Tensor, rows: int) -> Tensor:
@@ -86,6 +102,12 @@ class Ranks:
         """Return which flags any rank has set."""
         return self.merge([], flags)
 
+    def maxima(self, *values: int) -> list[int]:
+        """Return the largest of each value over the ranks."""
+        if self.size == 1:
+            return list(values)
+        return list(self._reduce([torch.tensor(values)], torch.int64, dist.ReduceOp.MAX)[0].tolist())
+
     def elect(self, payload: T | None, score: float = 0.0) -> T | None:
         """Return the payload of the rank with the highest score (not negative; the lowest rank on a tie), if any."""
         if self.size == 1:
@@ -98,6 +120,23 @@ class Ranks:
         box = [payload]
         dist.broadcast_object_list(box, group=self.group, group_src=self.size - (best & 0xFFFFFFFF), device=self.device)
         return box[0]
+
+    def best(self, own: Sequence[Candidate], count: int, known: Sequence[Candidate] = ()) -> list[Candidate]:
+        """Return the ``count`` best among all ranks' ``own`` candidates and those that are ``known`` to all.
+
+        Ranks take turns to send what would improve the list, until none can.
+        """
+        best = _best(known, count)
+        while True:
+            listed = set(map(id, best))
+            offer = [each for each in _best([*best, *own], count) if id(each) not in listed]
+            winner = self.elect(offer or None, len(offer))
+            if winner is None:
+                return best
+            best = _best([*best, *winner], count)
+            # A candidate that is listed now, or that a copy of itself has beaten, is not offered again.
+            scores = {each.key: each.score for each in best}
+            own = [each for each in offer if each.score > scores.get(each.key, -math.inf)]
 
     def _reduce(self, parts: list[Tensor], dtype: torch.dtype, op: Any) -> list[Tensor]:
         packed = torch.cat([part.flatten().to(self.device, dtype) for part in parts])

@@ -1,12 +1,33 @@
 """How trouble is told: an error at the start, a warning after it."""
 
 import logging
+import re
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 
 log = logging.getLogger("lightning.pytorch.hstats")  # a child of Lightning's logger, so it shows where that does
+
+# Before a URL's host, "user:password@" or a token; the password may hold slashes. Azure names a container there.
+_LOGIN = re.compile(r"(?<=://)[^\s/:@]*:(?!\d+/)\S*(?=@)|(?<=://)[^\s/]+(?=@(?![\w.]+\.core\.windows\.net))")
+_QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\"]*=[^\s'\"]*")
+
+
+def without_credentials(text: str) -> str:
+    """Hide the logins and the queries of the URLs in a text.
+
+    >>> without_credentials("to sftp://me:pass/word@host/logs or https://host:80/a@b?sig=abc")
+    'to sftp://…@host/logs or https://host:80/a@b?…'
+    """
+    return _QUERY.sub(r"\1…", _LOGIN.sub("…", text))
+
+
+def print_text(text: str) -> None:
+    """Print to stdout, whose encoding may be ASCII in a batch job."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 class SetupError(ValueError):
@@ -19,6 +40,7 @@ class HStatsWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn without ever raising, even under ``-W error``."""
+    message = without_credentials(message)
     try:
         warnings.warn(f"HStats: {message}", HStatsWarning, stacklevel=2)
     except HStatsWarning:
@@ -36,7 +58,8 @@ class WarnOnce:
         key = f"{loss} {type(error).__name__}"
         if key not in self._told:
             self._told.add(key)
-            cause = "" if error is None else f": {type(error).__name__}: {error!s:.300}".rstrip(". ")
+            said = without_credentials(str(error))  # before it is cut short
+            cause = "" if error is None else f": {type(error).__name__}: {said:.300}".rstrip(". ")
             warn(f"{loss}{cause}. Training goes on.")
 
     @contextmanager

@@ -1,10 +1,12 @@
 """Every private API of torch that the package uses, so that a new torch version has one file to break."""
 
+import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,8 +16,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 __all__ = ["TorchDispatchMode"]
 
+MEMBER_TABLES = ("_modules", "_parameters", "_buffers")  #: the dicts in which a module keeps its members
 MASK_TO_BLOCKS = "_convert_mask_to_block_mask"
 _HOOK_TABLES = ("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
+_LIBRARIES = ("torch", "lightning", "lightning_fabric", "accelerate", "lightning_hstats")
+_MOST_FRAMES = 4
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
@@ -27,6 +32,11 @@ def registered_children(module: nn.Module) -> dict[str, nn.Module]:
 def is_wrapper_name(name: str) -> bool:
     """Whether a compile, checkpoint or FSDP wrapper keeps its module under this name."""
     return name in _WRAPPED
+
+
+def is_flat_parameter(name: str) -> bool:
+    """Whether FSDP1 keeps all of a unit's parameters in one under this name."""
+    return name == "_flat_param"
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
@@ -57,16 +67,26 @@ def show_hooks(module: nn.Module, is_ours: Callable[[Any], bool]) -> None:
             vars(getattr(module, name)).clear()
 
 
-def forget_compiled_graphs() -> None:
-    """Drop what has been compiled: a graph that was compiled before a hook was added never calls it."""
+def has_paired_hooks(module: nn.Module) -> bool:
+    """Whether a user's hook runs before the module, and one after it that an exception would skip."""
+    skipped = len(module._forward_hooks.values()) - len(module._forward_hooks_always_called)
+    return skipped > 0 and len(module._forward_pre_hooks.values()) > 0
+
+
+def has_compiled_graphs() -> bool:
+    """Whether `torch.compile` has run in this process."""
     frames = sys.modules.get("torch._dynamo.convert_frame")
-    if frames is not None and frames.input_codes.seen:
-        torch.compiler.reset()
+    return frames is not None and bool(frames.input_codes.seen)
 
 
-def is_tracing() -> bool:
-    """Whether `torch.jit.trace` is recording this thread's operators."""
-    return torch._C._get_tracing_state() is not None
+def is_in_autograd_function() -> bool:
+    """Whether the ``forward`` of a custom autograd function is running. Unlike `no_grad`, it stops forward mode too."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def is_in_context_parallel() -> bool:
+    """Whether torch's `context_parallel` is open, which puts a function of its own in the place of attention."""
+    return "context_parallel" in torch.nn.functional.scaled_dot_product_attention.__module__
 
 
 def in_backward() -> bool:
@@ -90,6 +110,32 @@ def written_tensors(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
 def _written_arguments(operator: Any) -> list[tuple[int, str]]:
     arguments = operator._schema.arguments if hasattr(operator, "_schema") else []
     return [(index, each.name) for index, each in enumerate(arguments) if each.alias_info and each.alias_info.is_write]
+
+
+def devices_drawn_from(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.device]:
+    """Return the devices whose default generator an operator may use. Only torch's own operators say if they do."""
+    is_own = getattr(operator, "namespace", "") == "aten"
+    if is_own and torch.Tag.nondeterministic_seeded not in operator.tags:
+        return []
+    devices = [each.device for each in args if isinstance(each, Tensor)]
+    if not is_own:
+        return devices
+    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
+    given = defaults | named_arguments(operator, args, kwargs)
+    is_off = given.get("dropout_p") == 0 or given.get("train") is False or given.get("training") is False
+    if is_off or given.get("generator") is not None:
+        return []
+    return [given["device"]] if given.get("device") is not None else devices or [torch.device("cpu")]
+
+
+def is_cast(operator: Any) -> bool:
+    """Whether it is the operator behind `Tensor.to`."""
+    return operator is torch.ops.aten._to_copy.default
+
+
+def operator_name(operator: Any) -> str:
+    """Return a name such as "aten::topk", the same for all of an operator's overloads."""
+    return str(operator._schema.name) if hasattr(operator, "_schema") else ""
 
 
 def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -130,11 +176,24 @@ def awaited(tensor: Tensor) -> Tensor:
     return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor  # type: ignore[attr-defined]
 
 
+def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
+    """Return the tensors inside a DTensor or a quantized one, by their attributes' names; none for a plain tensor."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return {name: inner for name in names if isinstance(inner := getattr(tensor, name), Tensor)}
+
+
+def rebuilder(tensor: Any) -> Callable[[dict[str, Tensor]], Tensor]:
+    """Return a function that makes a tensor like this one around other `inner_tensors`."""
+    names, context = tensor.__tensor_flatten__()
+    others = {name: value for name in names if not isinstance(value := getattr(tensor, name), Tensor)}
+    build, shape, stride = type(tensor).__tensor_unflatten__, tensor.shape, tensor.stride()
+    return lambda inner: build(others | inner, context, shape, stride)
+
+
 def dense_parts(tensor: Tensor) -> list[Tensor]:
     """Return the plain tensors that hold a tensor's values: itself, or the insides of a DTensor or a quantized one."""
     if hasattr(tensor, "__tensor_flatten__"):
-        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-        return [part for each in inner if isinstance(each, Tensor) for part in dense_parts(each)]
+        return [part for each in inner_tensors(tensor).values() for part in dense_parts(each)]
     if tensor.is_sparse:
         return [tensor._indices(), tensor._values()]
     return [tensor] if torch._C._has_storage(tensor) and not tensor.is_meta and not nn.parameter.is_lazy(tensor) else []
@@ -162,6 +221,14 @@ def saved_log_probs(node: Any) -> Tensor | None:
     return values.movedim(dim, -1)
 
 
+def saved_loss_input(node: Any) -> Tensor | None:
+    """Return the log-probabilities that an `nll_loss` node keeps, unless they were packed away."""
+    if node._raw_saved_self.unpack_hook is not None:
+        return None
+    values: Tensor = node._saved_self.detach()
+    return values
+
+
 def norm_of_each(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """Return the 2-norm of each tensor, in a few launches."""
     return list(torch._foreach_norm(tensors, 2, dtype=dtype))
@@ -175,7 +242,7 @@ def loss_scale(scaler: Any) -> Tensor:
 
 def is_unscaled(optimizer: Optimizer, scaler: Any) -> bool:
     """Whether a `GradScaler` has already unscaled this optimizer's gradients in this step."""
-    state = scaler._per_optimizer_states.get(id(getattr(optimizer, "optimizer", optimizer)))
+    state = scaler._per_optimizer_states.get(id(optimizer))
     return state is not None and state["stage"].name != "READY"
 
 
@@ -187,3 +254,33 @@ def has_communication_hook(wrapper: Any) -> bool:
 def is_fsdp_root(unit: Any) -> bool:
     """Whether an FSDP2 module is the outermost one."""
     return bool(unit._get_fsdp_state()._is_root)
+
+
+def leave_function_mode(mode: Any) -> None:
+    """Take a function mode off this thread's stack, wherever it stands."""
+    stack = [torch.overrides._pop_mode() for _ in torch.overrides._get_current_function_mode_stack()]
+    for each in reversed(stack):
+        if each is not mode:
+            torch.overrides._push_mode(each)
+
+
+def users_frames() -> list[FrameType]:
+    """Inside a hook, return the nearest frames of the code that has called the module."""
+    frames: list[FrameType] = []
+    frame = inspect.currentframe()
+    while frame is not None and len(frames) < _MOST_FRAMES:
+        if str(frame.f_globals.get("__name__", "torch")).partition(".")[0] not in _LIBRARIES:
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """Return a frame's variables. Until Python 3.13 a function keeps a copy of them, which must hold no old outputs."""
+    kept = frame.f_locals
+    found = dict(kept)
+    if type(kept) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        for name, value in found.items():
+            if issubclass(type(value), Tensor) or hasattr(type(value), "logits"):
+                del kept[name]
+    return found

@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 from unittest.mock import Mock
 
 import pytest
@@ -22,6 +23,13 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore:::lightning.pytorch.cli")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "on_ranks" in getattr(item, "fixturenames", ()):  # ranks take long to start
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -40,6 +48,18 @@ def _no_unexpected_warning(monkeypatch):
     monkeypatch.setattr("lightning_hstats.errors.log", log := Mock(wraps=errors.log))
     yield
     assert not log.warning.call_args_list
+
+
+@pytest.fixture(autouse=True)
+def _restore_global_state():
+    """Benchmarks mute the loggers, and Accelerate remembers a loader that was left unfinished."""
+    names = ("lightning.pytorch", "lightning.pytorch.hstats", "pytorch_lightning")
+    levels = {name: logging.getLogger(name).level for name in names}
+    yield
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
+    if "accelerate.state" in sys.modules:
+        sys.modules["accelerate.state"].GradientState._reset_state()
 
 
 @pytest.fixture(scope="session")

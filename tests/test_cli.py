@@ -6,9 +6,13 @@ import sys
 
 import pytest
 
-from lightning_hstats import cli
+from benchmarks.tab import made_up
+from lightning_hstats import Finding, HStats, SpikeAlerts, cli
 from lightning_hstats.outputs import Outputs
-from tests.outputs import made_up
+from lightning_hstats.records.base import End
+from lightning_hstats.records.findings import Found
+from tests.support.models import Lit, token_batches
+from tests.support.runs import fit
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from lightning_hstats.cli import main; sys.exit(main())"
 
@@ -48,3 +52,18 @@ def test_serve_starts_tensorboard_on_the_run(tmp_path, monkeypatch, capsys):
     assert cli.main(["demo", "--steps", "7", "--logdir", logdir, "--serve"]) == 0
     assert calls == [(7, logdir), ["-m", "tensorboard.main", "--logdir", logdir]]
     assert capsys.readouterr().out.endswith(f"tensorboard --logdir '{logdir}'\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("severity", "codes"), [("error", [0, 1, 1]), ("warning", [0, 0, 1]), (None, [0, 0, 0])], ids=str
+)
+def test_report_fails_on_a_verdict(tmp_path, capsys, severity, codes):
+    fit(tmp_path, Lit(lr=0), token_batches(1) * 101, HStats([SpikeAlerts()]))
+    if severity:
+        outputs = Outputs(str(tmp_path / "other"), made_up.ORIGIN)
+        finding = Finding(check="future_leak", severity=severity, step=0)
+        outputs.emit([made_up.START, Found(step=0, finding=finding), End(step=0, status="finished", time=0)])
+        outputs.close()
+    options = ([], ["--fail-on", "bad"], ["--fail-on", "unsure"])
+    assert [cli.main(["report", str(tmp_path), "--json", *each]) for each in options] == codes

@@ -18,6 +18,8 @@ from tests.support.families import dict_batches, family
 from tests.support.models import Lit
 from tests.support.runs import assert_same_scalars, assert_same_weights, fit, monitors, weights
 
+pytestmark = pytest.mark.slow
+
 BATCHES = dict_batches(8)
 ROWS = [{"input_ids": ids, "labels": ids} for batch in BATCHES for ids in batch["input_ids"]]
 
@@ -49,7 +51,7 @@ def test_the_values_are_those_under_lightning(tmp_path, caplog, accumulated):
     both(tmp_path, HStatsCallback(monitors(2)), gradient_accumulation_steps=accumulated, **evaluating)
     options = {"val": BATCHES[:2], "val_check_interval": 2 * accumulated, "accumulate_grad_batches": accumulated}
     fit(tmp_path / "lightning", Lit(family()), BATCHES, HStats(monitors(2)), **options)
-    assert_same_scalars(tmp_path / "run/hstats", tmp_path / "lightning", rtol=1e-3)
+    assert_same_scalars(tmp_path / "run/_hstats", tmp_path / "lightning", rtol=1e-3)
     assert read_run(tmp_path / "run").status == "finished"
     assert "the step's own loss" not in caplog.text
 
@@ -89,7 +91,7 @@ def _on_two(directory):
 def test_two_ranks_give_what_one_gives(tmp_path, on_ranks):
     assert on_ranks(_on_two, tmp_path) == [2, 2]
     trainer(tmp_path / "one", HStatsCallback(monitors(2)), gradient_accumulation_steps=2).train()
-    assert_same_scalars(tmp_path / "run/hstats", tmp_path / "one/hstats", rtol=1e-3)
+    assert_same_scalars(tmp_path / "run/_hstats", tmp_path / "one/_hstats", rtol=1e-3)
     for two, one in zip(*(read_run(tmp_path / name).signals for name in ("run", "one")), strict=True):
         for name in ("loss", "grad_norm"):
             np.testing.assert_allclose(two.per_step[name], one.per_step[name], rtol=1e-4)

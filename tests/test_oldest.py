@@ -13,8 +13,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from benchmarks.tab.board import tensorboard
 from lightning_hstats import read_runs
-from tests.support.board import tensorboard
 
 FOLDER = Path(sys.prefix) / "oldest"
 
@@ -77,6 +77,6 @@ def test_both_trainers_the_report_and_the_tab_work(tmp_path, pytestconfig):
         ("finished", [], True),
         ("failed", [], True),
     ]
-    assert runs["trainer/hstats"].to_pandas("signals").index.tolist() == [0, 1, 2]
+    assert runs["trainer/_hstats"].to_pandas("signals").index.tolist() == [0, 1, 2]
     with tensorboard(tmp_path, "--load_fast=false", site=path) as url:
-        assert b"trainer/hstats" in build_opener(ProxyHandler({})).open(f"{url}data/plugin/hstats/runs").read()
+        assert b"trainer/_hstats" in build_opener(ProxyHandler({})).open(f"{url}data/plugin/hstats/runs").read()

@@ -8,9 +8,9 @@ from tests.support.models import Lit, token_batches
 from tests.support.runs import fit, scalars
 
 NAMES = {
-    lightning_hstats: "Alert Chart Checks DecodingTrace Finding HStats HStatsWarning JumpNorms LayerJSD Monitor "
-    "PositionLoss Recorder Rewind RewindEvent Run Runs Scalars SetupError Signal SpikeAlerts Stability Tokens "
-    "Trajectories inspect_model read_run read_runs",
+    lightning_hstats: "Alert Chart Checks DataLoss DecodingTrace Finding HStats HStatsWarning JumpNorms LayerJSD "
+    "Monitor PositionLoss Recorder Rewind RewindEvent Run Runs Scalars SetupError Signal SpikeAlerts Stability Tokens "
+    "Trajectories inspect_model read_run read_runs watch",
     huggingface: "HStatsCallback",
     figures: "Axis Figure Guide Heatmap Line Panel",
     metrics: "DeepThinking LogHistogram LossByPosition TokenJumps",

@@ -1,6 +1,7 @@
 """What a release stored opens in every later one. The files in `samples/` are never rewritten."""
 
 import json
+import shutil
 from dataclasses import fields
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from lightning_hstats.figures import Figure, Line, Panel
 from lightning_hstats.records.storage.codec import KINDS
 from tests.health.alerts.faults import BATCHES, Faulty
 from tests.health.recovery.support import Plant, adam, told
+from tests.recorder.test_probe_file import saved_state, token_ids_in
 from tests.support import reference
 from tests.support.models import GPT, Letters, usual_loss
 from tests.support.runs import fit
@@ -33,6 +35,7 @@ from tests.support.runs import fit
 FIRST = Path(__file__).parent / "samples/v1"
 SECOND = Path(__file__).parent / "samples/v2/rewound"
 THIRD = Path(__file__).parent / "samples/v3"
+FOURTH = Path(__file__).parent / "samples/v4"
 
 
 def callback():
@@ -134,3 +137,45 @@ def test_a_checkpoint_with_state_of_version_3_tells_the_alert_that_was_waiting(t
     run = read_run(tmp_path)
     assert run.run_id == read_run(THIRD).run_id
     assert [(a.step, a.layer, a.batch_idx, a.ended, a.ended_after) for a in run.alerts] == [(117, 1, 57, "lasted", 63)]
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "make", "batches"),
+    [(FIRST / "step-112.ckpt", callback, 56), (THIRD / "step-120.ckpt", following, 60)],
+)
+@pytest.mark.parametrize("epochs", [2, 3], ids=["nothing left to train", "training"])
+def test_a_state_that_held_token_ids_is_saved_without_them(tmp_path, checkpoint, make, batches, epochs):
+    assert token_ids_in(saved_state(checkpoint), BATCHES[0][:, :-1])
+    options = {"ckpt_path": checkpoint, "max_epochs": epochs, "max_steps": 2 * batches + 1}
+    fit(tmp_path, Faulty([], lr=0), BATCHES[:batches], make(), **options).save_checkpoint(tmp_path / "new.ckpt")
+    state = saved_state(tmp_path / "new.ckpt")
+    assert (state["version"], token_ids_in(state, BATCHES[0][:, :-1])) == (4, [])
+
+
+def test_a_state_that_held_its_probe_keeps_it_over_two_resumes(tmp_path):
+    path, others = FIRST / "step-112.ckpt", BATCHES[56:58]
+    for number in range(2):
+        options = {"ckpt_path": path, "max_epochs": 3 + number}
+        made = fit(tmp_path / str(number), Faulty([], lr=0), others, callback(), **options)
+        made.save_checkpoint(path := tmp_path / f"{number}.ckpt")
+        assert read_run(tmp_path / str(number)).jsd[-1].token_ids.tolist() == BATCHES[0][:, :-1].flatten().tolist()
+
+
+def tracing():
+    """The sample is of `Faulty([], lr=0)` on the first 4 batches, saved at the end."""
+    monitors = [LayerJSD(every_n_steps=2), Trajectories(axis="training", every_n_steps=2, max_tokens=4)]
+    return HStats([*monitors, SpikeAlerts()], tokenizer=Letters())
+
+
+def test_a_checkpoint_with_state_of_version_4_finds_its_probe_file_of_version_1(tmp_path):
+    shutil.copytree(FOURTH, tmp_path / "version_0")
+    (probe_file,) = FOURTH.glob("hstats_probe_*.pt")
+    assert (saved_state(FOURTH / "step-4.ckpt")["version"], torch.load(probe_file, weights_only=True)["version"]) == (
+        4,
+        1,
+    )
+    options = {"ckpt_path": tmp_path / "version_0/step-4.ckpt", "max_epochs": 2}
+    fit(tmp_path / "version_1", Faulty([], lr=0), BATCHES[4:8], tracing(), **options)
+    run = read_run(tmp_path)
+    assert [each.token_ids.tolist() for each in run.jsd] == [BATCHES[0][:, :-1].flatten().tolist()] * 5
+    assert (run.paths[-1].points.tolist(), run.skipped) == ([0, 1, 3, 5, 7], [])

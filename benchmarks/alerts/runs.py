@@ -21,6 +21,7 @@ HEALTHY = (
     "loud_tokens",
     "short_epochs",
     "clean_resume",
+    "falling_norms",
 )
 # Each fault with the causes that count as right. Without QK-norm, a high rate does its harm through attention logits.
 SUDDEN = {
@@ -31,6 +32,10 @@ SUDDEN = {
     "corrupted_weight": {"weights"},
     "embedding_row": {"weights"},
     "nan": {"weights"},
+    "nan_forward": {"forward"},
+    "nan_backward": {"backward"},
+    "rate_surge": {"learning_rate"},
+    "block_rate_jump": {"learning_rate"},  # beneath the rate of the embedding, as with Muon and AdamW
     "garbage_batch": {"data"},
     "garbage_burst": {"data"},
     "repeated_token": {"data"},
@@ -72,6 +77,8 @@ ONE_BLOCK = (
     "block_glitch",
     "corrupted_weight",
     "nan",
+    "nan_forward",
+    "nan_backward",
     "logit_growth",
     "router_collapse",
 )
@@ -122,7 +129,7 @@ class Run:
             return 25 * (self.onset // 25 + 2)
         if self.scenario in SLOW:
             return self.onset + {"divergence": 500, "hot_start": 100}.get(self.scenario, 250)
-        return {"fine_tune": 300, "clean_resume": 400}.get(self.scenario, 1000)
+        return {"fine_tune": 300, "clean_resume": 400, "falling_norms": 300}.get(self.scenario, 1000)
 
     @property
     def epoch_steps(self) -> int:
@@ -150,6 +157,10 @@ class Run:
         rate = peak * (0.55 + 0.45 * math.cos(math.pi * (step - warmup) / (1000 - warmup)))
         if self.scenario == "rate_jump" and step >= self.onset:
             return rate * self.draw("size").choice([10, 30, 100])
+        if self.scenario == "block_rate_jump" and step >= self.onset:
+            return rate * 30
+        if self.scenario == "rate_surge" and step >= self.onset:  # by half on each step
+            return rate * min(300, 1.5 ** (step - self.onset + 1))
         if self.scenario == "rate_ramp" and step >= self.onset:  # a hundredfold over 200 steps
             return rate * 100 ** min(1, (step - self.onset) / 200)
         return rate
@@ -202,12 +213,23 @@ class Training:
             counts = token_ids("prose", run.model).bincount()
             rare = (counts - counts.sum() / (20 * 8 * 48)).abs().argmin()
             self.embedding.weight.data[[ord("."), int(rare)]] *= 100 * 10
+        if run.scenario == "falling_norms":  # a far too large embedding, which weight decay shrinks by 3% a step
+            self.embedding.weight.data *= 2000
+            self._set_embedding_apart(weight_decay=12.0)
+        if run.scenario == "block_rate_jump":
+            self._set_embedding_apart(lr=0.1)
+
+    def _set_embedding_apart(self, **settings: float) -> None:
+        others, embedding = self.optimizer.param_groups[0], self.embedding.weight
+        others["params"] = [each for each in others["params"] if each is not embedding]
+        self.optimizer.add_param_group({"params": [embedding], **settings})
 
     @torch.no_grad()
     def prepare(self, step: int, batch: torch.Tensor) -> None:
         """Set the step's learning rate, and plant the fault at its onset."""
         run, draw = self.run, self.run.draw("fault")
-        self.optimizer.param_groups[0]["lr"] = run.rate(step)
+        for group in self.optimizer.param_groups[: 1 if run.scenario == "block_rate_jump" else None]:
+            group["lr"] = run.rate(step)
         self.step = step
         if run.scenario == "second_fault" and step == run.onset - 70:
             self._scale((run.block + draw.randrange(1, DEPTH)) % DEPTH, 2)
@@ -237,6 +259,12 @@ class Training:
         elif run.scenario in ("corrupted_weight", "nan"):
             weight = draw.choice(matrices).view(-1)
             weight[draw.randrange(len(weight))] = math.nan if run.scenario == "nan" else draw.choice([1e2, 1e3, 1e4])
+        elif run.scenario == "nan_forward":  # the log of a negative number
+            self.blocks[run.block].mlp.register_forward_hook(lambda module, inputs, output: output + output.log())
+        elif run.scenario == "nan_backward":  # a root of zero, whose derivative is infinite
+            self.blocks[run.block].mlp.register_forward_hook(
+                lambda module, inputs, output: output + (output * 0).sqrt()
+            )
         elif run.scenario == "embedding_row":
             self.embedding.weight[draw.choice(batch[:, 1:-1].flatten().tolist())] *= draw.choice([100, 1000])
         elif run.scenario == "bad_rank" and self.rank == 1:  # a device that computes one product wrongly from now on

@@ -7,8 +7,7 @@ import warnings
 import torch
 from torch import distributed
 
-from benchmarks.checks.mistakes import MISTAKES
-from benchmarks.checks.sound import SOUND
+from benchmarks.checks.cases import MISTAKES, SOUND
 from lightning_hstats import read_run
 
 CASES = MISTAKES | SOUND

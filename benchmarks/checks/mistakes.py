@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.checks import designs
 from benchmarks.checks.parts import (
     BOS,
     EOS,
@@ -30,6 +31,7 @@ from benchmarks.checks.parts import (
     text,
     trainer,
     usual_loss,
+    windows,
     with_lora,
 )
 
@@ -107,7 +109,7 @@ def mask_of_floats_is_added(folder):
 @mistake("future_leak", 1)
 def mask_only_in_eval_mode(folder):
     model = seeing(1, lambda block, visible: None if block.training else visible, dropout=0.1)
-    lightning(folder, model, text(2), fast_dev_run=True)
+    lightning(folder, model, text(2), deep=True, fast_dev_run=True)
 
 
 @mistake("future_leak", 2)
@@ -133,11 +135,11 @@ def norm_over_time_before_the_head(folder):
     loop(folder, model, text(2))
 
 
-@mistake("future_leak", 1, "warning")
+@mistake("future_leak", 1, "warning", by_step=1)
 def batch_norm(folder):
     model = GPT()
     model.blocks[1].mixer = OverTime(nn.BatchNorm1d(WIDTH))
-    loop(folder, model, text(2))
+    loop(folder, model, text(2), deep=True)
 
 
 @mistake("future_leak", 1)
@@ -164,9 +166,52 @@ def llama_block_that_is_not_causal(folder):
     trainer(folder, model, list(map(labelled, text(2))))
 
 
+@mistake("future_leak", 1)
+def mixtral_block_that_is_not_causal(folder):
+    model = hugging_face("mixtral", num_local_experts=4, num_experts_per_tok=2)
+    model.model.layers[1].self_attn.is_causal = False
+    loop(folder, model, list(map(labelled, text(2))))
+
+
 @mistake("future_leak", 0)
 def bert_that_is_no_decoder(folder):
     loop(folder, hugging_face("bert", is_decoder=False), list(map(labelled, text(2))))
+
+
+@mistake("future_leak", 2)
+def no_mask_in_float8(folder):
+    loop(folder, designs.in_float8(seeing(2, everything)), text(2, rows=1))
+
+
+@mistake("future_leak", 1)
+def no_mask_among_noisy_experts(folder):
+    model = designs.with_mlps(designs.Experts)
+    model.blocks[1].sees = everything
+    loop(folder, model.bfloat16(), text(2))
+
+
+@mistake("future_leak", 1)
+def no_mask_under_a_head_for_two_ahead(folder):
+    model = designs.TwoAhead()
+    model.blocks[1].sees = everything
+    loop(folder, model, text(2), designs.two_ahead_loss)
+
+
+@mistake("future_leak", 0)
+def no_mask_before_mixture_of_depths(folder):
+    model = designs.with_mlps(partial(designs.ExpertChoice, 1, by_row=True), [2])
+    model.blocks[0].sees = everything
+    loop(folder, model, text(2))
+
+
+@mistake("future_leak", 1, "warning")
+def expert_choice(folder):
+    loop(folder, designs.with_mlps(partial(designs.ExpertChoice, 4, by_row=False), [1]), text(2))
+
+
+@mistake("future_leak", 1, "warning", by_step=1)
+def mixture_of_depths_on_one_row(folder):
+    loop(folder, designs.with_mlps(partial(designs.ExpertChoice, 1, by_row=True), [1]), text(2, rows=1, length=48))
 
 
 @mistake("document_leak", 0, "warning")
@@ -222,7 +267,7 @@ def unshifted_loss_by_hand_on_gpt2(folder):
     loop(folder, hugging_face("gpt2"), list(map(labelled, text(2))), loss)
 
 
-@mistake("labels_not_shifted")
+@mistake("labels_not_shifted", by_step=1)
 def unshifted_in_a_compiled_model(folder):
     loop(folder, torch.compile(GPT(), backend="eager"), text(2), lambda model, ids: entropy(model(ids), ids))
 
@@ -242,6 +287,23 @@ def shifted_labels_in_the_trainer(folder):
 def pairs_shifted_again(folder):
     batches = [(ids[:, :-1], ids[:, 1:]) for ids in text(2)]
     lightning(folder, GPT(), batches, lambda model, pair: entropy(model(pair[0])[:, :-1], pair[1][:, 1:]))
+
+
+@mistake("labels_shifted_twice")
+def shifted_for_a_model_that_shifts_its_ids(folder):
+    loop(folder, designs.ShiftsItsIds(), text(2))
+
+
+@mistake("labels_not_shifted")
+def lightnings_demo_gives_its_decoder_the_target(folder):
+    from lightning.pytorch.demos import Transformer
+
+    def loss(model, pair):
+        return F.nll_loss(model(*pair), pair[1].flatten())
+
+    torch.manual_seed(0)
+    pairs = [(ids[:, :-1].clone(), ids[:, 1:].clone()) for ids in text(2)]
+    lightning(folder, Transformer(WORDS, WIDTH, nhid=WIDTH), pairs, loss)
 
 
 def padding_as_labels(batch):
@@ -273,6 +335,30 @@ def end_token_as_ignore_index(folder):
 
     batches = [padding_as_labels(padded(ids, "right", pad=EOS, end=EOS)) for ids in text(2)]
     loop(folder, GPT(), batches, loss, tokenizer=Tokenizer(pad_token_id=EOS))
+
+
+def answers(count, cut_off, prompt=8):
+    """Rows with a prompt. The first ``cut_off`` of every ten batches have lost their ends."""
+    batches = [
+        labelled(ids) if i % 10 < cut_off else padded(ids, "right", end=EOS) for i, ids in enumerate(text(count))
+    ]
+    for batch in batches:
+        batch["labels"][:, :prompt] = -100
+        batch.setdefault("attention_mask", torch.ones_like(batch["labels"]))
+    return batches
+
+
+@mistake("eos_not_trained", severity="warning", by_step=24)
+def truncation_cuts_most_end_tokens(folder):
+    loop(folder, hugging_face(), answers(30, cut_off=9))
+
+
+@mistake("nothing_supervised", severity="warning", by_step=24)
+def truncation_leaves_only_prompts(folder):
+    batches = answers(30, cut_off=0)
+    for batch in batches:
+        batch["labels"][:2] = -100
+    loop(folder, hugging_face(), batches)
 
 
 @mistake("double_bos")
@@ -331,7 +417,21 @@ def layer_that_is_never_used(folder):
     loop(folder, model, text(80))
 
 
-@mistake("updates_lost", 0, by_step=24)
+@mistake("no_gradient", 1, by_step=24)
+def block_behind_a_gate_of_zero(folder):
+    model = GPT()
+    model.blocks[1].register_forward_hook(lambda module, args, output: args[0] + 0 * output)
+    loop(folder, model, text(30))
+
+
+@mistake("no_gradient", 0, "warning", by_step=74)
+def backbone_under_no_grad_for_good(folder):
+    model = GPT()
+    model.call = torch.no_grad()(model.call)
+    loop(folder, model, text(80))
+
+
+@mistake("updates_lost", 0, "warning", by_step=24)
 def true_bfloat16(folder):
     lightning(folder, GPT(), text(30), optimizers=partial(adam, rate=3e-4), precision="bf16-true")
 
@@ -341,7 +441,7 @@ def short_fine_tune_in_bfloat16(folder):
     trainer(folder, hugging_face().bfloat16(), list(map(labelled, text(8))), learning_rate=2e-5)
 
 
-@mistake("updates_lost", 0, by_step=49)
+@mistake("updates_lost", 0, "warning", by_step=49)
 def llama_in_bfloat16_after_a_warm_up(folder):
     trainer(folder, hugging_face().bfloat16(), list(map(labelled, text(60))), learning_rate=3e-4, warmup_steps=15)
 
@@ -407,6 +507,22 @@ def ten_batches_on_a_loop(folder):
 @mistake("repeated_data", severity="warning", by_step=24)
 def each_worker_reads_everything(folder):
     loop(folder, hugging_face(), [labelled(ids) for ids in text(15) for _ in range(2)])
+
+
+@mistake("repeated_data", severity="warning", by_step=49)
+def forty_rows_shuffled_again_and_again(folder):
+    rows, generator = torch.cat(text(10)), torch.Generator().manual_seed(0)
+    loop(folder, GPT(), [batch for _ in range(5) for batch in rows[torch.randperm(40, generator=generator)].split(4)])
+
+
+@mistake("validation_in_training", by_step=47)
+def windows_of_the_training_text_at_other_offsets(folder):
+    lightning(folder, GPT(), windows(32, 0), val=windows(32, 7, count=8))
+
+
+@mistake("validation_in_training", severity="warning", by_step=47)
+def short_windows_that_straddle_two_training_rows(folder):
+    lightning(folder, GPT(), windows(32, 0), val=windows(32, 16, count=8))
 
 
 @mistake("validation_in_training", by_step=11)

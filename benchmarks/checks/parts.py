@@ -1,5 +1,8 @@
 """Small models, learnable text, and three ways to train on it with `Checks`."""
 
+from copy import deepcopy
+from functools import cache
+
 import lightning as L
 import torch
 from torch import nn
@@ -28,6 +31,12 @@ def text(count, rows=4, length=24, seed=0):
     steps = torch.tensor([1, 7, 18])[torch.randint(3, (count, rows, length), generator=generator)]
     starts = torch.randint(WORDS, (count, rows, 1), generator=generator)
     return list((starts + steps.cumsum(2)) % (WORDS - 4) + 4)
+
+
+def windows(length, offset, count=48, words=WORDS):
+    """Batches of four rows that are cut from one long random text, starting at ``offset``."""
+    stream = torch.randint(4, words, (20_000,), generator=torch.Generator().manual_seed(0))
+    return list(stream[offset : offset + count * 4 * length].view(count, 4, length))
 
 
 def padded(ids, side, pad=PAD, end=None):
@@ -143,14 +152,31 @@ def adam(model, rate=3e-3):
     return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], rate)
 
 
+@cache
+def _pretrained():
+    model = hugging_face()
+    optimizer = adam(model, 1e-2)
+    for ids in text(40, rows=8, seed=5):
+        model(**labelled(ids)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def pretrained():
+    return deepcopy(_pretrained())
+
+
 def clear(optimizer):
     optimizer.zero_grad()
 
 
-def loop(folder, model, batches, loss=usual_loss, optimizer=None, after=clear, watched=None, val=(), **options):
+def loop(
+    folder, model, batches, loss=usual_loss, optimizer=None, after=clear, watched=None, val=(), deep=False, **options
+):
     """A plain loop. `after(optimizer)` follows each update."""
     optimizer = optimizer or adam(model)
-    with Recorder(watched or model, [Checks()], log_dir=folder, **options) as recorder:
+    with Recorder(watched or model, [Checks(deep=deep)], log_dir=folder, **options) as recorder:
         for index, batch in enumerate(batches):
             recorder.start_batch(batch, epoch=0, batch_idx=index)
             value = loss(model, batch)
@@ -174,18 +200,26 @@ class Module(L.LightningModule):
     def training_step(self, batch):
         return self.loss(self.model, batch)
 
-    validation_step = training_step
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        return self.loss(self.model, batch)
 
     def configure_optimizers(self):
         return self.make_optimizers(self.model)
 
 
-def lightning(folder, model, batches, loss=usual_loss, optimizers=adam, val=None, tokenizer=None, **settings):
+def lightning(
+    folder, model, batches, loss=usual_loss, optimizers=adam, val=None, tokenizer=None, deep=False, **settings
+):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "max_epochs": 1}
     quiet |= {"enable_model_summary": False, "accelerator": "cpu", "limit_val_batches": 1.0 if val else 0}
-    trainer = L.Trainer(callbacks=[HStats([Checks()], log_dir=folder, tokenizer=tokenizer)], **quiet | settings)
-    loaders = (each and DataLoader(each, batch_size=None) for each in (batches, val))
-    trainer.fit(Module(model, loss, optimizers), *loaders)
+    trainer = L.Trainer(
+        callbacks=[HStats([Checks(deep=deep)], log_dir=folder, tokenizer=tokenizer)], **quiet | settings
+    )
+    if isinstance(val, dict):
+        val = {name: DataLoader(each, batch_size=None) for name, each in val.items()}
+    elif val:
+        val = DataLoader(val, batch_size=None)
+    trainer.fit(Module(model, loss, optimizers), DataLoader(batches, batch_size=None), val)
 
 
 def trainer(folder, model, batches, **settings):

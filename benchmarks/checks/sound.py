@@ -12,7 +12,8 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LambdaLR
 
-from benchmarks.checks.mistakes import own_text, shared_gradients
+from benchmarks.checks import designs
+from benchmarks.checks.mistakes import answers, own_text, shared_gradients
 from benchmarks.checks.parts import (
     BOS,
     EOS,
@@ -31,9 +32,11 @@ from benchmarks.checks.parts import (
     loop,
     packed,
     padded,
+    pretrained,
     text,
     trainer,
     usual_loss,
+    windows,
     with_lora,
 )
 from lightning_hstats import Checks, Recorder
@@ -63,6 +66,23 @@ def with_prefix(length):
 @sound
 def ordinary(folder):
     lightning(folder, GPT(dropout=0.1), text(105), val=text(4, seed=1), tokenizer=Tokenizer())
+
+
+@sound
+def accelerate_steps_on_every_micro_batch(folder):
+    from accelerate import Accelerator
+
+    accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=4), GPT()
+    model, optimizer = accelerator.prepare(model, adam(model))
+    with Recorder(model, [Checks()], log_dir=folder) as recorder:
+        for batch in text(28):
+            with accelerator.accumulate(model):
+                recorder.start_batch(batch)
+                accelerator.backward(loss := usual_loss(model, batch))
+                recorder.before_update(optimizer)
+                optimizer.step()
+                optimizer.zero_grad()
+                recorder.end_batch(loss)
 
 
 @sound
@@ -166,6 +186,113 @@ def second_head_for_the_token_after_next(folder):
             return first + entropy(self.further(self.states)[:, :-2], ids[:, 2:])
 
     loop(folder, TwoHeads(), text(3), lambda model, ids: model(ids))
+
+
+@sound
+def model_that_shifts_its_ids(folder):
+    lightning(folder, designs.ShiftsItsIds(), text(105), designs.on_own_ids)
+
+
+@sound
+def model_that_shifts_its_embeddings(folder):
+    loop(folder, designs.shifts_its_embeddings(), text(3), designs.on_own_ids)
+
+
+@sound
+def extra_block_that_predicts_two_ahead(folder):
+    loop(folder, designs.TwoAhead(), text(26), designs.two_ahead_loss)
+
+
+@sound
+def float8_with_one_scale_for_a_tensor(folder):
+    loop(folder, designs.in_float8(GPT()), text(26))
+
+
+@sound
+def float8_on_one_row(folder):
+    loop(folder, designs.in_float8(GPT()), text(26, rows=1))
+
+
+@sound
+def experts_that_are_added_in_any_order(folder):
+    loop(folder, designs.with_mlps(designs.Experts).bfloat16(), text(3))
+
+
+@sound
+def experts_with_dropout_by_hand(folder):
+    loop(folder, designs.with_mlps(partial(designs.Experts, 0.2)), text(3), deep=True)
+
+
+@sound
+def extra_term_that_matches_unshifted_labels_once(folder):
+    steps = count()
+
+    def loss(model, ids):
+        logits = model(ids)
+        value = entropy(logits[:, :-1], ids[:, 1:])
+        return value + (entropy(logits, ids) - value).detach() if next(steps) == 0 else value + 1e-3
+
+    loop(folder, torch.compile(GPT(), backend="eager"), text(3), loss)
+
+
+@sound
+def backbone_under_no_grad_at_first(folder):
+    model, steps = GPT(), count(1)
+    with_gradients, model.call = model.call, torch.no_grad()(model.call)
+
+    def after(optimizer):
+        optimizer.zero_grad()
+        if next(steps) == 30:
+            model.call = with_gradients
+
+    loop(folder, model, text(55), after=after)
+
+
+@sound
+def end_of_turn_and_then_a_masked_end_token(folder):
+    batches = [padded(ids.clamp(max=WORDS - 2), "right", end=EOS) for ids in text(3)]
+    for batch in batches:
+        is_end = batch["input_ids"] == EOS
+        batch["input_ids"][is_end.roll(-1, 1)] = batch["labels"][is_end.roll(-1, 1)] = WORDS - 1
+        batch["labels"][is_end] = -100
+    loop(folder, hugging_face(), batches)
+
+
+@sound
+def a_few_answers_are_cut_off(folder):
+    loop(folder, hugging_face(), answers(30, cut_off=2))
+
+
+@sound
+def training_data_evaluated_beside_validation_data(folder):
+    lightning(folder, GPT(), text(12), val={"train": text(12)[:4], "val": text(4, seed=1)})
+
+
+@sound
+def held_out_windows_of_one_text(folder):
+    lightning(folder, GPT(), windows(32, 0), val=windows(32, 10_000, count=8))
+
+
+@sound
+def one_template_for_training_and_validation(folder):
+    template = windows(40, 15_000, count=1)[0][:1]
+    places = torch.isin(torch.arange(40), torch.tensor([12, 25, 26, 35, 36, 37, 38, 39]))
+    batches = [torch.where(places, ids, template) for ids in windows(40, 0, count=70)]
+    loop(folder, GPT(), batches[:60], val=batches[60:])
+
+
+@sound
+def sampling_with_replacement(folder):
+    rows = torch.cat(text(25))
+    loop(folder, GPT(), list(rows[torch.randint(100, (80, 4), generator=torch.Generator().manual_seed(0))]))
+
+
+@sound
+def four_letters_at_their_true_entropy(folder):
+    model = GPT()
+    model.embed, model.head = nn.Embedding(4, WIDTH), nn.Linear(WIDTH, 4)
+    batches = [ids - 4 for ids in windows(32, 0, count=120, words=8)]
+    loop(folder, model, batches[:105], val=batches[105:])
 
 
 def log_probs(model, ids):
@@ -278,7 +405,7 @@ def warm_up_that_waits_for_the_loss_scaler(folder):
 
 @sound
 def lora_on_a_model_in_bfloat16(folder):
-    model = with_lora(hugging_face().bfloat16())
+    model = with_lora(pretrained().bfloat16())
     model.lm_head.requires_grad_(False)
     trainer(folder, model, list(map(labelled, text(30))), gradient_checkpointing=True)
 

@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.cost import fine_tune, scaling, shares
+from benchmarks.cost import fine_tune, host_bound, scaling, shares
 from benchmarks.cost.floor import Arithmetic
 from benchmarks.cost.peers import PEERS, Hook
 from benchmarks.cost.training import TURN, WINDOW, compare, compare_validation
@@ -47,6 +47,10 @@ def small(scale):
         "HStats with the hook's statistics": (lambda: HStats([JumpNorms(boundary_ids=[])], probe=False), steps),
     }
     compare("0.9M parameters", SMALL, main_arms(steps) | like_the_hook)
+
+
+def host(scale):
+    apart(partial(host_bound.main, scaled(1000, scale)))
 
 
 def peers(scale):
@@ -101,7 +105,7 @@ def gpu(scale):
 
 
 if __name__ == "__main__":
-    listed = counts, small, peers, padded, large, lora, parts, options, validation, growth, gpu
+    listed = counts, host, small, peers, padded, large, lora, parts, options, validation, growth, gpu
     sections = {section.__name__: section for section in listed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(

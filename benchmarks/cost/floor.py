@@ -4,6 +4,12 @@ import lightning as L
 import torch
 
 
+def measure_states(output):
+    states = (output[0] if isinstance(output, tuple) else output).detach()
+    torch.linalg.vector_norm(states, dim=-1)
+    torch.linalg.vector_norm(states.diff(dim=1), dim=-1)
+
+
 class Arithmetic(L.Callback):
     """Norms, token distances, log-probabilities and the gradient norm, thrown away.
 
@@ -17,9 +23,7 @@ class Arithmetic(L.Callback):
         self.parameters = list(module.parameters())
 
     def measure(self, _block, _args, output):
-        states = output.detach()
-        torch.linalg.vector_norm(states, dim=-1)
-        torch.linalg.vector_norm(states.diff(dim=1), dim=-1)
+        measure_states(output)
 
     def score(self, _head, _args, logits):
         logits.detach().log_softmax(-1)

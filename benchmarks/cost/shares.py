@@ -10,7 +10,9 @@ from lightning.pytorch.callbacks import LambdaCallback
 from benchmarks.cost.scaling import fit
 from benchmarks.cost.workloads import LARGE, SMALL
 from lightning_hstats import Checks, HStats, JumpNorms, LayerJSD, PositionLoss, Rewind, SpikeAlerts
+from lightning_hstats.health.checks.reviewer import Reviewer
 from lightning_hstats.health.recovery.rewinder import Rewinder
+from lightning_hstats.health.signals.store import SignalStore
 from lightning_hstats.health.signals.weights import Weights
 from lightning_hstats.kernels.choice import PassMeter
 from lightning_hstats.model.capture import example
@@ -20,7 +22,7 @@ from lightning_hstats.model.capture.losses.reader import Scorer
 from lightning_hstats.model.probe import isolation
 from lightning_hstats.model.probe.readout import Readout
 from lightning_hstats.model.probe.runner import Runner
-from lightning_hstats.monitors.signal_log import SignalLog
+from lightning_hstats.recorder.alerting import Alerting
 
 PERIOD = 50  # steps; the first holds the start-up, and is left out
 
@@ -44,7 +46,7 @@ def of_stability(scale):
         callback = HStats(monitors)
 
         def seconds():
-            return callback._run.engine._meter.spent + callback._run.engine._run.capture.seconds
+            return callback._run.engine._run.meter.spent + callback._run.engine._run.capture.seconds
 
         return share(SMALL, steps_for(8, scale), callback, seconds)
 
@@ -78,11 +80,11 @@ PARTS = {
     "weight norms and updates": [(Weights, name) for name in ("remember", "update_squares", "squares")],
     "reading tokens and losses": [(BatchCapture, "_read_tokens"), (BatchCapture, "before_backward")],
     "extra passes": [(Runner, "run"), (Readout, "read")],
-    "histograms, curves and signals": [(kind, "flush") for kind in (JumpNorms, PositionLoss, SignalLog)],
-    "judging": [(SpikeAlerts, "judge_steps")],
+    "histograms, curves and signals": [(kind, "flush") for kind in (JumpNorms, PositionLoss, SignalStore)],
+    "judging": [(Alerting, "judge")],
 }
 OF_CHECKS = [
-    *((Checks, name) for name in ("observe", "before_backward", "before_update", "end_step", "review")),
+    *((Reviewer, name) for name in ("observe", "before_backward", "before_update", "end_step", "review")),
     *((BatchCapture, "_new_example"), (Scorer, "add"), (example, "_singled_out")),  # what its examples cost
 ]
 

@@ -15,9 +15,11 @@ from torch.optim import Optimizer
 from lightning_hstats.callback import older_name
 from lightning_hstats.callback import trainer_facts as facts
 from lightning_hstats.callback.checkpoints import CheckpointGuard
+from lightning_hstats.callback.saved_tensors import SavedTensors
 from lightning_hstats.callback.trainer_run import TrainerRun
 from lightning_hstats.errors import SetupError
 from lightning_hstats.health.recovery.settings import Rewind
+from lightning_hstats.lightning_private import has_trained
 from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.model.discovery.tokens import Tokens
 from lightning_hstats.model.discovery.vocabulary import tokenizer_of
@@ -26,7 +28,7 @@ from lightning_hstats.recorder.engine import Engine
 from lightning_hstats.recorder.inspector import Inspector
 from lightning_hstats.recorder.run_info import RunInfo
 from lightning_hstats.recorder.settings import Settings
-from lightning_hstats.recorder.state import readable
+from lightning_hstats.recorder.state import readable, shareable
 
 
 class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
@@ -36,7 +38,8 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         monitors: by default `JumpNorms`, `PositionLoss`, `LayerJSD`, `SpikeAlerts`, `Stability` and `Checks`. A list
             takes the place of all of these.
         extra: monitors on top of the list or the defaults. One of a class that is already there takes its place.
-        every_n_steps: the period of the default monitors, but for `SpikeAlerts`. Those that you pass keep their own.
+        every_n_steps: The period of the default monitors, except for `SpikeAlerts`. One above 50 does not shorten
+            the period of `LayerJSD`. Monitors that you pass keep their own.
         recovery: a `Rewind`, to go back past a NaN or a lasting instability. Without it, nothing is copied.
         probe: what the extra passes run on, for step jumps, JSD and attention logits: one batch that is shaped like a
             training batch, or a text or a list of texts, which need a tokenizer. By default about 256 tokens of the
@@ -45,12 +48,16 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         tokenizer: anything with ``decode(ids)``. By default the module's or the datamodule's ``tokenizer``.
         name: keeps the tags and the state of two instances apart.
         log_dir: a path or an fsspec URL. By default the logger's directory.
+        share_text: whether W&B, MLflow and other trackers may get training text. By default their figures show
+            positions in place of tokens.
         model: the dotted path of the model to watch, where the module holds several.
         blocks: the path of the list of blocks, or a list of their paths.
         final_norm: the path of the norm after the last block.
         head: the path of the language head.
         batch_fn: turns a batch into `Tokens`.
         forward_fn: gives the logits for `Tokens`, for the probe.
+        readout_fn: gives the logits for the last block's ``[batch, time, width]`` states, where the final norm and the
+            head do not. Like ``forward_fn``, it is first given the module.
         pad_id: without a mask, a row's leading and trailing runs of it are padding. By default the tokenizer's.
         document_end_id: a new document starts after it.
 
@@ -72,12 +79,14 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         tokenizer: Any = None,
         name: str | None = None,
         log_dir: str | os.PathLike[str] | None = None,
+        share_text: bool = False,
         model: str | None = None,
         blocks: str | Sequence[str] | None = None,
         final_norm: str | None = None,
         head: str | None = None,
         batch_fn: Callable[[Any], Tokens] | None = None,
         forward_fn: Callable[[nn.Module, Tokens], Tensor] | None = None,
+        readout_fn: Callable[[nn.Module, Tensor], Tensor] | None = None,
         pad_id: int | None = None,
         document_end_id: int | None = None,
     ) -> None:
@@ -91,32 +100,49 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
             head=head,
             batch_fn=batch_fn,
             forward_fn=forward_fn,
+            readout_fn=readout_fn,
             pad_id=pad_id,
             document_end_id=document_end_id,
         )
         self._settings = Settings(
-            monitors=monitors, extra=extra, every_n_steps=every_n_steps, name=name, recovery=recovery, options=options
+            monitors=monitors,
+            extra=extra,
+            every_n_steps=every_n_steps,
+            name=name,
+            recovery=recovery,
+            share_text=share_text,
+            options=options,
         )
         self._state: dict[str, Any] = {}
         self._before_load: dict[str, Any] | None = None  # the state that a checkpoint's has just replaced
         self._run: TrainerRun | None = None
         self._inspector: Inspector | None = None  # in place of `_run`, outside a fit
         self._guard: CheckpointGuard | None = None
+        self._saved_tensors = SavedTensors()
         self._cleanup = ExitStack()  # what outlives the engine: checkpoints are still saved after training ends
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy made during a run, as with a model that is saved whole, takes no part in that run."""
-        return vars(self) | {"_run": None, "_inspector": None, "_guard": None, "_cleanup": ExitStack()}
+        return vars(self) | {
+            "_run": None,
+            "_inspector": None,
+            "_guard": None,
+            "_cleanup": ExitStack(),
+            "_saved_tensors": SavedTensors(),
+        }
 
     @property
     def state_key(self) -> str:
         return f"HStats[{self._settings.name}]" if self._settings.name else "HStats"
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state if self._run is None else self._run.state_dict()
+        return shareable(self._state) if self._run is None else self._run.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._before_load, self._state = self._state, readable(state_dict)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        facts.check_trainer(trainer)
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
         self._open(trainer)
@@ -149,7 +175,8 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         self._close(trainer)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._evaluator(trainer).start_evaluation("test" if trainer.testing else "val", facts.loader_count(trainer))
+        split = "test" if trainer.testing else "val"
+        self._evaluator(trainer).start_evaluation(split, facts.loader_count(trainer), facts.training_loaders(trainer))
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -173,6 +200,10 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
     on_test_batch_end = on_validation_batch_end
     on_test_end = on_validation_end
 
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._guard is not None:
+            self._saved_tensors.before_save(checkpoint)
+
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._close(trainer, exception)
         self._cleanup.close()
@@ -191,8 +222,9 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
         info = self._run_info(trainer, facts.updates_done(trainer, self._state))
         if self._settings.recovery and any(isinstance(c, HStats) and c._settings.recovery for c in info.callbacks):
             raise SetupError("Two HStats callbacks have `recovery`, and would undo each other. Give it to one.")
-        self._run = TrainerRun(trainer, Engine(facts.watched_module(trainer), self._settings_for(trainer), info))
-        self._guard = CheckpointGuard(trainer, self._run.engine, self._run.catch_up)
+        engine = Engine(facts.watched_module(trainer), self._settings_for(trainer), info)
+        self._run = TrainerRun(trainer, engine, self._cleanup)
+        self._guard = CheckpointGuard(trainer, self._run, self._saved_tensors)
         self._cleanup.callback(self._guard.remove)
         return self._run
 
@@ -205,7 +237,7 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
                 self._state = before  # an older checkpoint is only evaluated, and training may go on
             # A Trainer that has not trained is at step 0, whichever checkpoint it evaluates.
             info = self._run_info(trainer, facts.updates_done(trainer, self._state) or self._state.get("step", 0))
-            info = replace(info, inspects=not facts.has_trained(trainer))
+            info = replace(info, inspects=not has_trained(trainer))
             self._inspector = Inspector(facts.watched_module(trainer), self._settings_for(trainer), info, strict=False)
         return self._inspector
 
@@ -224,10 +256,12 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
             loggers=trainer.loggers,
             hyperparameters=partial(facts.hyperparameters, trainer),
             saved=self._state,
+            checkpoint=trainer.ckpt_path,
             stage=trainer.state.fn.value,
             step=step,
             device=trainer.strategy.root_device,
             optimizers=trainer.optimizers,
+            saved_tensors=partial(self._saved_tensors.of, trainer.lightning_module),
             dry_run=bool(trainer.fast_dev_run),
             callbacks=[callback for callback in trainer.callbacks if callback is not self],
         )

@@ -1,4 +1,4 @@
-"""Keeps the books of a `ModelCheckpoint` right after a rewind. Its private attributes are used here."""
+"""Keeps the books of a `ModelCheckpoint` right after a rewind."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -8,20 +8,21 @@ import lightning.pytorch as pl
 import torch
 from torch import Tensor
 
+from lightning_hstats import lightning_private as private
+from lightning_hstats.errors import warn
+from lightning_hstats.outputs.loggers import is_a
+from lightning_hstats.wrapping import missing_names
+
 
 class Ranking:
     """Which checkpoints one `ModelCheckpoint` takes for its best and its last."""
 
     def __init__(self, trainer: pl.Trainer, callback: Any) -> None:
         self.callback, self._trainer = callback, trainer
-        self._remove = callback._remove_checkpoint  # before it is wrapped
+        self._remove = getattr(callback, private.REMOVE)  # before it is wrapped
         self._before: list[str] = []  # its paths before the save in progress
         self._scores: dict[str, Tensor] = {}  # also of those that it has replaced, while they exist
         self._has_lost_all = False  # of its ranked checkpoints, to a rewind
-
-    @staticmethod
-    def serves(callback: Any) -> bool:
-        return hasattr(callback, "best_k_models") and hasattr(callback, "_remove_checkpoint")
 
     def remove(self, path: str) -> None:
         self._remove(self._trainer, path)
@@ -37,7 +38,7 @@ class Ranking:
         if self.callback.save_top_k == -1:
             return []
         dropped = [each for each in self._before if each not in self._paths()]
-        return [each for each in dropped if self.callback._should_remove_checkpoint(self._trainer, each, path)]
+        return [each for each in dropped if private.would_remove(self.callback, self._trainer, each, path)]
 
     def forget(self, spoiled: Sequence[str], replaced: Collection[str]) -> list[str]:
         """Rank the checkpoints without the ``spoiled`` ones, and return those of them that the callback wrote."""
@@ -66,18 +67,14 @@ class Ranking:
     def save_again(self, spoiled: Sequence[str]) -> None:
         """Save the present weights where the callback has lost its latest, all its best, or its last checkpoint."""
         callback, trainer = self.callback, self._trainer
-        step, metrics = callback._last_global_step_saved, callback._monitor_candidates(trainer)
-        lost_last = callback.last_model_path in spoiled
-        if callback.save_last == "link" and callback.last_model_path and callback._last_checkpoint_saved in spoiled:
-            lost_last, callback._last_checkpoint_saved = True, callback.best_model_path
+        lost_last = private.link_to_best(callback, spoiled) or callback.last_model_path in spoiled
         if callback.monitor is None and callback.best_model_path in spoiled:
-            callback._save_topk_checkpoint(trainer, metrics)
+            private.save_out_of_turn(callback, trainer, private.SAVE_TOP_K, {})
         elif self._has_lost_all:  # these weights have no score yet, so the next that has one takes their place
-            callback._save_topk_checkpoint(trainer, metrics | {callback.monitor: self._worst_score()})
+            private.save_out_of_turn(callback, trainer, private.SAVE_TOP_K, {callback.monitor: self._worst_score()})
         if lost_last:
-            callback._save_last_checkpoint(trainer, metrics)
+            private.save_out_of_turn(callback, trainer, private.SAVE_LAST, {})
         self._has_lost_all = False
-        callback._last_global_step_saved = step  # its own saves at this step still follow
 
     def _paths(self) -> list[str]:
         callback = self.callback
@@ -88,3 +85,16 @@ class Ranking:
         return torch.tensor(
             torch.inf if self.callback.mode == "min" else -torch.inf, device=self._trainer.strategy.root_device
         )
+
+
+def rankings_of(trainer: pl.Trainer) -> list[Ranking]:
+    """Return one for each `ModelCheckpoint` that we support. Any other is left to itself."""
+    rankings = []
+    for callback in trainer.checkpoint_callbacks:
+        if not is_a(callback, "ModelCheckpoint"):
+            continue
+        if missing := missing_names(callback, private.MODEL_CHECKPOINT):
+            warn(f"This `ModelCheckpoint` has no {missing}, so it may replace a good checkpoint with a ruined one.")
+        else:
+            rankings.append(Ranking(trainer, callback))
+    return rankings

@@ -1,13 +1,27 @@
-"""What is needed of a Trainer beyond its hooks. Its private attributes are read here and nowhere else."""
+"""What is needed of a Trainer beyond its hooks."""
 
 import os
 import time
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
+import lightning
 import lightning.pytorch as pl
 from torch import nn
 
+from lightning_hstats import lightning_private
+from lightning_hstats.errors import SetupError
 from lightning_hstats.outputs.loggers import is_a
+from lightning_hstats.wrapping import missing_names
+
+
+def check_trainer(trainer: pl.Trainer) -> None:
+    if missing := missing_names(trainer, lightning_private.TRAINER):
+        raise SetupError(
+            f"`HStats` does not support this Trainer of Lightning {lightning.__version__}, which has no {missing}. "
+            "Upgrade lightning-hstats, or pip install 'lightning==2.6.*'."
+        )
 
 
 def log_directory(trainer: pl.Trainer) -> str:
@@ -24,8 +38,12 @@ def log_directory(trainer: pl.Trainer) -> str:
 def hyperparameters(trainer: pl.Trainer) -> dict[str, Any]:
     """Return the module's and the datamodule's, and the Trainer's settings that change what is learnt."""
     names = ("accumulate_grad_batches", "gradient_clip_val", "max_epochs", "max_steps", "precision", "world_size")
-    data = getattr(getattr(trainer, "datamodule", None), "hparams", {})
-    return {**data, **trainer.lightning_module.hparams, **{f"trainer.{n}": getattr(trainer, n) for n in names}}
+    found: dict[str, Any] = {}
+    owners: list[Any] = [getattr(trainer, "datamodule", None), trainer.lightning_module]
+    for owner in owners:
+        if owner is not None and lightning_private.logs_hyperparameters(owner):
+            found.update(owner.hparams)
+    return found | {f"trainer.{name}": getattr(trainer, name) for name in names}
 
 
 def updates_done(trainer: pl.Trainer, saved: dict[str, Any]) -> int:
@@ -36,17 +54,7 @@ def updates_done(trainer: pl.Trainer, saved: dict[str, Any]) -> int:
     """
     if trainer.lightning_module.automatic_optimization:
         return trainer.global_step
-    return int(saved.get("step", trainer.fit_loop.epoch_loop._batches_that_stepped))
-
-
-def has_trained(trainer: pl.Trainer) -> bool:
-    return trainer.fit_loop.epoch_loop.batch_progress.total.ready > 0
-
-
-def is_batch_done(trainer: pl.Trainer) -> bool:
-    """Whether the training step of the latest batch has returned, with its update if it has one."""
-    progress: Any = trainer.fit_loop.epoch_loop.batch_progress.current
-    return bool(progress.processed == progress.ready)
+    return int(saved.get("step", lightning_private.batches_that_stepped(trainer)))
 
 
 def is_last_step(trainer: pl.Trainer, batch_idx: int) -> bool:
@@ -60,27 +68,22 @@ def _is_last_epoch(trainer: pl.Trainer) -> bool:
     return trainer.max_epochs not in (None, -1) and trainer.current_epoch + 1 >= (trainer.max_epochs or 0)
 
 
-def is_accumulating(trainer: pl.Trainer) -> bool:
-    return trainer.fit_loop.epoch_loop._should_accumulate()
-
-
 def is_ending(trainer: pl.Trainer) -> bool:
     """Between batches: whether the one just done was the last."""
-    loop = trainer.fit_loop
-    last_epoch = _is_last_epoch(trainer)
-    return (loop.epoch_loop._is_training_done and (last_epoch or -1 < trainer.max_steps <= trainer.global_step)) or (
-        trainer.should_stop and loop._can_stop_early
-    )
+    ends_epoch = trainer.is_last_batch or lightning_private.batches_started(trainer) == trainer.num_training_batches
+    is_done = (ends_epoch and _is_last_epoch(trainer)) or -1 < trainer.max_steps <= trainer.global_step
+    return is_done or (trainer.should_stop and _has_met_minimums(trainer))
 
 
-def stop(trainer: pl.Trainer) -> None:
-    """End training after this batch. `should_stop` alone would wait for `min_epochs` and `min_steps`."""
-    trainer.should_stop, trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = True, 0, None
+def stop(trainer: pl.Trainer, cleanup: ExitStack) -> None:
+    """End training after this batch. Lightning would wait for `min_epochs` and `min_steps`, so clear them for now."""
+    trainer.should_stop = True
+    if not _has_met_minimums(trainer):
+        lightning_private.clear_minimums(trainer, cleanup)
 
 
-def validation_loop(trainer: pl.Trainer) -> Any:
-    """The loop whose ``run`` validates during a fit."""
-    return trainer.fit_loop.epoch_loop.val_loop
+def _has_met_minimums(trainer: pl.Trainer) -> bool:
+    return trainer.current_epoch >= (trainer.min_epochs or 0) and trainer.global_step >= (trainer.min_steps or 0)
 
 
 def scaler(trainer: pl.Trainer) -> Any:
@@ -98,3 +101,10 @@ def loader_count(trainer: pl.Trainer) -> int:
     if trainer.sanity_checking:
         return len(trainer.num_sanity_val_batches)
     return len(trainer.num_test_batches if trainer.testing else trainer.num_val_batches)
+
+
+def training_loaders(trainer: pl.Trainer) -> list[int]:
+    """Return the dataloaders of an evaluation whose key in a dict says that they hold training data."""
+    loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+    names = loaders if isinstance(loaders, Mapping) else ()
+    return [index for index, name in enumerate(names) if "train" in str(name).lower()]

@@ -1,25 +1,26 @@
 """`lightning-hstats report`: a verdict per run, as text or JSON, with an HTML file and files of the figures."""
 
 import json
-import math
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 import fsspec
 
 from lightning_hstats.dashboard import export, summary
 from lightning_hstats.dashboard.report_page import html
 from lightning_hstats.dashboard.runs import Logs, Shown
-from lightning_hstats.figures.style import counted
-from lightning_hstats.records.alerts import headline, outcome_of, plain
+from lightning_hstats.errors import print_text, without_credentials
+from lightning_hstats.figures.style import counted, visible
+from lightning_hstats.records.alerts import headline, outcome_of
+from lightning_hstats.records.base import for_json
 from lightning_hstats.records.reading.verdict import severity
 
 DEFAULT_OUTPUT = "hstats_report.html"
 SUMMARY_VERSION = 1
 
 _PRINTED_ALERTS = 4
+_FAILING = {None: (), "bad": ("bad",), "unsure": ("bad", "unsure")}
 _FILE_ERRORS = (OSError, ImportError, ValueError)  # the last two: a URL that fsspec has no driver for
 
 
@@ -31,14 +32,16 @@ def write_report(
     figures: str | None = None,
     figure_format: str = "pdf",
     figure_width: str = "column",
+    fail_on: str | None = None,
 ) -> int:
     """Print a verdict per run and write the HTML file. With ``as_json`` or ``figures``, only ``output`` asks for it.
 
     Args:
         figures: A directory that gets a file for each figure.
+        fail_on: "bad", or "unsure" for any verdict that is not good.
 
     Returns:
-        The exit code: 0, or 1 if there is no run or a file cannot be written.
+        The exit code: 0, or 1 if there is no run, a file cannot be written, or a verdict is one to fail on.
     """
     try:
         logs = Logs({logdir: ""})
@@ -50,15 +53,15 @@ def write_report(
     runs = [run for run in logs.runs if run.run]
     if as_json:
         summaries = [summary.summarise(run) for run in runs]
-        print(json.dumps(_finite({"version": SUMMARY_VERSION, "runs": summaries, "skipped": logs.skipped}), indent=2))
+        print(json.dumps(for_json({"version": SUMMARY_VERSION, "runs": summaries, "skipped": logs.skipped}), indent=2))
     else:
-        verdicts = ["\n".join(map(plain, _lines(run))) for run in sorted(runs, key=lambda run: run.order)]
-        _print("\n\n".join([*verdicts, *logs.skipped]))
+        verdicts = ["\n".join(map(visible, _lines(run))) for run in sorted(runs, key=lambda run: run.order)]
+        print_text("\n\n".join([*verdicts, *logs.skipped]))
     if output is None and figures is None and not as_json:
         output = DEFAULT_OUTPUT
     written = []
     if output:
-        document = html(logs, logdir if "://" in str(logdir) else os.path.abspath(logdir))
+        document = html(logs, without_credentials(logdir) if "://" in str(logdir) else os.path.abspath(logdir))
         if not _write(output, document.encode()):
             return 1
         written.append(output)
@@ -70,8 +73,8 @@ def write_report(
             count += 1
         written.append(f"{counted(count, 'figure')} in {figures}")
     if not as_json:
-        _print(f"\nWrote {plain(', and '.join(written))}")
-    return 0
+        print_text(f"\nWrote {visible(without_credentials(', and '.join(written)))}")
+    return int(any(run.verdict.level in _FAILING[fail_on] for run in runs))
 
 
 def _write(path: str, content: bytes) -> bool:
@@ -105,20 +108,6 @@ def _lines(run: Shown) -> Iterator[str]:
     yield from (f"  {label}: {value}" for label, value in summary.facts(run))
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _print(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"  # a batch job's may be ASCII
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
-
-
 def _fail(message: str) -> int:
-    print(plain(message), file=sys.stderr)
+    print(visible(without_credentials(message)), file=sys.stderr)
     return 1

@@ -8,7 +8,7 @@ from lightning_hstats.dashboard import incident, pages, summary
 from lightning_hstats.dashboard.plugin import asset
 from lightning_hstats.dashboard.runs import Logs, Shown
 from lightning_hstats.figures.interactive import to_json
-from lightning_hstats.records.alerts import plain
+from lightning_hstats.figures.style import visible
 
 _DETAIL_CONTROLS = ("passage", "prompt", "tokens")  # they choose a part of a snapshot
 _MOST_DETAILS = 64  # options of one such control, since each adds its figures to the file
@@ -52,7 +52,9 @@ def html(logs: Logs, source: str) -> str:
     index["runs"] = [run for run in index["runs"] if not run["abandoned"]]
     index["views"] = [[name, title] for name, title in index["views"] if views[name]["cards"]]
     bad = sum(run.verdict.level == "bad" for run in runs)
-    about = plain(f"Runs: {len(runs)}, of which {bad} went wrong. Made on {summary.moment(time.time())} from {source}")
+    about = visible(
+        f"Runs: {len(runs)}, of which {bad} went wrong. Made on {summary.moment(time.time())} from {source}"
+    )
     data = to_json({"index": index, "views": views, "incidents": incidents, "about": about}).replace("<", "\\u003c")
     return _PAGE.format(style=asset("style.css"), plotly=asset("plotly.min.js"), app=asset("index.js"), data=data)
 

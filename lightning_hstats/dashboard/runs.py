@@ -11,9 +11,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from lightning_hstats.figures.style import distinct_colour
-from lightning_hstats.records.alerts import Alert, Incident, Signals, headline, plain
+from lightning_hstats.figures.style import distinct_colour, visible
+from lightning_hstats.records.alerts import Alert, Incident, Signals, headline
 from lightning_hstats.records.base import Record, Start
+from lightning_hstats.records.hyperparameters import without_secrets
 from lightning_hstats.records.reading.endings import InferredEndings
 from lightning_hstats.records.reading.facts import silent_from
 from lightning_hstats.records.reading.names import short_names
@@ -58,7 +59,7 @@ class Shown:
     hyperparameters: dict[str, Any] = field(default_factory=dict)  # in which it differs from the other runs
 
     def renamed(self, name: str | None) -> "Shown":
-        return replace(self, name=plain(name[:_LONGEST_NAME])) if name else self
+        return replace(self, name=visible(name[:_LONGEST_NAME])) if name else self
 
     def snapshots(self, kind: type[Record], named: bool = False) -> RunRecords:
         return self.history.snapshots(kind, key=self.key, name=self.name if named else "", colour=self.colour)
@@ -131,8 +132,8 @@ class Logs:
             for run in join_runs(directory.files):
                 runs.append(run)
                 numbers.append(number)
-                labels.append(plain(prefix + run.label))
-        differing = differences([run.hyperparameters for run in runs])
+                labels.append(visible(prefix + run.label))
+        differing = differences([without_secrets(run.hyperparameters) for run in runs])
         described = zip(runs, numbers, labels, short_names(labels), differing, strict=True)
         self.runs = [shown for each in described for shown in self._histories(*each)]
         now = time.time()
@@ -140,11 +141,11 @@ class Logs:
 
     @property
     def skipped(self) -> list[str]:
-        return [plain(text) for directory in self._directories for file in directory.files for text in file.skipped]
+        return [visible(text) for directory in self._directories for file in directory.files for text in file.skipped]
 
     @property
     def why_empty(self) -> str:
-        return plain(" ".join(no_runs(directory) for directory in self._directories))
+        return visible(" ".join(no_runs(directory) for directory in self._directories))
 
     def _histories(self, run: Run, directory: int, label: str, name: str, differing: dict[str, Any]) -> Iterable[Shown]:
         def shown(branch: str, history: History, state: str, suffix: str = "") -> Shown:
@@ -157,7 +158,7 @@ class Logs:
             yield shown(branch, left, "abandoned", f", abandoned {_first_step(left):,}–{left.entries[-1].step:,}")
         for branch, inspected in run.inspections.items():
             stage = run.branches[branch].stage
-            yield shown(branch, inspected, "inspected", plain(f", {stage} at {inspected.entries[-1].step:,}"))
+            yield shown(branch, inspected, "inspected", visible(f", {stage} at {inspected.entries[-1].step:,}"))
 
     def _colour(self, key: str) -> str:
         return self._colours.setdefault(key, distinct_colour(len(self._colours)))

@@ -9,11 +9,11 @@ from typing import Any
 from lightning_hstats.dashboard.losses import LatestLoss, latest_losses
 from lightning_hstats.dashboard.runs import Shown
 from lightning_hstats.figures.style import number, visible
-from lightning_hstats.records.alerts import plain
 from lightning_hstats.records.base import End, Start
 from lightning_hstats.records.findings import Finding
+from lightning_hstats.records.hyperparameters import without_secrets
 from lightning_hstats.records.jsd import JSDSnapshot
-from lightning_hstats.records.reading.sweeps import in_words
+from lightning_hstats.records.reading.sweeps import short_list
 from lightning_hstats.records.storage.fields import fields
 from lightning_hstats.records.views.jsd import ratio_in_words
 
@@ -26,9 +26,9 @@ def summarise(run: Shown) -> dict[str, Any]:
     """Gather what ``report --json`` prints for a run."""
     history, verdict, origin = run.history, run.verdict, run.history.entries[0].origin
     return {
-        "run": plain(run.run.key) if run.run else run.label,
+        "run": visible(run.run.key) if run.run else run.label,
         "label": run.label,
-        "hyperparameters": run.run.hyperparameters if run.run else {},
+        "hyperparameters": without_secrets(run.run.hyperparameters) if run.run else {},
         "run_id": origin.run_id,
         "name": origin.name,
         "status": verdict.status,
@@ -51,6 +51,7 @@ def summarise(run: Shown) -> dict[str, Any]:
         "gave_up": history.gave_up and asdict(history.gave_up),
         "non_finite_since": verdict.non_finite_since,
         "loss": {split: asdict(loss) for split, loss in latest_losses(run).items()},
+        "validation": {split: asdict(each) for split, each in history.validation.items()},
         **_depth(run),
         "skipped": run.run.skipped if run.run else [],
     }
@@ -70,7 +71,7 @@ def facts(run: Shown) -> list[tuple[str, str]]:
     if run.run and run.run.label != run.run.key:
         rows.append(("folder", visible(run.run.key)))
     if run.hyperparameters:
-        rows.append(("differs in", visible(in_words(run.hyperparameters, _LISTED_HYPERPARAMETERS))))
+        rows.append(("differs in", visible(short_list(run.hyperparameters, _LISTED_HYPERPARAMETERS))))
     last_step = _last_step(run)
     if run.history.has_steps and last_step is not None:
         rows.append(("last step", f"{last_step:,}"))
@@ -106,7 +107,7 @@ def row(run: Shown) -> dict[str, Any]:
         mean = losses[split].mean
         loss = visible(f"{number(mean)} ({', '.join(filter(None, [split, losses[split].over]))})")
     step = f"{last_step:,}" if run.history.has_steps and last_step is not None else "–"
-    differing = visible(in_words(run.hyperparameters, _HYPERPARAMETERS_IN_TABLE))
+    differing = visible(short_list(run.hyperparameters, _HYPERPARAMETERS_IN_TABLE))
     return {
         "level": run.verdict.level,
         "verdict": run.verdict.brief,

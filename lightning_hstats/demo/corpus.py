@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 _PIECE = re.compile(r" ?[A-Za-z]+| ?\S|\s")
 
 
-def read_text() -> tuple[str, str]:
+def load_corpus() -> tuple[str, str]:
     """Training and validation text, a paragraph to a line. Topics quote each other, so repeats are dropped."""
     paragraphs = (re.sub(r"([-=*~+|])\1{2,}", "", part) for topic in topics.values() for part in topic.split("\n\n"))
     lines = [line + "\n" for line in dict.fromkeys(" ".join(part.split()) for part in paragraphs) if line]

@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
 from lightning_hstats.callback import HStats
-from lightning_hstats.demo.corpus import Windows, WordTokenizer, read_text
+from lightning_hstats.demo.corpus import Windows, WordTokenizer, load_corpus
 from lightning_hstats.demo.gpt import GPT
 from lightning_hstats.monitors.checks import Checks
 from lightning_hstats.monitors.spike_alerts import SpikeAlerts
@@ -81,7 +81,7 @@ class DemoModel(LightningModule):
 def train(steps: int, logdir: str) -> None:
     """Train, and say what was found of the fault and the mistake."""
     torch.manual_seed(0)
-    training, validation = read_text()
+    training, validation = load_corpus()
     tokenizer = WordTokenizer(training + validation, size=1024)
     fault = Fault.for_run(steps)
     model = DemoModel(tokenizer, steps, fault)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_hstats.functional.chunks import joined
+from lightning_hstats.functional.chunks import concat_chunks
 
 _CHUNK = 2**22  # logits at a time
 _MASKED = -1e30  # a query whose logits all lie below this sees no key
@@ -26,7 +26,7 @@ def by_query(chunks: Iterable[Tensor], queries: int) -> ByQuery:
         (logits.amax(-1).float(), torch.special.entr(logits.softmax(-1, dtype=torch.float32)).sum(-1))
         for logits in chunks
     )
-    return ByQuery(*joined(found, queries, dim=2))
+    return ByQuery(*concat_chunks(found, queries, dim=2))
 
 
 def sharpness(calls: Sequence[ByQuery], query_mask: Tensor) -> tuple[Tensor, Tensor]:

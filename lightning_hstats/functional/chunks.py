@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 
 
-def joined(chunks: Iterable[Sequence[Tensor]], length: int, dim: int) -> Sequence[Tensor]:
+def concat_chunks(chunks: Iterable[Sequence[Tensor]], length: int, dim: int) -> Sequence[Tensor]:
     """Concatenate each of the chunks' results along ``dim``, where they add up to ``length``.
 
     Each chunk is copied as it comes. Small results that were kept in a list would lie between the chunks' large
     temporaries, and keep malloc from reusing any of those.
 
     >>> import torch
-    >>> joined(((part, -part) for part in torch.arange(3).split(2)), length=3, dim=0)
+    >>> concat_chunks(((part, -part) for part in torch.arange(3).split(2)), length=3, dim=0)
     [tensor([0, 1, 2]), tensor([ 0, -1, -2])]
     """
     wholes: list[Tensor] = []

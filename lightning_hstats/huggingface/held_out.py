@@ -11,6 +11,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from lightning_hstats.model.discovery.sharding import Sharding
 from lightning_hstats.model.probe.isolation import isolated
+from lightning_hstats.transformers_private import evaluation_collator
 
 
 def held_out_batch(trainer: Any) -> Any:
@@ -22,10 +23,9 @@ def held_out_batch(trainer: Any) -> Any:
         return None
     # No more than a training batch has, which is known to fit.
     count = min(len(data), args.per_device_eval_batch_size, args.per_device_train_batch_size)
-    collate = trainer._get_collator_with_removed_columns(trainer.data_collator, "evaluation")
     # A collator may draw random numbers, or count its calls. If it fails, the Trainer's own evaluation will say so.
     with suppress(Exception), isolated([], Sharding(nn.Module()), torch.device("cpu"), trainer.data_collator):
-        return collate(deepcopy([data[index] for index in range(count)]))
+        return evaluation_collator(trainer)(deepcopy([data[index] for index in range(count)]))
     return None
 
 

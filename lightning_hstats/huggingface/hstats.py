@@ -1,6 +1,5 @@
 """`HStatsCallback`: the way in for the Hugging Face Trainer."""
 
-import inspect
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,8 +10,9 @@ from transformers import Trainer, TrainerCallback
 
 from lightning_hstats.errors import SetupError
 from lightning_hstats.health.recovery.settings import Rewind
-from lightning_hstats.huggingface.checkpoints import load_state
+from lightning_hstats.huggingface.checkpoints import load_state, resumed_checkpoint, saved_tensors
 from lightning_hstats.huggingface.held_out import held_out_batch
+from lightning_hstats.huggingface.log_folder import log_folder
 from lightning_hstats.huggingface.reporters import hyperparameters_of, trackers_of
 from lightning_hstats.huggingface.trainer_run import HuggingFaceRun, check_trainer
 from lightning_hstats.monitors.base import Monitor
@@ -20,6 +20,7 @@ from lightning_hstats.recorder.engine import Engine
 from lightning_hstats.recorder.run_info import RunInfo
 from lightning_hstats.recorder.settings import Settings, options_from
 from lightning_hstats.recorder.state import readable
+from lightning_hstats.transformers_private import calling_trainer
 
 
 class HStatsCallback(TrainerCallback):
@@ -38,7 +39,9 @@ class HStatsCallback(TrainerCallback):
         recovery: A `Rewind`, to go back past an instability. Checkpoints that were saved between its onset and the
             rewind are deleted, and one of the restored weights is saved in their place.
         name: As for `HStats`.
-        log_dir: A path or an fsspec URL. By default ``hstats`` in the Trainer's ``output_dir``.
+        log_dir: A path or an fsspec URL. By default ``_hstats`` in the Trainer's ``output_dir``, which
+            ``push_to_hub`` does not upload.
+        share_text: As for `HStats`.
         options: The other arguments of `HStats`. The tokenizer is by default the Trainer's ``processing_class``.
 
     Example:
@@ -54,6 +57,7 @@ class HStatsCallback(TrainerCallback):
         recovery: Rewind | None = None,
         name: str | None = None,
         log_dir: str | os.PathLike[str] | None = None,
+        share_text: bool = False,
         **options: Any,
     ) -> None:
         self._settings = Settings(
@@ -62,6 +66,7 @@ class HStatsCallback(TrainerCallback):
             every_n_steps=every_n_steps,
             name=name,
             recovery=recovery,
+            share_text=share_text,
             options=options_from(options),
         )
         self._log_dir = log_dir
@@ -75,20 +80,23 @@ class HStatsCallback(TrainerCallback):
         self.on_train_end(args, state, control)
         if args.n_gpu > 1:
             raise SetupError("`DataParallel` runs the model in several threads at once. Start one process per GPU.")
-        trainer, checkpoint = _calling_trainer()
+        trainer, given = calling_trainer(Trainer)
         check_trainer(trainer)
         settings = self._settings
         if settings.options.tokenizer is None:
             settings = replace(settings, options=replace(settings.options, tokenizer=_tokenizer_of(trainer)))
-        saved = retried | readable(load_state(checkpoint, settings.name))
-        wants_probe = settings.options.probe is None and saved.get("probe") is None
+        checkpoint = resumed_checkpoint(trainer, given)
+        saved = retried | readable(load_state(trainer, checkpoint, settings.name))
         info = RunInfo(
-            log_dir=self._log_dir or os.path.join(args.output_dir, "hstats"),
+            log_dir=log_folder(trainer, self._log_dir),
             loggers=trackers_of(trainer),
             hyperparameters=partial(hyperparameters_of, trainer),
-            held_out=held_out_batch(trainer) if wants_probe else None,
+            held_out=held_out_batch(trainer) if settings.options.probe is None else None,
+            saved_tensors=partial(saved_tensors, trainer),
             saved=saved,
+            checkpoint=checkpoint,
             step=state.global_step,
+            divides_sequences=trainer.get_cp_size() > 1 or trainer.get_sp_size() > 1,
         )
         model = trainer.model_wrapped if trainer.is_fsdp_enabled else trainer.model
         self._run = HuggingFaceRun(trainer, Engine(model, settings, info))
@@ -111,13 +119,3 @@ class HStatsCallback(TrainerCallback):
 def _tokenizer_of(trainer: Any) -> Any:
     processor = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
     return processor if hasattr(processor, "decode") else None
-
-
-def _calling_trainer() -> tuple[Any, str | None]:
-    """Return the Trainer that is calling its callbacks, and the checkpoint that it resumes from. It passes neither."""
-    frame = inspect.currentframe()
-    while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
-        frame = frame.f_back
-    if frame is None:
-        raise SetupError("`HStatsCallback` belongs in the `callbacks` of a `transformers.Trainer`.")
-    return frame.f_locals["self"], frame.f_locals.get("resume_from_checkpoint")

@@ -18,6 +18,7 @@ from transformers.integrations.integration_utils import (
 
 from lightning_hstats.errors import WarnOnce
 from lightning_hstats.outputs.trackers import MLflow, Tracker, Wandb
+from lightning_hstats.transformers_private import is_set_up
 
 _COUNTS_ITS_OWN_STEPS = "dvclive"  # one for each call, so ours would shift the Trainer's curves
 
@@ -59,7 +60,7 @@ def _tracker(trainer: Any, callback: Any) -> Tracker:
 
 
 def _begin_run(trainer: Any, callback: Any) -> None:
-    if not callback._initialized:  # it comes after us in the list
+    if not is_set_up(callback):  # it comes after us in the list
         callback.setup(trainer.args, trainer.state, trainer.model)
 
 

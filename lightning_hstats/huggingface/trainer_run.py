@@ -5,17 +5,24 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import transformers
 from accelerate.utils.memory import should_reduce_batch_size
 
+from lightning_hstats import transformers_private as private
 from lightning_hstats.errors import SetupError
 from lightning_hstats.huggingface.checkpoints import Checkpoints
 from lightning_hstats.recorder.engine import Engine
-from lightning_hstats.wrapping import wrapped_method
+from lightning_hstats.wrapping import argument, missing_names, wrapped_method
 
 
 def check_trainer(trainer: Any) -> None:
-    if not hasattr(trainer, "_run_epoch"):
-        raise SetupError("`HStatsCallback` needs transformers 5.3 or later: pip install -U transformers.")
+    if trainer is None:
+        raise SetupError("`HStatsCallback` belongs in the `callbacks` of a `transformers.Trainer`.")
+    if missing := missing_names(trainer, private.TRAINER):
+        raise SetupError(
+            f"`HStatsCallback` does not support the Trainer of transformers {transformers.__version__}, which has no "
+            f"{missing}. It supports 5.3 to 5.27. Upgrade lightning-hstats, or pip install 'transformers==5.27.*'."
+        )
 
 
 class HuggingFaceRun:
@@ -33,11 +40,13 @@ class HuggingFaceRun:
             "training_step": self._train_on,
             "prediction_step": self._predict,
             "evaluation_loop": self._evaluate,
-            "_save_checkpoint": self.checkpoints.save,
-            "_run_epoch": self._run_epoch,
-            "_evaluate": self._call_or_close,
-            "_load_best_model": self._close_and_call,  # the last report is of the last step's weights
+            private.SAVE_CHECKPOINT: self.checkpoints.save,
+            private.RUN_EPOCH: self._run_epoch,
         }
+        if trainer.args.load_best_model_at_end:
+            wrappers["log"] = self._close_before_best_model
+        self._before_epochs = self._wrappers.enter_context(ExitStack())  # for `eval_on_start`
+        self._before_epochs.enter_context(wrapped_method(trainer, "evaluate", self._call_or_close))
         for method, around in wrappers.items():
             self._wrappers.enter_context(wrapped_method(trainer, method, around))
         # Callbacks that come before ours end their loggers' runs there.
@@ -56,31 +65,38 @@ class HuggingFaceRun:
         if self._trainer.args.auto_find_batch_size and should_reduce_batch_size(error):
             self.retried = {"run_id": self._engine.context.origin.run_id}
 
-    def _close_and_call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _close_and_call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.close()
         return method(*args, **kwargs)
 
-    def _call_or_close(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _close_before_best_model(self, log: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The last report is of the last step's weights. A Trainer logs its totals just before it loads others."""
+        if "train_runtime" in argument(args, kwargs, 0, "logs", {}):
+            self.close()
+        return log(*args, **kwargs)
+
+    def _call_or_close(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self._closing_on_error():
             return method(*args, **kwargs)
 
-    def _step_deepspeed(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _step_deepspeed(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Accelerate calls it inside `backward`, and the Trainer's own `optimizer.step` then does nothing."""
         self._engine.before_update(self._trainer.deepspeed.optimizer, None)
         return step(*args, **kwargs)
 
-    def _run_epoch(self, run_epoch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        is_resumed_epoch = kwargs.get("epoch") == kwargs.get("epochs_trained")
-        self._batches = kwargs.get("steps_trained_in_current_epoch", 0) if is_resumed_epoch else 0
+    def _run_epoch(self, run_epoch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._before_epochs.close()
+        self._batches = private.skipped_batches(args, kwargs)
         return self._call_or_close(run_epoch, *args, **kwargs)
 
-    def _train_on(self, training_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _train_on(self, training_step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         trainer, engine, state = self._trainer, self._engine, self._trainer.state
         with self._closing_on_error():
             ends_run = state.global_step + 1 == state.max_steps
+            inputs = argument(args, kwargs, 1, "inputs")
             engine.start_batch(inputs, int(state.epoch or 0), self._batches, ends_run=ends_run)
             self._batches += 1
-            loss = training_step(model, inputs, *args, **kwargs)
+            loss = training_step(*args, **kwargs)
             # The losses of a step's batches add up to the step's, each weighted by its share of the tokens.
             batches, updates = trainer.current_gradient_accumulation_steps, trainer.accelerator.sync_gradients
             weighted = batches > 1 or trainer.args.world_size > 1
@@ -91,9 +107,9 @@ class HuggingFaceRun:
                 engine.before_update(trainer.optimizer, trainer.accelerator.scaler)
         return loss
 
-    def _evaluate(self, evaluation_loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _evaluate(self, evaluation_loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.checkpoints.before_evaluation()
-        prefix = kwargs.get("metric_key_prefix", "eval")
+        prefix = argument(args, kwargs, 4, "metric_key_prefix", "eval")
         split = "val" + prefix.removeprefix("eval") if prefix.startswith("eval") else prefix
         with self._engine.evaluating(split):
             self._evaluating = True
@@ -102,11 +118,11 @@ class HuggingFaceRun:
             finally:
                 self._evaluating = False
 
-    def _predict(self, prediction_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _predict(self, prediction_step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._evaluating:
-            return prediction_step(model, inputs, *args, **kwargs)
-        self._engine.start_evaluation_batch(inputs, None, None)
-        result = prediction_step(model, inputs, *args, **kwargs)
+            return prediction_step(*args, **kwargs)
+        self._engine.start_evaluation_batch(argument(args, kwargs, 1, "inputs"), None, None)
+        result = prediction_step(*args, **kwargs)
         self._engine.end_evaluation_batch()
         return result
 

@@ -56,7 +56,7 @@ def inspect_models(names: Sequence[str], text: str, length: int | None, logdir: 
     for run in runs:
         for source in run.by_step.values():
             loading.config_of(source)
-    tokenizers = [loading.tokenizer_of(list(run.by_step.values()), run.folder) for run in runs]
+    tokenizers = [loading.load_tokenizer(list(run.by_step.values()), run.folder) for run in runs]
     taken: Counter[str] = Counter()
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: tqdm.write(f"HStats: {message}", sys.stderr)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_hstats.errors import SetupError
 from lightning_hstats.inspection import texts
-from lightning_hstats.model.discovery.nested import describe, last_name, tensors_in, with_tensors
+from lightning_hstats.model.discovery.nested import last_name, outline, tensors_in, with_tensors
 from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.model.discovery.tokens import Tokens, find_ids
@@ -44,7 +44,7 @@ def _tokens_in(batch: Any) -> Tokens:
     tensors = tensors_in(batch)
     ids_name = find_ids(tensors)
     if ids_name is None:
-        raise SetupError(f"`data` must hold integer ids shaped [batch, time], but a batch is {describe(batch)}.")
+        raise SetupError(f"`data` must hold integer ids shaped [batch, time], but a batch is {outline(batch)}.")
     mask = next((tensor for name, tensor in tensors.items() if last_name(name) == "attention_mask"), None)
     return Tokens(tensors[ids_name], mask)
 

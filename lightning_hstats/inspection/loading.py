@@ -11,17 +11,17 @@ import torch
 from torch import nn
 
 from lightning_hstats.errors import SetupError
-from lightning_hstats.inspection.sources import Source
+from lightning_hstats.inspection.sources import ModelSource
 
 
-def config_of(source: Source) -> Any:
+def config_of(source: ModelSource) -> Any:
     """Return a model's configuration, or that of an adapter's base model."""
     from transformers import AutoConfig
 
     return _loaded(AutoConfig, _base_of(source))
 
 
-def tokenizer_of(models: Sequence[Source], folder: Source | None) -> Any:
+def load_tokenizer(models: Sequence[ModelSource], folder: ModelSource | None) -> Any:
     """Return the one tokenizer of a run. An adapter may have its own, and checkpoints may leave it to their folder."""
     from transformers import AutoTokenizer
 
@@ -34,7 +34,7 @@ def tokenizer_of(models: Sequence[Source], folder: Source | None) -> Any:
     return tokenizer
 
 
-def model_of(source: Source) -> nn.Module:
+def model_of(source: ModelSource) -> nn.Module:
     """Load a model in float32, with its adapter if it is one."""
     import transformers
 
@@ -57,7 +57,7 @@ def model_of(source: Source) -> nn.Module:
     return cast(nn.Module, model)
 
 
-def _base_of(source: Source) -> Source:
+def _base_of(source: ModelSource) -> ModelSource:
     """Return the model that a PEFT adapter was trained on, or ``source`` if it is a whole model."""
     from transformers.utils.peft_utils import find_adapter_config_file
 
@@ -70,16 +70,16 @@ def _base_of(source: Source) -> Source:
         config = json.loads(Path(file).read_bytes())
         if not config.get("base_model_name_or_path"):
             raise ValueError("its adapter_config.json has no `base_model_name_or_path`.")
-        return Source(str(config["base_model_name_or_path"]), config.get("revision"))
+        return ModelSource(str(config["base_model_name_or_path"]), config.get("revision"))
 
 
-def _loaded(kind: Any, source: Source, **settings: Any) -> Any:
+def _loaded(kind: Any, source: ModelSource, **settings: Any) -> Any:
     with _loading(source):
         return kind.from_pretrained(source.name, revision=source.revision, **settings)
 
 
 @contextmanager
-def _loading(source: Source) -> Iterator[None]:
+def _loading(source: ModelSource) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub's client, the file system and transformers each have errors of their own

@@ -13,11 +13,11 @@ from lightning_hstats.inspection.series import CheckpointSeries
 from lightning_hstats.monitors.base import Monitor
 from lightning_hstats.records.reading import Run, read_run
 
-Checkpoints = Iterable[tuple[int, nn.Module]] | Mapping[int, nn.Module]
+ModelsByStep = Iterable[tuple[int, nn.Module]] | Mapping[int, nn.Module]
 
 
 def inspect_model(
-    model: nn.Module | Checkpoints,
+    model: nn.Module | ModelsByStep,
     data: Any,
     *,
     tokenizer: Any = None,
@@ -86,7 +86,7 @@ def inspect_model(
         return read_run(directory, run_id=series.run_id)
 
 
-def _in_order(checkpoints: Checkpoints) -> Iterable[Any]:
+def _in_order(checkpoints: ModelsByStep) -> Iterable[Any]:
     """Sort checkpoints that are all in memory anyway. Others must come in order."""
     if isinstance(checkpoints, Mapping):
         checkpoints = list(checkpoints.items())

@@ -14,7 +14,7 @@ _MODEL_FILES = ("config.json", "adapter_config.json")
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """Where one model is: a folder, or a name on the hub with an optional revision."""
 
     name: str
@@ -29,11 +29,11 @@ class PlannedRun:
     """The models of one run. A model that is inspected alone has step 0."""
 
     label: str
-    by_step: dict[int, Source] = field(default_factory=dict)
-    folder: Source | None = None  # that holds the checkpoints, and perhaps their tokenizer
-    left_out: Source | None = None  # a model beside the checkpoints, whose step is not known
+    by_step: dict[int, ModelSource] = field(default_factory=dict)
+    folder: ModelSource | None = None  # that holds the checkpoints, and perhaps their tokenizer
+    left_out: ModelSource | None = None  # a model beside the checkpoints, whose step is not known
 
-    def add(self, step: int, source: Source) -> None:
+    def add(self, step: int, source: ModelSource) -> None:
         if self.by_step.setdefault(step, source) != source:
             raise SetupError(f"{self.by_step[step]} and {source} are both of step {step:,}. Pass `--separate`.")
 
@@ -52,26 +52,26 @@ def plan_runs(names: Sequence[str], *, separate: bool = False) -> list[PlannedRu
         revision_step = _STEP_IN_REVISION.search(source.revision or "")
         if separate or not (checkpoint or revision_step or _checkpoints_in(path)):
             label = Path(source.name).resolve().name
-            runs[place] = PlannedRun(str(Source(label, source.revision)).replace("/", "-"), {0: source})
+            runs[place] = PlannedRun(str(ModelSource(label, source.revision)).replace("/", "-"), {0: source})
         elif revision_step:
             runs.setdefault(source.name, PlannedRun(Path(source.name).name)).add(int(revision_step[1]), source)
         else:
             folder = (path.parent if checkpoint else path).resolve()
-            run = runs.setdefault(folder, PlannedRun(folder.name, folder=Source(str(folder))))
+            run = runs.setdefault(folder, PlannedRun(folder.name, folder=ModelSource(str(folder))))
             if checkpoint:
-                run.add(int(checkpoint[1]), Source(str(folder / path.name)))
+                run.add(int(checkpoint[1]), ModelSource(str(folder / path.name)))
             else:
                 _add_folder(run, folder)
     return list(runs.values())
 
 
-def _source_of(name: str, path: Path) -> Source:
+def _source_of(name: str, path: Path) -> ModelSource:
     if path.exists():
-        return Source(str(Path(name).expanduser()))
+        return ModelSource(str(Path(name).expanduser()))
     repository, _, revision = name.partition("@")
     if revision and Path(repository).expanduser().is_dir():
         raise SetupError(f"{repository} is a folder, which has no revision {revision!r}. Those are on the hub.")
-    return Source(repository, revision or None)
+    return ModelSource(repository, revision or None)
 
 
 def _checkpoints_in(folder: Path) -> dict[int, Path]:
@@ -83,13 +83,13 @@ def _add_folder(run: PlannedRun, folder: Path) -> None:
     """Add a Trainer's checkpoints, and the model that it saved beside them if its state says that it is later."""
     checkpoints = _checkpoints_in(folder)
     for step, path in checkpoints.items():
-        run.add(step, Source(str(path)))
+        run.add(step, ModelSource(str(path)))
     if any((folder / name).is_file() for name in _MODEL_FILES):
         final = _final_step(folder)
         if final is None:
-            run.left_out = Source(str(folder))
+            run.left_out = ModelSource(str(folder))
         elif final not in checkpoints:
-            run.add(final, Source(str(folder)))
+            run.add(final, ModelSource(str(folder)))
 
 
 def _final_step(folder: Path) -> int | None:

@@ -72,15 +72,16 @@ class LogHistogram(Mergeable):
             into = slice(rows[start], rows[start] + stop - start)
             count(values[start:stop], mask, histogram.Tally(self.counts[into], self.total[into], self.largest[into]))
 
-    def joined(self, other: Self) -> "LogHistogram":
-        """Return a histogram on the host that holds the values of both."""
-        rows = max(len(self.counts), len(other.counts))
-        both = LogHistogram(rows)
-        for part in (self, other):
+    def join(self, *parts: Self) -> None:
+        """Hold the values of all ``parts``, in place of its own."""
+        self.reset()
+        rows = max(len(part.counts) for part in (self, *parts))
+        self.grow(rows)
+        for part in parts:
             part.grow(rows)
-            both.counts, both.total = both.counts + part.counts.cpu(), both.total + part.total.cpu()
-            both.largest = torch.maximum(both.largest, part.largest.cpu())
-        return both
+            self.counts += part.counts
+            self.total += part.total
+            self.largest = torch.maximum(self.largest, part.largest)
 
     def compute(self) -> dict[str, Tensor]:
         """``count``, ``mean``, ``p50``, ``p99``, ``max``, ``zeros`` and ``non_finite``, each ``[layers]``.

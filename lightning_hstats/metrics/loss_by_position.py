@@ -1,14 +1,18 @@
 """The mean loss at each context length."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_hstats.functional.loss import token_losses
-from lightning_hstats.functional.power_law import NoFit, fit_power_law, in_context_score
+from lightning_hstats.functional.power_law import NoFit, document_errors, fit_power_law, in_context_score
 from lightning_hstats.metrics.mergeable import Mergeable
-from lightning_hstats.records.loss import LossCurve
+from lightning_hstats.records.loss import BANDS_PER_DOUBLING, LossCurve
+
+_GROUPS = 64  # of documents; their differences give a standard error to about 9% of itself
+_PRIME, _MULTIPLIER = 2**31 - 1, 1_103_515_245  # products with numbers below the prime fit into 64 bits
 
 
 class LossByPosition(Mergeable):
@@ -21,10 +25,12 @@ class LossByPosition(Mergeable):
     """
 
     table: Tensor  # [positions, 4]: count, loss, log Z, non-finite count
+    groups: Tensor  # [bands of positions, groups of documents, 2]: count, loss
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.declare("table", (0, 4), "sum")
+        self.declare("groups", (0, _GROUPS, 2), "sum")
 
     def update(self, logits: Tensor, targets: Tensor, positions: Tensor | None = None) -> None:
         """Add ``[batch, time, vocabulary]`` logits.
@@ -39,14 +45,31 @@ class LossByPosition(Mergeable):
             length = max(length, int((positions * (targets >= 0)).max()) + 1)
         self.add(*token_losses(logits.detach(), targets.long()), targets, positions.long(), length=length)
 
-    def add(self, losses: Tensor, log_z: Tensor, targets: Tensor, position: Tensor, *, length: int) -> None:
-        """Add losses that are already computed, of rows of up to ``length`` places. All tensors have one shape."""
-        self.grow(length)
+    def add(
+        self,
+        losses: Tensor,
+        log_z: Tensor,
+        targets: Tensor,
+        position: Tensor,
+        *,
+        length: int,
+        group: Tensor | None = None,
+    ) -> None:
+        """Add losses that are already computed, of rows of up to ``length`` places. All tensors have one shape.
+
+        ``group`` is from `document_groups`. Pass it where ``position`` does not count from a document's start.
+        """
+        self.grow(length, "table")
+        self.grow(int(BANDS_PER_DOUBLING * math.log2(length + 1)) + 2, "groups")  # one spare, for rounding
         counted = targets >= 0
         good = counted & ((losses + log_z).abs() < torch.inf)
         rows = torch.stack([good, losses * good, log_z * good, counted ^ good]).nan_to_num_(0.0)
         index = position.flatten().clamp(0, len(self.table) - 1)
-        self.table.T.scatter_add_(1, index.expand(4, -1), rows.flatten(1).double())
+        rows = rows.flatten(1).double()
+        self.table.T.scatter_add_(1, index.expand(4, -1), rows)
+        group = document_groups(targets, position) if group is None else group
+        band = (index.double() + 1.5).log2_().mul_(BANDS_PER_DOUBLING).long().clamp_(max=len(self.groups) - 1)
+        self.groups.view(-1, 2).T.scatter_add_(1, (band * _GROUPS + group.flatten()).expand(2, -1), rows[:2])
 
     def compute(self) -> dict[str, Tensor]:
         """``loss`` and ``counts``, where item 0 is ``T = 1``; ``mean`` and ``log_z``; the fit, if there is one."""
@@ -62,12 +85,15 @@ class LossByPosition(Mergeable):
         used = table[:, 0].nonzero()[0]
         positions, counts = used + 1, table[used, 0].astype("int64")
         loss, total = table[used, 1] / counts, counts.sum() or float("nan")
+        groups = self.groups.cpu().numpy()
+        if groups[..., 0].sum() != counts.sum():  # a part of the window is from a checkpoint before 0.4.0
+            groups = groups * 0
         fit, no_fit, score = None, None, None
         try:
             if not causal:
                 raise NoFit("the model is not causal, so a position is no context length")
             score = in_context_score(positions, loss, counts)
-            fit = fit_power_law(positions, loss, counts)
+            fit = fit_power_law(positions, loss, counts, groups)
         except NoFit as reason:
             no_fit = str(reason)
         return LossCurve(
@@ -83,4 +109,15 @@ class LossByPosition(Mergeable):
             no_fit=no_fit,
             in_context=score[0] if score else None,
             in_context_positions=score[1] if score else None,
+            errors=document_errors(positions, groups),
         )
+
+
+def document_groups(targets: Tensor, position: Tensor) -> Tensor:
+    """Put each token into the group of its document, which depends on its targets alone, and not on batch or rank."""
+    targets, position = targets.flatten().long(), position.flatten().long()
+    document = (position <= position.roll(1)).cumsum(0)
+    terms = ((targets + 1) * _MULTIPLIER + position) % _PRIME
+    terms = terms * terms % _PRIME * (targets >= 0)
+    hashes = terms.new_zeros(len(terms) + 1).scatter_add_(0, document, terms)
+    return hashes.gather(0, document) % _GROUPS

@@ -44,13 +44,24 @@ class Mergeable(Metric):
     def after_merge(self) -> None:
         """Act on the merged states."""
 
+    @property
+    def has_rest(self) -> bool:
+        """Whether this rank holds something that sums and maxima cannot merge, such as names."""
+        return False
+
+    def merge_rest(self, ranks: Ranks) -> None:
+        """Merge that. It is called on all ranks, after the states have been merged, if any rank `has_rest`."""
+
     def stored(self) -> dict[str, Any]:
         """The states as a checkpoint holds them: only what is not zero."""
+        if self.has_rest:  # several ranks have always merged before
+            self.merge_rest(Ranks(self.device, alone=True))
         states = {}
         for name in self._ops:
             value = getattr(self, name).cpu()
             index = value.flatten().nonzero()[:, 0]
-            states[name] = {"rows": len(value), "index": index.int(), "values": value.flatten()[index]}
+            if len(index):
+                states[name] = {"rows": len(value), "index": index.int(), "values": value.flatten()[index]}
         return states
 
     def restore(self, states: dict[str, Any]) -> None:
@@ -77,11 +88,13 @@ def merge(metrics: Iterable[Mergeable], ranks: Ranks, flags: Sequence[bool] = ()
         metric.before_merge()
     places = [(metric, name) for metric in metrics for name in metric._ops]
     shares = [Share(getattr(metric, name), metric._ops[name], metric._agreed_rows[name]) for metric, name in places]
-    raised = ranks.merge(shares, flags)
+    raised = ranks.merge(shares, [*flags, *(metric.has_rest for metric in metrics)])
     for (metric, name), share in zip(places, shares, strict=True):
         value: Tensor = share.value
         setattr(metric, name, value)
         metric._agreed_rows[name] = share.rows
-    for metric in metrics:
+    for metric, has_rest in zip(metrics, raised[len(flags) :], strict=True):
+        if has_rest:
+            metric.merge_rest(ranks)
         metric.after_merge()
-    return raised
+    return raised[: len(flags)]

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from lightning_hstats.distributed import Ranks
-from lightning_hstats.errors import SetupError, warn, whole_number
+from lightning_hstats.errors import SetupError, whole_number
 from lightning_hstats.kernels.choice import Kernels
 from lightning_hstats.model.capture.passes import Pass, Step
 from lightning_hstats.model.discovery.description import Description
@@ -24,12 +24,6 @@ from lightning_hstats.records.base import Origin, Record
 from lightning_hstats.records.signals import Signal
 
 WANTS = ("gradients", "losses", "norms", "probe")
-_RETIRED = {  # methods of 0.2.0, with what serves in their place
-    "boundaries": "Add to `context.boundary_ids` in `start`.",
-    "exchange": "Merge values over ranks with `windows`.",
-    "report_alone": "Signals are stored after an exception too.",
-    "report_first": "Set `reports_first_step = True`.",
-}
 
 
 @dataclass(kw_only=True)
@@ -54,6 +48,7 @@ class Context:
     description: Description
     probe: Probe
     optimizers: list[Optimizer] = field(default_factory=list)  # a Trainer's, or those seen in `before_update`
+    saved_tensors: Callable[[], list[Tensor] | None] | None = None  # those that a Trainer would save now
     checkpoints: list[tuple[int, str]] = field(default_factory=list)  # (last step in it, path), oldest first
     boundary_ids: list[int] = field(default_factory=list)  # add to it in `start`: `Pass.segments` lie between these
     updates_in_backward: bool = False  # the weights had changed already when `before_update` was last called
@@ -110,8 +105,8 @@ class Monitor:
         check_declarations(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy belongs to no run."""
-        return {name: value for name, value in vars(self).items() if name != "context"}
+        """A copy belongs to no run. Keep in ``_live`` whatever else refers to one."""
+        return {name: value for name, value in vars(self).items() if name not in ("context", "_live")}
 
     def start(self, context: Context) -> None:
         """Make fresh state for one fit, validation or test run. Raise `SetupError` if this cannot work.
@@ -190,8 +185,20 @@ class Monitor:
         """
         return ()
 
+    def report_unsaved(self, step: int) -> Iterable[Record]:
+        """Before a checkpoint, once the windows are merged, return the records of what it will not hold.
+
+        Args:
+            step: The last step that has ended.
+        """
+        return ()
+
     def state_dict(self) -> dict[str, Any]:
-        """Return what to keep in a checkpoint beside the windows: small, and loadable with ``weights_only=True``."""
+        """Return what to keep in a checkpoint beside the windows: small, and loadable with ``weights_only=True``.
+
+        Put token ids and training text in a dict under the key "private". It is kept in the log directory. A
+        resume gets it as the run last saved it, or empty if the logs are not found.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -210,6 +217,9 @@ class Evaluates(Protocol):
     def observe_evaluation(self, seen: Pass) -> None:
         """Take in one of its passes."""
 
+    def flush_evaluation(self) -> None:
+        """Add to its metrics what has been held back."""
+
     def report_evaluation(self, step: int) -> Iterable[Record]:
         """Return its records."""
 
@@ -219,15 +229,10 @@ def name_of(monitor: Monitor) -> str:
     return type(monitor).__name__
 
 
-def defines(monitor: Monitor, method: str) -> bool:
-    """Whether a monitor has a method of its own under this name."""
-    return getattr(type(monitor), method, None) is not getattr(Monitor, method, None) or method in vars(monitor)
-
-
-def warn_of_retired_methods(monitor: Monitor) -> None:
-    for method, instead in _RETIRED.items():
-        if hasattr(monitor, method):
-            warn(f"`{name_of(monitor)}.{method}` is no longer called. {instead}")
+def defining(method: str, monitors: Iterable[Monitor]) -> tuple[Monitor, ...]:
+    """Return the monitors that have a method of their own under this name."""
+    inherited = getattr(Monitor, method, None)
+    return tuple(m for m in monitors if getattr(type(m), method, None) is not inherited or method in vars(m))
 
 
 def check_declarations(monitor: Monitor) -> None:

@@ -80,6 +80,7 @@ class JumpNorms(Monitor):
         self._windows = {name: LogHistogram(len(context.blocks)).to(context.device) for name in names}
         # Of the latest update that was measured. They are this rank's own, so they are no windows.
         self._of_update = {f"{each}/step": LogHistogram(len(context.blocks)).to(context.device) for each in _MEASURES}
+        self._all_pairs = LogHistogram().to(context.device)  # made once: only the garbage collector frees a metric
         self._backlog = Backlog()
         self._before: States | None = None  # the probe's states before the update of the step in progress
         self._update: _StepJumps | None = None  # the latest that was measured in this window
@@ -88,6 +89,8 @@ class JumpNorms(Monitor):
 
     def check(self) -> None:
         context = self.context
+        if context.description.divided_by:
+            raise NoProbe
         if context.probe.problem and context.ranks.rank == 0 and not context.inspecting:
             warn(f"JumpNorms logs no step jumps. {context.probe.problem}")
 
@@ -153,7 +156,8 @@ class JumpNorms(Monitor):
             return []
         histograms, layers = self._windows | (self._of_update if update else {}), self.context.layers
         histograms["later_pairs"] = histograms["distance/token"]
-        histograms["distance/token"] = histograms["later_pairs"].joined(histograms["first_pairs"])
+        self._all_pairs.join(histograms["later_pairs"], histograms["first_pairs"])
+        histograms["distance/token"] = self._all_pairs
         rows = layers.in_running_order({row for each in histograms.values() for row in each.used_rows()})
         found = {name: histogram.distribution(rows) for name, histogram in histograms.items()}
         labels = tuple(map(layers.label, rows))

@@ -8,6 +8,7 @@ import torch
 
 from lightning_hstats.errors import SetupError, whole_number
 from lightning_hstats.metrics import LossByPosition
+from lightning_hstats.metrics.loss_by_position import document_groups
 from lightning_hstats.metrics.mergeable import Mergeable
 from lightning_hstats.model.capture.backlog import Backlog, joined
 from lightning_hstats.model.capture.passes import Pass
@@ -81,9 +82,10 @@ class PositionLoss(Monitor):
         return _Windows(*(LossByPosition().to(self.context.device) for _ in _Windows._fields))
 
     def _curves(self, step: int, windows: Mapping[str, _Windows]) -> list[Record]:
-        if self.context.ranks.rank or self.context.description.no_losses:
+        if self.context.ranks.rank or self.context.description.no_losses or self.context.description.divided_by:
             return []
         curves: list[Record] = []
+        drops_first_step = self.context.description.latest_seen == -1  # start-up has corrected the targets since
         for split, window in windows.items():
             curve = window.document.curve(step, split, causal=self.context.description.causal)
             answer = window.answer.curve(step, split) if self.context.description.causal else None
@@ -92,7 +94,7 @@ class PositionLoss(Monitor):
             if curve.counts.size or curve.non_finite:
                 curves.append(curve)
                 self._has_curves |= split == "train"
-            elif split not in self._told_empty and not (split == "train" and self._has_curves):
+            elif split not in self._told_empty and not (split == "train" and (self._has_curves or drops_first_step)):
                 self._told_empty.add(split)
                 self.context.say(
                     f"HStats: no loss curve for {split} at step {step}: none of its passes had both logits and known "
@@ -106,8 +108,10 @@ def _add(windows: _Windows, passes: list[Pass]) -> None:
         columns = ((s.losses, s.log_z, s.tokens.targets, s.tokens.position, s.tokens.follows) for s in scored)
         losses, log_z, targets, position, follows = map(joined, zip(*columns, strict=True))
         length = max(seen.tokens.ids.shape[1] for seen in scored)
-        windows.document.add(losses, log_z, targets, position, length=length)
+        group = document_groups(targets, position)
+        windows.document.add(losses, log_z, targets, position, length=length, group=group)
         index = torch.arange(len(targets), device=targets.device)
         goes_on = follows & (targets >= 0).roll(1)
         in_answer = index - index.masked_fill(goes_on, 0).cummax(0).values
-        windows.answer.add(losses, log_z, targets.masked_fill(in_answer >= position, -1), in_answer, length=length)
+        of_answers = targets.masked_fill(in_answer >= position, -1)
+        windows.answer.add(losses, log_z, of_answers, in_answer, length=length, group=group)

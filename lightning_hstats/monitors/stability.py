@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_hstats.errors import WarnOnce
@@ -29,7 +30,7 @@ _per_block = partial(Signal, per="block", tag="")
 _gradient = partial(Signal, merge="root_of_sum", least_change=50, tag="")
 _weights = partial(Signal, merge="root_of_sum", bad="either", least_change=1.2, tag="")
 
-_ON_PROBE = (
+_PROBED = (
     _per_block("max_logit", merge="max", scale="asinh", least_change=5, limit=1000, label="largest attention logit"),
     _per_block(
         "min_entropy", merge="min", bad="low", scale="linear", least_change=1, label="lowest head entropy (nats)"
@@ -39,6 +40,7 @@ _ON_PROBE = (
     Signal("output_entropy", bad="low", least_change=4, limit=0.2, tag="", label="entropy of the output (nats)"),
     Signal("probe_loss", bad=None, tag="", label="loss on the probe (nats)"),
 )
+_ON_PROBE = tuple(replace(signal, on_probe=True) for signal in _PROBED)
 _UPDATE = _per_block(
     "update_ratio", merge="norm_ratio", least_change=3, least_lasting=2.5, label="‖update‖ / ‖weights‖"
 )
@@ -80,35 +82,35 @@ class Stability(Monitor):
     def __init__(self, *, every_n_steps: int = 50) -> None:
         super().__init__(every_n_steps=every_n_steps)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if not name.startswith("_")}
-
     def start(self, context: Context) -> None:
         super().start(context)
         model = context.model
-        self._blocks = [model.modules[path] for path in model.blocks]
-        self._weights: Weights | None = Weights(model.root, self._blocks, model.sharding, context.ranks.size)
-        if model.sharding.zero3 and context.ranks.rank == 0:
+        self._live: Weights | None = Weights(model, context.ranks.size)
+        if model.sharding.hides_parameters and context.ranks.rank == 0:
             context.say("HStats: ZeRO 3 hides the weights between passes, so they and their updates are not measured.")
         self._window = SignalWindow(_LOGGED, slots=1).to(context.device)
         self._latest: dict[str, Tensor] = {}
         self._optimised: set[int] = set()  # the ids of the parameters that have been given to an update
         self._probed, self._described, self._warn = False, context.ranks.rank > 0, WarnOnce()
 
+    @property
+    def _blocks(self) -> list[nn.Module]:
+        return [self.context.model.modules[path] for path in self.context.blocks]
+
     def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
-        assert self._weights is not None
+        assert self._live is not None
         if not self.context.updates_in_backward:
-            self._weights.remember()
+            self._live.remember()
         self._optimised.update(map(id, parameters_of(optimizer)))
 
     def measure_step(self, step: Step) -> dict[str, Tensor]:
-        assert self._weights is not None
+        assert self._live is not None
         measured = {}
-        if (updates := self._weights.update_squares()) is not None:
+        if (updates := self._live.update_squares()) is not None:
             # A loss scaler skips the update after an overflow.
             measured["update_ratio"] = updates.where(updates[0].any(), np.nan) if step.loss_scaled else updates
         if self.context.updates_in_backward:
-            self._weights.remember()
+            self._live.remember()
         if step.grad_squares is not None:
             squares, model = nan_as_inf(step.grad_squares), self.context.model
             measured["block_grad_norm"] = squares[:-3]
@@ -116,7 +118,7 @@ class Stability(Monitor):
                 measured["embedding_grad_norm"] = squares[-3]
             if model.head and self._is_optimised(model.head):
                 measured["head_grad_norm"] = squares[-2]
-        weights = self._weights.squares() if (step.index + 1) % _WEIGHTS_EVERY == 0 else None
+        weights = self._live.squares() if (step.index + 1) % _WEIGHTS_EVERY == 0 else None
         if weights is not None:
             measured |= {"weight_norm": weights[:-1], "outer_weight_norm": weights[-1]}
         # A run's first values tell logits that have grown from those that a pretrained model came with.
@@ -154,7 +156,7 @@ class Stability(Monitor):
         return [Scalars(step=step, values=scalars)] if scalars else []
 
     def close(self) -> None:
-        self._blocks, self._weights, self._latest = [], None, {}
+        self._live, self._latest = None, {}
 
     def _on_probe(self) -> dict[str, Tensor]:
         probe = self.context.probe

@@ -13,7 +13,7 @@ from lightning_hstats.model.discovery.layers import unusual_layers
 from lightning_hstats.monitors.base import Context, Monitor
 from lightning_hstats.records.trajectories import Paths
 
-Axis = Literal["recurrence", "depth", "training"]
+PathAxis = Literal["recurrence", "depth", "training"]
 
 MOST_TOKENS = 256
 MOST_VALUES = 2**22  # tokens × points × width in one PCA
@@ -38,10 +38,15 @@ class Trajectories(Monitor):
     reports_first_step = True
 
     def __init__(
-        self, *, every_n_steps: int = 500, axis: Axis = "depth", block: int | None = None, max_tokens: int | None = None
+        self,
+        *,
+        every_n_steps: int = 500,
+        axis: PathAxis = "depth",
+        block: int | None = None,
+        max_tokens: int | None = None,
     ) -> None:
         super().__init__(every_n_steps=every_n_steps)
-        if axis not in get_args(Axis):
+        if axis not in get_args(PathAxis):
             raise SetupError(f'`axis` must be "recurrence", "depth" or "training", but is {axis!r:.60}.')
         if axis == "depth" and block is not None:
             raise SetupError('`axis="depth"` runs through all blocks: leave `block` out, or choose another axis.')
@@ -136,13 +141,17 @@ class Trajectories(Monitor):
             "settings": self._settings(),
             "followed": self._followed,
             "directions": self._directions,
-            "history": dict(self._history),
-            "ids": self._ids,
+            "steps": list(self._history),
+            # With the model's weights, states give away their tokens too.
+            "private": {"history": dict(self._history), "ids": self._ids} if self._history else {},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("settings") != self._settings():
             return
-        self._followed, self._ids = state["followed"], state["ids"]
+        private = state.get("private", state)  # until 0.3.0, it was not kept apart
+        self._followed, self._ids = state["followed"], private.get("ids", [])
         self._directions = None if state["directions"] is None else state["directions"].cpu()
-        self._history = {step: kept.cpu() for step, kept in state["history"].items()}
+        self._history = {step: kept.cpu() for step, kept in private.get("history", {}).items()}
+        if "steps" in state:  # the run may have gone on after this checkpoint
+            self._history = {step: kept for step, kept in self._history.items() if step in state["steps"]}

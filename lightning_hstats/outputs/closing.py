@@ -1,75 +1,77 @@
 """The lines that end a fit: the verdict on its steps, and how to open the run."""
 
 import shlex
+from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from lightning_hstats.figures.style import counted
-from lightning_hstats.records.alerts import Ending, Incident, Signals, plain
+from lightning_hstats.figures.style import visible
+from lightning_hstats.records.alerts import Incident
 from lightning_hstats.records.base import End, Record, Start
-from lightning_hstats.records.findings import Checked, Found
-from lightning_hstats.records.jumps import Jumps
 from lightning_hstats.records.loss import LossCurve
-from lightning_hstats.records.reading.facts import ALL_RULES, RunFacts
+from lightning_hstats.records.reading.facts import STEP_FIELDS, RunFacts, StepLog
+from lightning_hstats.records.reading.objective import losses_differ
+from lightning_hstats.records.reading.outcomes import Outcomes
+from lightning_hstats.records.reading.validation import ValidationLog
 from lightning_hstats.records.reading.verdict import verdict_of
-from lightning_hstats.records.rewinds import Rewound, as_ended
+from lightning_hstats.records.views.cards import values_of
 
 
-class Closing:
-    """Keeps what those lines need of the records as they pass. Reading a long run back would take minutes."""
+class Closing(Outcomes):
+    """Keeps what those lines need of the records as they pass. Reading a long run back would take minutes.
 
-    def __init__(self) -> None:
-        self._facts = RunFacts()
-        self._first_step = self._judged_steps = 0
-        self._endings: dict[tuple[int, str], Ending] = {}  # the latest of each alert
+    Args:
+        validation: The state of `validation` from the checkpoint, on a resume.
+    """
+
+    def __init__(self, validation: dict[str, Any] | None = None) -> None:
+        self.validation = ValidationLog.restored(validation or {})
+        self._window_ends: list[int] = []  # of the training curves
+        self._window_means: list[float] = []
+        self._kept: dict[type[Record], list[Record]] = defaultdict(list)
+        self._steps = StepLog()
+        self._first_step = self._last_step = 0
+        self._end: End | None = None
 
     def add(self, record: Record) -> None:
-        facts = self._facts
-        facts.last_step = max(facts.last_step, record.step)
+        kind, self._last_step = type(record), max(self._last_step, record.step)
         if isinstance(record, Start):
             self._first_step = record.step
         elif isinstance(record, End):
-            facts.end = record
-        elif isinstance(record, Signals):
-            self._add_signals(record)
-        elif isinstance(record, LossCurve):
-            facts.non_finite.add_loss_curve(record.step, record.split, record.non_finite)
-        elif isinstance(record, Jumps):
-            facts.non_finite.add_jumps(record.step, record.norm.non_finite)
-        elif isinstance(record, Incident):
-            facts.alerts.append(record.alert)
-        elif isinstance(record, Ending):
-            self._endings[record.raised_at, record.kind] = record
-        elif isinstance(record, Rewound):
-            facts.recovery_events.append(record.event)
-            facts.gave_up = record.event if record.event.stop_reason else None
-        elif isinstance(record, Found):
-            facts.findings.append(record.finding)
-        elif isinstance(record, Checked):
-            facts.checks = record
+            self._end = record
+        elif isinstance(record, Incident):  # its figure's values are large
+            record = replace(record, signals=record.signals.part(np.zeros(len(record.signals.steps), bool)))
+        elif isinstance(record, LossCurve) and record.split == "train":
+            self._window_ends.append(record.step)
+            self._window_means.append(record.mean)
+        self.validation.add(record)
+        if kind in self.KINDS:
+            self._kept[kind].append(record)
+        elif kind in STEP_FIELDS:
+            ((_, *values),) = values_of([record], *STEP_FIELDS[kind])
+            self._steps.add(kind, record.step, *values)
 
-    def _add_signals(self, record: Signals) -> None:
-        facts = self._facts
-        facts.non_finite.add_signals(record.steps, record.per_step.get("loss"), record.per_layer.get("norm"))
-        facts.labels = {signal.name: signal.label for signal in record.declared if signal.label}
-        facts.ignored = record.ignored
-        if record.judged is not None:
-            self._judged_steps += int(np.count_nonzero(record.judged))
-            facts.all_rules_applied |= bool((record.judged == ALL_RULES).any())
+    def values(self, kind: type[Record], path: str = "") -> list[tuple[str, Any]]:
+        return [("", value) for _, value in values_of(self._kept[kind], path)]  # all are of one branch
 
     def lines(self, directory: str) -> str:
-        facts = self._facts
-        missed = facts.last_step + 1 - self._first_step - self._judged_steps
-        facts = replace(
-            facts,
-            alerts=[as_ended(alert, self._endings.values(), facts.recovery_events) for alert in facts.alerts],
-            any_judged=self._judged_steps > 0,
-            missed=counted(missed, "step") if self._judged_steps and missed > 0 else "",
+        """Call it after the last record."""
+        first, last, steps = self._first_step, self._last_step, self._steps
+        has_other_objective = losses_differ(self._window_ends, self._window_means.__getitem__, steps.mean_loss)
+        facts = RunFacts(
+            outcomes=self,
+            steps=steps,
+            alerts=self.alerts,
+            last_step=last,
+            end=self._end,
+            validation=self.validation.judge(has_other_objective=has_other_objective, data_changed=self.data_changed),
+            missed=steps.describe_missed(first, last),
         )
         verdict, place = verdict_of(facts).text, shlex.quote(directory)
         lines = [
-            f"HStats: steps {self._first_step:,}–{facts.last_step:,}: {verdict[0].lower()}{verdict[1:]}",
+            f"HStats: steps {first:,}–{last:,}: {verdict[0].lower()}{verdict[1:]}",
             f"HStats: to see the run: tensorboard --logdir {place}  (or: lightning-hstats report {place})",
         ]
-        return "\n".join(map(plain, lines))
+        return "\n".join(map(visible, lines))

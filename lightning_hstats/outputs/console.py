@@ -7,17 +7,18 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from tqdm import tqdm
 
-from lightning_hstats.errors import log
+from lightning_hstats.errors import log, without_credentials
 
 
 def say(text: str, level: int = logging.WARNING) -> None:
     """Log one message above any tqdm or Rich bar."""
     with _above_bars():
-        log.log(level, "%s", text)
+        log.log(level, "%s", without_credentials(text))
 
 
 def insist(text: str) -> None:
     """Like `say`, but whatever the level of Lightning's logger, which people raise to mute its banner."""
+    text = without_credentials(text)
     if max(log.level, log.manager.disable + 1) <= logging.WARNING:
         with _above_bars():
             log.handle(log.makeRecord(log.name, logging.WARNING, __file__, 0, "%s", (text,), None))

@@ -11,15 +11,16 @@ from fsspec.implementations.local import LocalFileSystem
 from lightning_hstats.errors import WarnOnce
 from lightning_hstats.outputs.closing import Closing
 from lightning_hstats.outputs.event_files import EventFile, open_event_file
-from lightning_hstats.outputs.hyperparameters import stored_form
 from lightning_hstats.outputs.images import ImageWriter
 from lightning_hstats.outputs.loggers import LoggerFile, is_a, store_appends
 from lightning_hstats.outputs.summaries import histograms, image_summary, stock_summary
-from lightning_hstats.outputs.trackers import Tracker, news_of, tracker_for
+from lightning_hstats.outputs.trackers import Tracker, message_of, tracker_for
+from lightning_hstats.outputs.uploads import event_files_are_uploaded
 from lightning_hstats.outputs.writer import Item, Writer
 from lightning_hstats.records.alerts import Ending, Incident
 from lightning_hstats.records.base import End, Origin, Record, Start
 from lightning_hstats.records.findings import Checked, Found
+from lightning_hstats.records.hyperparameters import stored_form
 from lightning_hstats.records.rewinds import Rewound
 from lightning_hstats.records.storage.codec import record_summary
 
@@ -33,9 +34,19 @@ class Outputs:
         directory: A path or an fsspec URL.
         origin: The run that the records come from.
         loggers: Lightning or Fabric loggers, or trackers. They need not be thread-safe.
+        share_text: Whether they may get training text.
+        validation: From `validation_state`, on a resume.
     """
 
-    def __init__(self, directory: str, origin: Origin, *, loggers: Sequence[Any] = ()) -> None:
+    def __init__(
+        self,
+        directory: str,
+        origin: Origin,
+        *,
+        loggers: Sequence[Any] = (),
+        share_text: bool = False,
+        validation: dict[str, Any] | None = None,
+    ) -> None:
         self._directory, self._origin = str(directory), origin
         self._prefix = f"{origin.name}/" if origin.name else ""
         self._warn_once = WarnOnce()
@@ -45,13 +56,14 @@ class Outputs:
         ]
         self._images: dict[str, tuple[int, bytes]] = {}  # drawn, and not yet given to the loggers
         self._writes_scalars, self._closed = True, False
-        self._closing = Closing()
-        self._writer = Writer(self._directory, self._choose_file(), self._warn_once)
+        self._closing = Closing(validation)
+        self._writer = Writer(self._directory, self._choose_file(share_text), self._warn_once)
         self._trackers: list[Tracker] = []
         for logger in self._loggers:
             with self._warn_once.guard(f"Nothing is sent to {type(logger).__name__}"):
                 self._trackers.append(tracker_for(logger))
-        self._image_writer = ImageWriter(self._take_image, self._warn_once)
+        hides_text = not share_text and any(tracker.takes_images for tracker in self._trackers)
+        self._image_writer = ImageWriter(self._store_image, self._send_image, self._warn_once, hides_text=hides_text)
 
     def run_name(self) -> str | None:
         """Return what a logger calls the run, if one names its runs."""
@@ -100,14 +112,14 @@ class Outputs:
         self._log_images()
 
     def _tell(self, record: Record) -> None:
-        news = news_of(record)
-        if news is None:
+        message = message_of(record)
+        if message is None:
             return
         sender = f"HStats[{self._origin.name}]" if self._origin.name else "HStats"
-        news = news._replace(tag=self._prefix + news.tag, title=f"{sender}: {news.title}")
+        message = message._replace(tag=self._prefix + message.tag, title=f"{sender}: {message.title}")
         for tracker in self._trackers:
             with self._warn_once.guard(f"{tracker.name} did not take an alert or a finding"):
-                tracker.tell(news)
+                tracker.tell(message)
 
     def close(self) -> None:
         """Draw the last figures, write what is left, end both threads, and let go of the loggers."""
@@ -129,13 +141,21 @@ class Outputs:
         """Give the verdict on the steps that were emitted, and how to open the run."""
         return self._closing.lines(self._directory)
 
-    def _choose_file(self) -> Callable[[], EventFile]:
+    def validation_state(self) -> dict[str, Any]:
+        """Return what the closing lines of a resumed run need, to know of the evaluations so far."""
+        return self._closing.validation.state_dict()
+
+    def _choose_file(self, share_text: bool) -> Callable[[], EventFile]:
         """TensorBoard's Python loader follows one file per directory, so a logger's file there must stay that one."""
+        must_stay_apart = event_files_are_uploaded() and not share_text  # our records hold training text
         for logger, file in self._boards:
             with self._warn_once.guard("The TensorBoardLogger's file cannot be opened"):
                 filesystem, folder = url_to_fs(self._directory)
                 if (filesystem, folder) != url_to_fs(logger.log_dir):
                     continue
+                if must_stay_apart:
+                    self._writes_scalars = False
+                    break
                 if isinstance(filesystem, LocalFileSystem):
                     file.attach()
                     self._loggers.remove(logger)
@@ -145,7 +165,7 @@ class Outputs:
                     self._writes_scalars = False
                     return partial(open_event_file, self._directory, sorts_first=True)
                 self._loggers.remove(logger)
-        return partial(open_event_file, self._directory)
+        return partial(open_event_file, self._directory, sorts_first=must_stay_apart)
 
     def _queue(self, record: Record) -> None:
         if not isinstance(record, Record):
@@ -160,8 +180,10 @@ class Outputs:
             self._writer.put(Item(what, make, record.step, time.time(), vital))
         self._image_writer.add(record)
 
-    def _take_image(self, tag: str, step: int, png: bytes) -> None:
+    def _store_image(self, tag: str, step: int, png: bytes) -> None:
         self._writer.put(Item("A figure", partial(image_summary, self._prefix + tag, png), step, time.time()))
+
+    def _send_image(self, tag: str, step: int, png: bytes) -> None:
         self._log_image(self._prefix + tag, step, png, thread_safe=True)
         self._images[self._prefix + tag] = step, png
 

@@ -35,8 +35,8 @@ class LocalFile:
 
     patience = 0.0
 
-    def __init__(self, folder: str) -> None:
-        self._path = _new_path(folder)
+    def __init__(self, folder: str, sorts_first: bool = False) -> None:
+        self._path = _new_path(folder, sorts_first)
 
     def append(self, frame: bytes) -> None:
         os.makedirs(os.path.dirname(self._path), exist_ok=True)
@@ -73,10 +73,12 @@ def open_event_file(directory: str, sorts_first: bool = False) -> EventFile:
     """Make a new event file under a path or an fsspec URL.
 
     TensorBoard's Python loader follows only the file whose name sorts last. ``sorts_first`` leaves that place to a
-    logger's file on an object store.
+    logger's file, by putting a time of 0 in the name.
     """
     filesystem, folder = url_to_fs(directory)
-    return LocalFile(folder) if isinstance(filesystem, LocalFileSystem) else RemoteFile(filesystem, folder, sorts_first)
+    if isinstance(filesystem, LocalFileSystem):
+        return LocalFile(folder, sorts_first)
+    return RemoteFile(filesystem, folder, sorts_first)
 
 
 @contextmanager

@@ -30,6 +30,8 @@ _PAUSE_PER_ALERT_SECOND = 200
 _ALERTS_WAITING = 8
 _ALERTS_IN_ALL = 200
 
+Deliver = Callable[[str, int, bytes], None]  # takes a tag, a step and a PNG file
+
 
 def draw(subject: Subject) -> bytes | None:
     """Draw a subject's cards as one PNG file; ``None`` if they are empty."""
@@ -55,10 +57,16 @@ def pause(cpu_seconds: float, age: float) -> float:
 
 
 class ImageWriter(Worker):
-    """Draws the figures whose data changed: now and then, and when it is closed. Alerts have a faster lane."""
+    """Draws the figures whose data changed: now and then, and when it is closed. Alerts have a faster lane.
 
-    def __init__(self, deliver: Callable[[str, int, bytes], None], warn_once: WarnOnce) -> None:
-        self._deliver = deliver
+    Args:
+        store: Takes each image for the log directory.
+        send: Takes each image for the trackers.
+        hides_text: Whether figures that show tokens are drawn again for ``send``, with positions in their place.
+    """
+
+    def __init__(self, store: Deliver, send: Deliver, warn_once: WarnOnce, *, hides_text: bool) -> None:
+        self._store, self._send, self._hides_text = store, send, hides_text
         self._histories: dict[tuple[type, str], list[Record]] = {}  # by kind and series
         self._stale: dict[tuple[type, str], list[Record]] = {}
         self._alerts: list[Subject] = []
@@ -95,21 +103,26 @@ class ImageWriter(Worker):
             if self._closing or now >= self._next_figures:
                 figures, self._stale = list(self._stale.values()), {}
         if alerts:
-            self._next_alerts = now + _PAUSE_PER_ALERT_SECOND * self._draw(alerts)
+            self._next_alerts = now + _PAUSE_PER_ALERT_SECOND * self._draw(alerts, self._store, self._send)
         if figures:
             self._next_figures = now + pause(sum(map(self._draw_history, figures)), now - self._born)
 
     def _draw_history(self, history: list[Record]) -> float:
         with self._warn_once.guard(f"The figures of a {type(history[-1]).__name__} could not be drawn; it is kept"):
-            return self._draw(subjects(history, self._trained))
+            waiting = subjects(history, self._trained)
+            if not self._hides_text or history[-1].without_text() is history[-1]:
+                return self._draw(waiting, self._store, self._send)
+            seconds = self._draw(waiting, self._store)
+            return seconds + self._draw(subjects([each.without_text() for each in history], self._trained), self._send)
         return 0.0
 
-    def _draw(self, waiting: list[Subject]) -> float:
+    def _draw(self, waiting: list[Subject], *takers: Deliver) -> float:
         """Return the CPU time that it took."""
         start = time.thread_time()
         for subject in waiting:
             with self._warn_once.guard(f"The figure {subject.tag} could not be drawn; its record is kept"):
                 png = draw(subject)
                 if png:
-                    self._deliver(subject.tag, subject.step, png)
+                    for take in takers:
+                        take(subject.tag, subject.step, png)
         return time.thread_time() - start

@@ -1,7 +1,6 @@
 """The files that outlive a run: one line per alert, rewind or finding, and the batches that were blamed."""
 
 import json
-import math
 import os
 from dataclasses import asdict
 from typing import Any
@@ -9,8 +8,9 @@ from typing import Any
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from lightning_hstats.errors import without_credentials
 from lightning_hstats.records.alerts import Alert
-from lightning_hstats.records.base import Origin
+from lightning_hstats.records.base import Origin, for_json
 from lightning_hstats.records.findings import Finding
 from lightning_hstats.records.rewinds import RewindEvent
 
@@ -27,7 +27,7 @@ class Journal:
 
     def add(self, news: Alert | RewindEvent | Finding, kind: str = "alert") -> None:
         """Append a line. It is on the disk when this returns. An alert has a ``kind`` of its own, such as "spike"."""
-        fields = {"kind": kind} | asdict(news, dict_factory=_finite)
+        fields = {"kind": kind} | for_json(asdict(news))
         line = json.dumps({"version": VERSION, **asdict(self._origin), **fields}).encode() + b"\n"
         files, path = url_to_fs(f"{self._directory}/alerts.jsonl")
         if not isinstance(files, LocalFileSystem):  # some object stores overwrite when they are asked to append
@@ -51,13 +51,9 @@ class Journal:
         name = f"step-{step}-rank-{rank}-{self._origin.branch}.json"
         content = {"version": VERSION, "step": step, "rank": rank, "batches": batches}
         files.pipe_file(f"{path}/{name}", json.dumps(content, separators=(",", ":")).encode())
-        return f"{folder}/{name}"
+        return without_credentials(f"{folder}/{name}")
 
 
 def _line_end(earlier: bytes) -> bytes:
     """Return the newline that the file lacks if a kill or a full disk cut its last line short."""
     return b"" if earlier[-1:] in (b"", b"\n") else b"\n"
-
-
-def _finite(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in fields}

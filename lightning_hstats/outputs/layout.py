@@ -31,6 +31,7 @@ _CHARTS = {
 }
 _OPT_IN_CHARTS = {
     "Rewinds": {"Steps undone": "hstats_rewind/steps_undone", "Factor on the rate": "hstats_rewind/lr_factor"},
+    "Data": {"Loss by source (nats)": "hstats_source/.+/loss", "What is trained": r"hstats_data/\w+"},
     "Experts": {"Largest load": "hstats_router/max_load"},
     "Trajectories": {
         "Last move": "hstats_path/last_move",

@@ -1,4 +1,4 @@
-"""Writes to the user's loggers so that a failure of ours cannot break them. Their private parts are used only here."""
+"""Writes to the user's loggers so that a failure of ours cannot break them."""
 
 import os
 import shutil
@@ -11,6 +11,7 @@ from fsspec.core import url_to_fs
 
 from lightning_hstats.errors import WarnOnce
 from lightning_hstats.outputs.event_files import all_or_nothing
+from lightning_hstats.tensorboard_private import WriterThread, open_file
 
 
 def is_a(logger: Any, name: str) -> bool:
@@ -37,12 +38,9 @@ class _Shield:
     That thread ends at its first error, and each later `self.log` raises it. Here a failed event is dropped instead.
     """
 
-    def __init__(self, events: Any, warn_once: WarnOnce) -> None:
-        self.queue, self.records, self.users = events._async_writer, events._async_writer._writer, 0
-        self._path, self._warn_once, self._lock = str(events._file_name), warn_once, threading.Lock()
-
-    def install(self, writer: Any) -> None:
-        self.queue._writer = self.queue._worker._record_writer = writer
+    def __init__(self, thread: WriterThread, warn_once: WarnOnce) -> None:
+        self.thread, self.records, self.file, self.users = thread, thread.records, open_file(thread.records), 0
+        self._path, self._warn_once, self._lock = thread.path, warn_once, threading.Lock()
 
     def run(self, action: Callable[..., None], *arguments: bytes) -> None:
         with self._lock, all_or_nothing(self._path):
@@ -75,13 +73,13 @@ class LoggerFile:
 
     def attach(self) -> None:
         """Shield the logger's current file. It opens a new one after it was closed."""
-        events = self._logger.experiment._get_file_writer().event_writer
-        current = events._async_writer._writer
+        thread = WriterThread(self._logger.experiment)
+        current = thread.records
         if current is not self._shield:
             self.detach()
-            self._shield = current if isinstance(current, _Shield) else _Shield(events, self._warn_once)
+            self._shield = current if isinstance(current, _Shield) else _Shield(thread, self._warn_once)
             self._shield.users += 1  # two callbacks may share a logger
-            self._shield.install(self._shield)
+            thread.send_to(self._shield)
 
     def detach(self) -> None:
         shield, self._shield = self._shield, None
@@ -89,13 +87,13 @@ class LoggerFile:
             shield.users -= 1
             if not shield.users:
                 with suppress(Exception):  # it may be closed already
-                    shield.queue.flush()  # our scalars may still wait there
-                shield.install(shield.records)
+                    shield.thread.flush()  # our scalars may still wait there
+                shield.thread.send_to(shield.records)
 
     def append(self, frame: bytes) -> None:
         if (shield := self._shield) is None:
             raise OSError("the TensorBoardLogger has no open file")
-        shield.run(shield.records._writer.write, frame)
+        shield.run(shield.file.write, frame)
 
     def flush(self) -> None:
         if (shield := self._shield) is not None:

@@ -22,7 +22,7 @@ class Notifier:
         if not isinstance(urls, Sequence) or not all(isinstance(url, str) for url in urls):
             raise SetupError('`notify` must be a list of strings: Apprise URLs, or "env:NAME".')
         if urls and find_spec("apprise") is None:
-            raise SetupError("`notify` needs Apprise: pip install 'lightning-hstats[notify]'.")
+            raise SetupError("`notify` needs Apprise: pip install apprise.")
         self._urls = tuple(urls)
         self._sending: list[Thread] = []
         self._warn = WarnOnce()

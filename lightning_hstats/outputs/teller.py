@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from lightning_hstats.errors import WarnOnce
+from lightning_hstats.errors import WarnOnce, without_credentials
 from lightning_hstats.outputs.console import insist
 from lightning_hstats.outputs.journal import Journal
 from lightning_hstats.outputs.notifier import Notifier
-from lightning_hstats.records.alerts import Alert
+from lightning_hstats.outputs.uploads import console_is_uploaded
+from lightning_hstats.records.alerts import Alert, describe
 from lightning_hstats.records.base import Origin
 from lightning_hstats.records.findings import Finding
 from lightning_hstats.records.rewinds import RewindEvent
@@ -17,11 +18,13 @@ from lightning_hstats.records.rewinds import RewindEvent
 class Teller:
     """Rank 0 calls it. No method raises: each way that fails is warned of once, and the others go on."""
 
-    def __init__(self, directory: str, origin: Origin) -> None:
+    def __init__(
+        self, directory: str, origin: Origin, notifier: Notifier | None = None, *, share_text: bool = False
+    ) -> None:
         self.title = f"HStats[{origin.name}]" if origin.name else "HStats"
-        self.notifier = Notifier(())  #: `SpikeAlerts` puts the user's here
+        self._notifier = notifier or Notifier(())
         self._directory, self._journal = directory, Journal(directory, origin)
-        self._warn_once = WarnOnce()
+        self._share_text, self._warn_once = share_text, WarnOnce()
 
     def tell(self, kind: str, news: Alert | RewindEvent | Finding, handler: Callable[[Any], Any] | None) -> None:
         """Print ``news``, add it to the journal, and give it to the user's function.
@@ -30,7 +33,7 @@ class Teller:
             kind: "alert", "rewind" or "finding".
             handler: What the user passed as ``on_alert``, ``on_rewind`` or ``on_finding``.
         """
-        insist(f"{self.title} {kind}: " + str(news).replace("\n", "\n    "))
+        self.print(kind, news)
         article = "An" if kind == "alert" else "A"
         with self._warn_once.guard(f"{article} {kind} could not be added to alerts.jsonl"):
             self._journal.add(news, kind)
@@ -38,11 +41,17 @@ class Teller:
             with self._warn_once.guard(f"`on_{kind}` failed"):
                 handler(news)
 
+    def print(self, kind: str, news: Alert | RewindEvent | Finding) -> None:
+        """Print ``news``, on any rank. An alert's training text is left out if a tracker would upload it."""
+        shows_text = self._share_text or not console_is_uploaded()
+        text = describe(news, text=shows_text) if isinstance(news, Alert) else str(news)
+        insist(f"{self.title} {kind}: " + text.replace("\n", "\n    "))
+
     def notify(self, title: str, body: str) -> None:
         """Send a message off this machine. It must hold no training text."""
-        if self.notifier:
+        if self._notifier:
             with self._warn_once.guard("A message could not be sent to `notify`"):
-                self.notifier.send(title, body)
+                self._notifier.send(title, body)
 
     def announce(self, kind: str, news: RewindEvent | Finding, handler: Callable[[Any], Any] | None) -> None:
         """Both `notify` and `tell`."""
@@ -51,7 +60,7 @@ class Teller:
 
     def signed(self, body: str) -> str:
         """Return a message's body with the run's folder below it."""
-        return f"{body}\nrun: {self._directory}"
+        return f"{body}\nrun: {without_credentials(self._directory)}"
 
     def with_saved_batches(self, alert: Alert, batches: list[dict[str, Any]]) -> Alert:
         """Save the batches that an alert blames, and return it with the file's path."""
@@ -62,4 +71,4 @@ class Teller:
 
     def close(self) -> None:
         """Wait for the messages on their way."""
-        self.notifier.close()
+        self._notifier.close()

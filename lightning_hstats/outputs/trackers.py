@@ -20,7 +20,7 @@ LogValues = Callable[[Mapping[str, Any], int], None]  # takes values by tag, and
 _WANDB_TITLE, _WANDB_TEXT = 63, 4095  # characters; its server refuses a longer alert
 
 
-class News(NamedTuple):
+class Message(NamedTuple):
     """An alert, a finding or a rewind. It leaves the machine, so it holds no training text."""
 
     tag: str
@@ -29,16 +29,16 @@ class News(NamedTuple):
     is_error: bool
 
 
-def news_of(record: Record) -> News | None:
+def message_of(record: Record) -> Message | None:
     if isinstance(record, Incident):
         alert = record.alert
-        return News(text_tag(record), headline(alert), describe(alert, text=False), alert.kind == "non_finite")
+        return Message(text_tag(record), headline(alert), describe(alert, text=False), alert.kind == "non_finite")
     if isinstance(record, Found):
         finding = record.finding
-        return News(text_tag(record), finding.title, str(finding), finding.severity == "error")
+        return Message(text_tag(record), finding.title, str(finding), finding.severity == "error")
     if isinstance(record, Rewound):
         event = record.event
-        return News(text_tag(record), f"rewind {event.title}", str(event), event.stop_reason is not None)
+        return Message(text_tag(record), f"rewind {event.title}", str(event), event.stop_reason is not None)
     return None
 
 
@@ -66,7 +66,7 @@ class Tracker:
     def log_image(self, tag: str, png: bytes, step: int) -> None:
         raise NotImplementedError
 
-    def tell(self, news: News) -> None:
+    def tell(self, message: Message) -> None:
         pass
 
 
@@ -114,8 +114,10 @@ class Wandb(Tracker):
 
         self._log({tag: [wandb.Image(_picture(png))]}, step)
 
-    def tell(self, news: News) -> None:
-        self._run().alert(news.title[:_WANDB_TITLE], news.text[:_WANDB_TEXT], "ERROR" if news.is_error else "WARN")
+    def tell(self, message: Message) -> None:
+        self._run().alert(
+            message.title[:_WANDB_TITLE], message.text[:_WANDB_TEXT], "ERROR" if message.is_error else "WARN"
+        )
 
 
 class MLflow(Tracker):
@@ -137,12 +139,17 @@ class MLflow(Tracker):
     def run_name(self) -> str | None:
         return str(self._client.get_run(self._run_id).info.run_name)
 
+    def log_values(self, scalars: Mapping[str, float], histograms: Mapping[str, HistogramProto], step: int) -> None:
+        # MLflow refuses all values if one name has a character that it does not take, or is no plain path.
+        names = (re.sub(r"[^\w./ -]|(?<=/)[./]", "_", tag) for tag in scalars)
+        super().log_values(dict(zip(names, scalars.values(), strict=True)), histograms, step)
+
     def log_image(self, tag: str, png: bytes, step: int) -> None:
         key = _mlflow_name(tag)
         self._client.log_image(self._run_id, _picture(png), key=key, step=self._step_of(step), synchronous=True)
 
-    def tell(self, news: News) -> None:
-        self._client.log_text(self._run_id, news.text + "\n", f"{_mlflow_name(news.tag)}.txt")
+    def tell(self, message: Message) -> None:
+        self._client.log_text(self._run_id, message.text + "\n", f"{_mlflow_name(message.tag)}.txt")
 
 
 def tracker_for(logger: Any) -> Tracker:

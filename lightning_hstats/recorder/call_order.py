@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_hstats.errors import warn
-from lightning_hstats.model.capture.gradients import of_deepspeed
+from lightning_hstats.model.discovery.optimizers import hides_gradients
 from lightning_hstats.model.discovery.parameters import parameters_of
 from lightning_hstats.model.discovery.sharding import is_distributed
 
@@ -38,7 +38,7 @@ class CallOrder:
     def before_update(self, optimizer: Optimizer) -> None:
         self._updates += 1
         self._announced = True
-        if of_deepspeed(optimizer) is not None:  # it keeps the gradients to itself, and may step inside `backward`
+        if hides_gradients(optimizer):  # it may also step inside `backward`
             self._has_gradients = True
         elif self._steps < _WATCHED_STEPS:
             self._check_place(optimizer)

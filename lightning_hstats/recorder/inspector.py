@@ -1,13 +1,11 @@
 """The driver of a run without training: `inspect_model`, and a Trainer's `validate` and `test`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
-from lightning_hstats.monitors.base import name_of
 from lightning_hstats.recorder import state
-from lightning_hstats.recorder.checking import Checking
-from lightning_hstats.recorder.loss_check import LossCheck
 from lightning_hstats.recorder.monitored_run import MonitoredRun
 from lightning_hstats.recorder.run_info import RunInfo, make_context
 from lightning_hstats.recorder.settings import Settings
@@ -32,27 +30,23 @@ class Inspector:
         observers = [monitor for monitor in monitors if info.inspects and not monitor.needs_training]
         required = settings.chosen if strict else []
         self._run = MonitoredRun(self.context, monitors, settings, info, observers=observers, required=required)
-        self._checking = Checking(self._run)
-        self._loss_check = LossCheck(self.context, head_is_given=settings.options.head is not None)
         self._batches = 0
         self._splits: list[str] = []
         self._rounds = 0
         self._closed = False
 
-    def start_evaluation(self, split: str, loaders: int) -> None:
-        self._splits = self._run.start_evaluation(split, loaders).splits
+    def start_evaluation(self, split: str, loaders: int, training_loaders: Sequence[int] = ()) -> None:
+        self._splits = self._run.start_evaluation(split, loaders, training_loaders).splits
         self._run.startup.split = split
-        self._checking.start_step(self.step, ends_run=True)
+        self._run.health.start_step(self.step, ends_run=True)
 
     def start_evaluation_batch(self, batch: Any, epoch: int | None, batch_idx: int | None, loader: int = 0) -> None:
-        example = self._checking.wants_example and self._batches < _EXAMINED_BATCHES
-        self._run.begin_batch(batch, self._splits[loader], epoch, batch_idx, observed=True, example=example)
+        example = self._run.health.wants_example and self._batches < _EXAMINED_BATCHES
+        self._run.begin_batch(batch, self._splits[loader], epoch, batch_idx, example=example)
 
     def end_evaluation_batch(self) -> None:
-        with self._run.meter.running():
-            self._run.capture.end()
+        self._run.stop_listening(None)
         self._batches += 1
-        self._checking.end_batch(None)
         if not self._rounds:
             self._advance_startup()
 
@@ -62,21 +56,21 @@ class Inspector:
         while self._rounds < _STARTUP_ROUNDS:  # a rank without a batch has missed the first
             self._advance_startup()
         run.end_evaluation(self.step, complete=True, offers_probe=True)
-        if run.startup.is_done and run.observers:
+        if run.plan.is_final and run.plan.observers:
             with run.probing():
-                windows = run.monitors.merge_windows(run.observers)
-                run.emit(run.monitors.report(self.step, run.observers, windows))
-            self._checking.review(self.step, is_last=True)
+                windows = run.monitors.flush(run.plan.observers)
+                run.monitors.merge(windows)
+                run.emit(run.monitors.report(self.step, run.plan.observers, windows))
+                run.emit(run.health.review(self.step, is_last=True).records)
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a fit that follows takes over: the run's identity, and a probe of validation data."""
-        return {"version": state.VERSION, "run_id": self.context.origin.run_id, "probe": self._run.stored_probe}
+        saved = {"version": state.VERSION, "run_id": self.context.origin.run_id, "probe": self._run.stored_probe}
+        return self._run.probe_file.set_apart(saved)
 
     def monitor_states(self) -> dict[str, Any]:
         """Return what the monitors take over to the inspection of a later checkpoint."""
-        return dict(
-            self._run.monitors.each(lambda monitor: (name_of(monitor), monitor.state_dict()), self._run.observers)
-        )
+        return self._run.monitor_states()
 
     def close(self, error: BaseException | None = None) -> None:
         if self._closed:
@@ -89,7 +83,7 @@ class Inspector:
 
     def _advance_startup(self) -> None:
         self._rounds += 1
-        if not self._run.startup.is_done:
+        if not self._run.plan.is_final:
             self._run.advance_startup()
-            if self._run.startup.is_done:
-                self._loss_check.compare(self._run.passes, None)
+            if self._run.plan.is_final:
+                self._run.compare_losses(None)

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import compress
 from typing import Any, TypeVar
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_hstats.distributed import Ranks
 from lightning_hstats.errors import SetupError, warn
@@ -13,7 +15,8 @@ from lightning_hstats.metrics.mergeable import Mergeable, merge
 from lightning_hstats.metrics.stock import as_window
 from lightning_hstats.model.capture.passes import Step
 from lightning_hstats.model.probe.probe import NoProbe
-from lightning_hstats.monitors.base import Context, Monitor, defines, name_of, warn_of_retired_methods
+from lightning_hstats.monitors.base import Context, Monitor, defining, name_of
+from lightning_hstats.recorder.stop import Stop
 from lightning_hstats.records.base import Record
 
 T = TypeVar("T")
@@ -23,23 +26,21 @@ class Lockstep:
     """Keeps ranks together through probe passes that are collectives, when code on one rank may fail before them.
 
     Inside a `section`, ranks vote before each pass. One that has left votes against, until all have left.
-
-    Args:
-        needed: Whether the model's forward pass waits for other ranks. If not, nothing is sent.
     """
 
-    def __init__(self, ranks: Ranks, *, needed: bool) -> None:
-        self._ranks, self._needed, self._inside = ranks, needed, False
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks, self._inside = ranks, False
+        self.is_needed = ranks.size > 1  #: until a pass has been seen not to wait for other ranks
 
     @contextmanager
     def section(self) -> Iterator[None]:
         """Enclose code that may run probe passes. Every rank must enter it."""
-        self._inside = self._needed
+        self._inside = self.is_needed
         try:
             yield
         finally:
             self._inside = False
-        while self._needed and self._ranks.any(True, False, False)[1]:
+        while self.is_needed and self._ranks.any(True, False, False)[1]:
             pass
 
     def join(self, objects: bool = False) -> bool:
@@ -61,15 +62,14 @@ class MonitorGroup:
 
     def __init__(self, monitors: list[Monitor], context: Context) -> None:
         self.context = context
-        self.lockstep = Lockstep(context.ranks, needed=context.model.sharding.passes_are_collective)
+        self.lockstep = Lockstep(context.ranks)
         self.active: list[Monitor] = []
         self.windows: dict[Monitor, dict[str, Mergeable]] = {}
-        self.should_stop = False  # `Context.stop`, once all ranks know of it
+        self.stop: Stop | None = None  #: why training must end; the same on all ranks
         self._failed: set[Monitor] = set()
         problem, cause = None, None
         try:
             for monitor in monitors:
-                warn_of_retired_methods(monitor)
                 monitor.start(context)
                 self.active.append(monitor)
                 self.windows[monitor] = {name: as_window(name, each) for name, each in monitor.windows().items()}
@@ -78,14 +78,8 @@ class MonitorGroup:
         if problem := context.ranks.elect(problem):
             self.close()
             raise SetupError(problem) from cause
-
-    @property
-    def wants(self) -> set[str]:
-        return {want for monitor in self.active for want in monitor.wants}
-
-    def defining(self, method: str, among: Iterable[Monitor] | None = None) -> list[Monitor]:
-        """Return the monitors that have such a method of their own."""
-        return [monitor for monitor in (self.active if among is None else among) if defines(monitor, method)]
+        self._updating, self._measuring = defining("before_update", monitors), defining("measure_step", monitors)
+        self._ending = defining("end_step", monitors)
 
     def each(self, work: Callable[[Monitor], Any], monitors: Iterable[Monitor] | None = None) -> list[Any]:
         """Return the results of ``work`` on the monitors for which it does not fail."""
@@ -113,7 +107,7 @@ class MonitorGroup:
                 results += self.each(work, [monitor])
         return results
 
-    def each_some_with_probe(
+    def _each_some_with_probe(
         self, work: Callable[[Monitor], Any], monitors: Sequence[Monitor], probing: Sequence[Monitor]
     ) -> list[Any]:
         """Like `each`, where only the monitors in ``probing`` may run probe passes."""
@@ -136,14 +130,21 @@ class MonitorGroup:
 
         return {name: value for values in self.each(measure, monitors) for name, value in values.items()}
 
+    def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
+        self.each(lambda monitor: monitor.before_update(optimizer, scaler), self._updating)
+
     def measure_step(self, step: Step, due: Sequence[Monitor]) -> dict[str, Tensor | float]:
         """Return the monitors' signals of a step. Those that are ``due`` may use the probe."""
 
         def measure(monitor: Monitor) -> Mapping[str, Any]:
             return _declared(monitor, monitor.measure_step(step))
 
-        found = self.each_some_with_probe(measure, self.defining("measure_step"), due)
+        found = self._each_some_with_probe(measure, self._measuring, due)
         return {name: value for values in found for name, value in values.items()}
+
+    def end_step(self, step: Step, prepared: Sequence[Monitor]) -> None:
+        """Show the monitors a step. Those that were ``prepared`` for it may use the probe."""
+        self._each_some_with_probe(lambda monitor: monitor.end_step(step), self._ending, prepared)
 
     def check(self, monitors: Sequence[Monitor], *, required: Sequence[Monitor]) -> None:
         """Drop the monitors that cannot run. If one of them is ``required``, raise `SetupError` on all ranks."""
@@ -181,24 +182,26 @@ class MonitorGroup:
             self.merge([])
         return records
 
-    def merge_windows(self, monitors: Sequence[Monitor]) -> list[Mergeable]:
-        """Bring the monitors' windows up to date and merge them over ranks. Returns them."""
+    def flush(self, monitors: Sequence[Monitor]) -> list[Mergeable]:
+        """Bring the monitors' windows up to date, and return them."""
         self.each(lambda monitor: monitor.flush(), monitors)
-        windows = [
-            window for monitor in monitors if monitor in self.active for window in self.windows[monitor].values()
-        ]
-        self.merge(windows)
-        return windows
+        return [window for monitor in monitors if monitor in self.active for window in self.windows[monitor].values()]
+
+    def stop_for(self, reason: Stop) -> None:
+        """End training for a reason that all ranks have, or that the `merge` which follows gives them."""
+        self.stop = max(reason, self.stop or reason)
 
     def merge(self, windows: Iterable[Mergeable], flag: bool = False) -> bool:
         """Merge windows over ranks, and agree on failures and on a stop. Returns whether any rank set ``flag``."""
         context, first_rank = self.context, self.context.ranks.rank == 0
-        flags = [flag, context.stop, context.probe.lost, *(monitor in self._failed for monitor in self.active)]
-        flag, self.should_stop, lost, *failed = merge(windows, context.ranks, flags)
+        stops = [reason is self.stop or (reason is Stop.MONITOR and context.stop) for reason in Stop]
+        flags = [flag, context.probe.lost, *stops, *(monitor in self._failed for monitor in self.active)]
+        flag, lost, *others = merge(windows, context.ranks, flags)
+        self.stop = max(compress(Stop, others), default=None)
         if lost and not context.probe.lost and first_rank:
             warn("A probe pass failed on another rank. Step jumps and snapshots are off; training goes on.")
-        context.stop, context.probe.lost = self.should_stop, lost
-        for monitor, anywhere in zip(list(self.active), failed, strict=True):
+        context.probe.lost = lost
+        for monitor, anywhere in zip(list(self.active), others[len(Stop) :], strict=True):
             if anywhere:
                 if monitor not in self._failed and first_rank:
                     warn(f"{name_of(monitor)} failed on another rank, and is off. Training goes on.")

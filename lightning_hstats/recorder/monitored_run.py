@@ -7,7 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lightning_hstats.errors import WarnOnce
+from torch import Tensor
+
+from lightning_hstats.errors import WarnOnce, warn
 from lightning_hstats.kernels.pairs import boundary_table
 from lightning_hstats.model.capture.batch import Needs
 from lightning_hstats.model.capture.capture import Capture
@@ -22,10 +24,15 @@ from lightning_hstats.outputs import Outputs
 from lightning_hstats.recorder import probe_setup, state
 from lightning_hstats.recorder.cost_meter import CostMeter
 from lightning_hstats.recorder.evaluation import Evaluation
+from lightning_hstats.recorder.health import Decision, Health
+from lightning_hstats.recorder.loss_check import LossCheck
 from lightning_hstats.recorder.monitor_group import MonitorGroup
+from lightning_hstats.recorder.plan import Plan
+from lightning_hstats.recorder.probe_file import ProbeFile
 from lightning_hstats.recorder.run_info import RunInfo
 from lightning_hstats.recorder.settings import Settings
 from lightning_hstats.recorder.startup import Startup, keeping_out_of_memory
+from lightning_hstats.recorder.summary import summary
 from lightning_hstats.records.base import End, Record, Scalars, Start
 
 
@@ -49,25 +56,62 @@ class MonitoredRun:
     ) -> None:
         self.context, self.warn_once = context, WarnOnce()
         self.monitors = MonitorGroup(monitors, context)
-        state.restore_monitors(self.monitors, info.saved)
+        self.health = Health(self.monitors, observers, settings.recovery, info)
+        self.probe_file = ProbeFile(context, info, settings.options)
+        state.restore_monitors(self.monitors, self.probe_file.saved)
+        self.health.load_monitor_states(self.probe_file.saved["monitors"])
         self.meter = CostMeter(context.device, info.first_step)
-        self.capture = Capture(context.model, _make_reader(context, settings.options), self._take_pass, self._lose_pass)
-        has_rows = bool(info.saved.get("layers"))
-        self.startup = Startup(self.monitors, self.capture, required, info.held_out, has_rows=has_rows)
+        reader = _make_reader(context, settings.options)
+        self.capture = Capture(context.model, reader, self._take_pass, self.health.before_backward, self._lose_pass)
+        self.startup = Startup(self.monitors, self.capture, info.held_out)
+        head_is_given = settings.options.head is not None or settings.options.readout_fn is not None
+        self.loss_check = LossCheck(context, head_is_given=head_is_given)
+        self.plan = Plan(
+            description=context.description,
+            probe=context.probe,
+            active=tuple(monitors),
+            observers=tuple(observers),
+            extra_passes=settings.options.probe is not False,
+            has_layers=bool(info.saved.get("layers")),
+        )
         self.evaluation: Evaluation | None = None
-        self.stored_probe: dict[str, Any] | None = info.saved.get("probe")  #: from a checkpoint or validation data
-        self.passes: list[Pass] = []  #: those of the latest batch that was for the observers
-        self._observers, self._is_observed = observers, False
-        self._held: list[Pass] = []  # until start-up has said what their layers and losses are
+        #: From an earlier start, or from validation data.
+        self.stored_probe: dict[str, Any] | None = self.probe_file.saved.get("probe")
+        self._required, self._is_observed = required, False
+        self._step: int | None = None  # of the batch in progress, if it is one of training
+        self._passes: list[Pass] = []  # of the batch in progress, if it is for the observers
         self._boundaries = boundary_table(context.boundary_ids, info.device or context.model.compute_device())
         self.outputs: Outputs | None = None
         if context.ranks.rank == 0:
-            self.outputs = Outputs(context.directory, context.origin, loggers=info.loggers)
+            self.outputs = Outputs(
+                context.directory,
+                context.origin,
+                loggers=info.loggers,
+                share_text=settings.share_text,
+                validation=info.saved.get("validation"),
+            )
             self.emit([_start_record(context, monitors, info, self.outputs)])
 
-    @property
-    def observers(self) -> list[Monitor]:
-        return [monitor for monitor in self._observers if monitor in self.monitors.active]
+    def _adopt(self, plan: Plan) -> None:
+        """Follow another plan from now on, without the monitors that are off. Nothing else changes the context's."""
+        active = tuple(self.monitors.active)
+        self.plan = replace(plan, active=active, observers=tuple(each for each in plan.observers if each in active))
+        self.context.description, self.context.probe = plan.description, plan.probe
+
+    @contextmanager
+    def working(self, *, waits: bool = False) -> Iterator[None]:
+        """Enclose our own work: it is timed and has no gradients, and its passes are not counted."""
+        with self.meter.running(waits=waits), self.capture.paused():
+            yield
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """Like `working`, where the weights may change before the probe is next used."""
+        with self.working(waits=True):
+            try:
+                yield
+            finally:
+                self.context.probe.clear_cache()
 
     # Passes.
 
@@ -78,7 +122,7 @@ class MonitoredRun:
         epoch: int | None,
         batch_idx: int | None,
         *,
-        observed: bool,
+        observed: bool = True,
         step: int | None = None,
         example: bool = False,
     ) -> None:
@@ -89,33 +133,52 @@ class MonitoredRun:
             step: Of a training batch.
             example: Whether to keep an `Example` of it.
         """
-        self._is_observed, self.passes = observed, []
-        observers = self.observers if observed else []
-        measuring = self.monitors.defining("measure_block", observers)
-        wants_states = bool(measuring) or any("norms" in monitor.wants for monitor in observers)
+        if len(self.plan.active) != len(self.monitors.active):
+            self._adopt(self.plan)
+        plan, self._is_observed, self._step, self._passes = self.plan, observed, step, []
+        measure = partial(self.monitors.measure_block, monitors=plan.measuring_blocks)
         needs = Needs(
-            measure=partial(self.monitors.measure_block, monitors=measuring) if wants_states else None,
+            measure=measure if observed and plan.reads_states else None,
             boundaries=self._boundaries,
-            losses="losses" in self.monitors.wants,
-            may_run_head=self._may_run_head(step),
+            losses=plan.reads_losses,
+            may_run_head=plan.may_run_head(step),
             example=example,
         )
         self.capture.begin(batch, split, epoch, batch_idx, needs)
 
-    def _may_run_head(self, step: int | None) -> bool:
-        """It is the same on all ranks, since a sharded head waits for them."""
-        if self.capture.reader.options.probe is False or self.context.description.no_losses:
-            return False
-        if step is None or not self.startup.is_done:
-            return True
-        periods = [monitor.run_head_every_n_steps for monitor in self.monitors.active if "losses" in monitor.wants]
-        return any((step + 1) % period == 0 for period in periods)
+    def end_batch(self, loss: Tensor | None, *, weighted: bool, compares: bool) -> None:
+        """End a training batch. If it ``compares`` our losses with its own ``loss``, it waits for the device."""
+        was_started, compares = self.capture.is_in_batch, compares or not self.plan.is_final
+        self.stop_listening(loss)
+        self.context.probe.clear_cache()
+        self.advance_startup()
+        if not self.plan.is_final:
+            if was_started:
+                self.startup.count_idle_batch()
+        elif compares:
+            self.compare_losses(None if weighted else loss)
+
+    def stop_listening(self, loss: Tensor | None) -> None:
+        if (example := self.capture.end()) is not None:
+            example.step_loss = loss
+            self.health.add_example(example)
+
+    def compare_losses(self, loss: Tensor | None) -> None:
+        """Every rank must call it."""
+        with self.working(waits=True):
+            problem = self.loss_check.compare(self._passes, loss, self.capture.first_pass(self.startup.split))
+        if problem is not None:
+            self._adopt(self.plan.without_readout(problem))
+            if self.context.ranks.rank == 0:
+                warn(f"No loss curve and no JSD are logged: {problem} Training goes on.")
 
     def _take_pass(self, seen: Pass) -> None:
         if self._is_observed:
-            self.passes.append(seen)
-        if self._is_observed and not self.startup.is_done:
-            self._held.append(seen)
+            self._passes.append(seen)
+        if self._is_observed and not self.plan.is_final:
+            self.startup.held.append(seen)
+        elif not self.plan.is_final and (first := self.capture.first_pass(seen.split)) and first.losses.is_unproven:
+            self._deliver(replace(seen, losses=None, log_z=None))
         else:
             self._deliver(seen)
 
@@ -123,13 +186,18 @@ class MonitoredRun:
         context = self.context
         if context.model.sharding.repeats_tokens:
             return
-        seen = replace(seen, rows=context.layers.rows(seen.order))
+        seen = replace(seen, rows=context.layers.rows(seen.order), step=self._step)
+        if context.description.divided_by:
+            seen = seen.as_partial(context.model.stage)
         if seen.tokens.ids.device != context.device:  # as on MPS, whose windows are on the host
             seen = with_tensors(seen, lambda _, tensor: tensor.to(context.device))
-        if self.evaluation is not None:
+        if self.evaluation is not None and seen.split in self.evaluation.splits:
             self.evaluation.observe(seen)
+            if seen.split not in self.evaluation.held_out and not self._is_observed:
+                return
         if self._is_observed:
-            self.monitors.each(lambda monitor: monitor.observe(seen), self.observers)
+            self.monitors.each(lambda monitor: monitor.observe(seen), self.plan.observers)
+        self.health.observe(seen, is_of_step=self._is_observed)
 
     def _lose_pass(self, error: Exception) -> None:
         if self._is_observed and self.startup.awaits_first_pass:
@@ -137,37 +205,36 @@ class MonitoredRun:
         else:
             self.warn_once("A forward pass was not counted, nor will others like it be", error)
 
-    # Start-up, and the probe.
+    # Start-up.
 
     def advance_startup(self) -> None:
         """Finish start-up if every rank has seen a pass. Every rank must call it."""
-        if self.startup.is_done:
+        if self.plan.is_final:
             return
+        self.capture.flush()
         with self.probing(), keeping_out_of_memory():
-            all_have_passes = self.startup.agree_on_rows()
-            if all_have_passes:
-                self.startup.describe(self.stored_probe, self.observers)
-            held, self._held = self._held, []
-            if not self.startup.trusts_first_losses:
-                held = [replace(seen, losses=None, log_z=None) for seen in held]
-            for seen in held if self.startup.has_rows else ():
+            plan, held = self.startup.advance(self.plan, self.stored_probe)
+            if self.probe_file.is_another(plan.probe):
+                plan = replace(plan, description=replace(plan.description, has_new_probe=True))
+            self._adopt(plan)
+            for seen in held:
                 self._deliver(seen)
-            if all_have_passes:
-                self.startup.finish(self.observers)
+            if plan.is_final:
+                self._finish_startup()
 
-    @contextmanager
-    def probing(self) -> Iterator[None]:
-        """Enclose work that may run the probe: its passes are not counted."""
-        with self.meter.running(waits=True), self.capture.paused():
-            try:
-                yield
-            finally:
-                self.context.probe.clear_cache()
+    def _finish_startup(self) -> None:
+        self.monitors.check(self.plan.observers, required=self._required)
+        self._adopt(self.plan)
+        self.health.start()
+        if self.capture.reader.shifts_input:  # they were scored on the next tokens
+            self._passes = []
+        if self.context.ranks.rank == 0:
+            self.context.say(summary(self.context, self.capture, self.startup.split, self.plan))
 
     # Evaluation.
 
-    def start_evaluation(self, split: str, loaders: int) -> Evaluation:
-        self.evaluation = Evaluation(self.monitors, split, loaders)
+    def start_evaluation(self, split: str, loaders: int, training_loaders: Sequence[int]) -> Evaluation:
+        self.evaluation = Evaluation(self.monitors, split, loaders, training_loaders)
         return self.evaluation
 
     def end_evaluation(self, step: int | None, *, complete: bool, offers_probe: bool) -> None:
@@ -185,7 +252,7 @@ class MonitoredRun:
         if step is None:
             return
         if self.capture.reader.masked:
-            self.context.description = replace(self.context.description, causal=False)
+            self._adopt(replace(self.plan, description=replace(self.plan.description, causal=False)))
         with self.probing():
             self.emit(evaluation.report(step, complete=complete))
 
@@ -194,6 +261,20 @@ class MonitoredRun:
     def emit(self, records: Sequence[Record]) -> None:
         if self.outputs is not None and records:
             self.outputs.emit(records)
+
+    def follow(self, decision: Decision) -> None:
+        """Do what the run's health calls for."""
+        self.emit(decision.records)
+        if decision.stop is not None:
+            self.monitors.stop_for(decision.stop)
+        if decision.has_rewound:
+            self.context.probe.clear_cache()
+
+    def monitor_states(self) -> dict[str, Any]:
+        """Return the observers' states by name."""
+        own = self.monitors.each(lambda monitor: (name_of(monitor), monitor.state_dict()), self.plan.observers)
+        of_health = self.health.monitor_states()
+        return {name: saved | of_health[name] if name in of_health else saved for name, saved in own}
 
     def report_cost(self, steps_done: int, least_steps: int) -> None:
         """Log our share of the wall time, if ``least_steps`` have passed since it was last logged."""
@@ -209,7 +290,8 @@ class MonitoredRun:
 
     def close(self) -> None:
         """Let go of the model, and write what is left."""
-        self.passes = []
+        self._passes = []
+        self.health.close()
         self.capture.close()
         self.monitors.close()
         self.context.teller.close()

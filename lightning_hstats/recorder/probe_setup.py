@@ -15,10 +15,11 @@ from lightning_hstats.model.discovery.nested import leaves
 from lightning_hstats.model.probe import given
 from lightning_hstats.model.probe.batch import ProbeBatch, cut_from, whole_call
 from lightning_hstats.model.probe.model_state import reachable
+from lightning_hstats.model.probe.packed import start_of_packed
 from lightning_hstats.model.probe.probe import NoProbe
 from lightning_hstats.model.probe.runner import PassOptions, Runner
 from lightning_hstats.model.probe.template import Template
-from lightning_hstats.model.probe.trial import LeavesTrace, WorkingProbe, try_probe
+from lightning_hstats.model.probe.trial import DividesSequences, LeavesTrace, WorkingProbe, try_probe
 from lightning_hstats.monitors.base import Context
 from lightning_hstats.recorder.monitor_group import MonitorGroup
 
@@ -54,7 +55,7 @@ def agree_on_probe(
 ) -> tuple[WorkingProbe | None, str | None]:
     """Try the same probe on all ranks. Returns it, or else why there is none, unless that has been told.
 
-    Raises `SetupError` on all ranks if the user's own `probe` or `forward_fn` does not work.
+    Raises `SetupError` on all ranks if the user's own `probe` or function does not work, and `DividesSequences`.
     """
     context, options = monitors.context, reader.options
     batches, problem, trace, working = [], None, None, None
@@ -67,27 +68,39 @@ def agree_on_probe(
     shared = context.ranks.elect(batches[0].stored() if batches else None, score=useful)
     if (problem := context.ranks.elect(problem)) is None:
         batches[:1] = batches[:1] if shared is None else [ProbeBatch.restored(shared, first.tokens.ids.device)]
-        if context.model.sharding.passes_are_collective:
-            batches = _alike_on_all_ranks(batches, context.ranks)
+        batches = _alike_on_all_ranks(batches, context.ranks)
         with monitors.lockstep.section():
             try:
                 if not batches[0].tokens.token_mask.any():
                     raise SetupError("The first batch is all padding. Pass a `probe`.")
                 runner = Runner(context.model, options, first, template, PassOptions(), monitors.lockstep.join)
                 working = try_probe(runner, batches)
+            except DividesSequences:
+                raise
             except LeavesTrace as changed:
                 trace = str(changed)
             except Exception as error:
                 problem = str(error) if isinstance(error, SetupError) else f"Trying the probe raised {error!r}."
                 problem = None if isinstance(error.__cause__, NoProbe) else problem  # another rank knows why
         trace, problem = context.ranks.elect(trace), context.ranks.elect(problem)
+    if working is not None and not trace and not problem:
+        monitors.lockstep.is_needed = context.model.sharding.passes_are_collective or working.communicates
     if trace and context.ranks.rank == 0:
         warn(
             f"An extra pass through the model changed {trace}. That cannot be undone each time, so no more are run: "
             "step jumps and snapshots are off. `probe=False` leaves out this first pass too."
         )
-    if problem and not trace and (options.probe is not None or options.forward_fn is not None):
+    if (
+        problem
+        and not trace
+        and any(each is not None for each in (options.probe, options.forward_fn, options.readout_fn))
+    ):
         raise SetupError(problem)
+    if working is not None and working.readout.gap is not None and context.ranks.rank == 0:
+        warn(
+            f"`readout_fn` does not give the model's logits for the last block (off by {working.readout.gap:.1%}). "
+            "`LayerJSD` compares the blocks through it all the same, and nothing else uses it."
+        )
     return (None, None) if trace else (None, problem) if problem else (working, None)
 
 
@@ -96,7 +109,7 @@ def _alike_on_all_ranks(batches: list[ProbeBatch], ranks: Ranks) -> list[ProbeBa
 
     Only a whole call may be a rank's own, and its mask says no more than which states are kept.
     """
-    (only_whole_calls,) = ranks.any(batches[0].replays_whole_call)
+    (only_whole_calls,) = ranks.any(len(batches) == 1 and batches[0].replays_whole_call)
     (has_no_fallback,) = ranks.any(not batches[-1].replays_whole_call)
     if has_no_fallback:
         return batches[:1]
@@ -132,6 +145,10 @@ def _own_batches(
     if has_forward_fn or (template and not template.unknown and not _carries_batch_state(first)):
         cut = earlier or cut_from(first, source)
         batches.insert(0, cut.sliced(*cut.default_part(context.model.sharding.tensor_ranks)))
+    elif template and template.unknown and not _carries_batch_state(first):
+        start = start_of_packed(template, source, context.model.sharding.tensor_ranks)
+        if start is not None and start.stored() is not None:  # or the ranks could not share it
+            batches.insert(0, start)
     return batches
 
 

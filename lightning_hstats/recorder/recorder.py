@@ -8,7 +8,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_hstats.errors import SetupError, warn, whole_number
+from lightning_hstats.errors import SetupError, whole_number
 from lightning_hstats.health.recovery.settings import Rewind
 from lightning_hstats.monitors.base import Monitor
 from lightning_hstats.recorder.call_order import CallOrder
@@ -16,6 +16,7 @@ from lightning_hstats.recorder.engine import Engine
 from lightning_hstats.recorder.run_info import RunInfo
 from lightning_hstats.recorder.settings import Settings, options_from
 from lightning_hstats.recorder.state import readable
+from lightning_hstats.recorder.updates import Updates
 from lightning_hstats.records.rewinds import RewindEvent
 
 
@@ -30,7 +31,8 @@ class Recorder:
         log_dir: where event files and alerts go; a path or an fsspec URL.
         name: as for `HStats`.
         loggers: Lightning or Fabric loggers that get the scalars too.
-        hyperparameters: stored with the run, so that a sweep shows in which its runs differ. Secrets are left out.
+        share_text: as for `HStats`.
+        hyperparameters: stored with the run, so that a sweep shows in which its runs differ. Secrets are hidden.
         state: an earlier `state_dict`, to resume from.
         step: how many updates the weights hold, for a resume without `state`.
         recovery: a `Rewind`, as for `HStats`. A rewind happens inside `end_batch`, `state_dict` or `close`. End the
@@ -67,6 +69,7 @@ class Recorder:
         state: dict[str, Any] | None = None,
         step: int | None = None,
         recovery: Rewind | None = None,
+        share_text: bool = False,
         **options: Any,
     ) -> None:
         settings = Settings(
@@ -75,6 +78,7 @@ class Recorder:
             every_n_steps=every_n_steps,
             name=name,
             recovery=recovery,
+            share_text=share_text,
             options=options_from(options),
         )
         _check_arguments(module, log_dir, loggers, state)
@@ -87,14 +91,14 @@ class Recorder:
         )
         self._engine = Engine(module, settings, info)
         self._order = CallOrder(module)
+        self._updates = Updates(self._engine)
         self._loaders: int | None = None  # of the evaluation in progress
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        self._order.close(failed=error is not None)
-        self._engine.close(error)
+        self._close(error)
 
     @property
     def step(self) -> int:
@@ -114,7 +118,8 @@ class Recorder:
     @property
     def rewinds(self) -> list[RewindEvent]:
         """The rewinds since this recorder began, on every rank. The last has a `stop_reason` if recovery gave up."""
-        return list(self._engine.recovery.events) if self._engine.recovery else []
+        rewinder = self._engine.health.rewinder
+        return list(rewinder.events) if rewinder else []
 
     def start_batch(
         self,
@@ -155,7 +160,7 @@ class Recorder:
             )
         if not self._is_closed():
             self._order.before_update(optimizer)
-            self._engine.before_update(optimizer, scaler, is_late=self._order.is_late)
+            self._updates.announce(optimizer, scaler, is_late=self._order.is_late)
 
     def end_batch(
         self, loss: Tensor | float | None = None, *, accumulating: bool = False, weighted: bool = False
@@ -164,7 +169,8 @@ class Recorder:
 
         Args:
             loss: The batch's loss, neither scaled nor divided by the number of accumulated batches.
-            accumulating: Whether the step goes on with another batch.
+            accumulating: Whether the step goes on with another batch. If a wrapper has skipped the update, as
+                Accelerate's does while it accumulates, the step goes on anyway.
             weighted: Whether the loss is weighted by the batch's share of the tokens, and so is not its own mean.
         """
         if self._is_closed():
@@ -172,6 +178,7 @@ class Recorder:
         if self._loaders is not None:
             self._engine.end_evaluation_batch()
         else:
+            accumulating = self._updates.end_batch() or accumulating
             self._order.end_batch(ends_step=not accumulating)
             self._engine.end_batch(loss, accumulating=accumulating, weighted=weighted)
 
@@ -197,8 +204,12 @@ class Recorder:
 
     def close(self) -> None:
         """Log what is left of each window, and let go of the model."""
-        self._order.close(failed=False)
-        self._engine.close()
+        self._close(None)
+
+    def _close(self, error: BaseException | None) -> None:
+        self._updates.close()
+        self._order.close(failed=error is not None)
+        self._engine.close(error)
 
     def _is_closed(self) -> bool:
         if self._engine.is_closed:
@@ -225,7 +236,4 @@ def _step_count(step: Any) -> int | None:
         return None
     if hasattr(step, "item"):  # a tensor or a NumPy number, as a checkpoint may hold
         step = step.item()
-    if isinstance(step, float) and step.is_integer():
-        warn(f"`step` must be a whole number, but is the float {step!r}. It is taken as {int(step)}.")
-        step = int(step)
     return whole_number("step", step, least=0)

@@ -1,7 +1,9 @@
 """Which monitors are due on a step. It is the same on all ranks."""
 
+from collections.abc import Sequence
+
 from lightning_hstats.monitors.base import Monitor
-from lightning_hstats.recorder.monitor_group import MonitorGroup
+from lightning_hstats.recorder.plan import Plan
 
 
 class Schedule:
@@ -12,25 +14,26 @@ class Schedule:
         is_new: Whether the run starts at step 0.
     """
 
-    def __init__(self, monitors: MonitorGroup, *, every_step: bool, is_new: bool) -> None:
-        self._monitors, self._every_step = monitors, every_step
+    def __init__(self, *, every_step: bool, is_new: bool) -> None:
+        self._every_step = every_step
         self._owes_first_update = self._owes_first_reports = is_new
         self._prepared: list[Monitor] = []  # `before_step` has been called in this step
-        self._unreported: set[Monitor] = set()
-        self.ends_run = False  # the host knows that the step in progress is the last
+        self.unreported: Sequence[Monitor] = ()  #: the monitors that have not reported since the last batch
+        self.ends_run = False  #: the host knows that the step in progress is the last
 
-    def due(self, step: int) -> list[Monitor]:
-        return [m for m in self._monitors.active if self._every_step or (step + 1) % m.every_n_steps == 0]
+    def due(self, monitors: Sequence[Monitor], step: int) -> list[Monitor]:
+        return [monitor for monitor in monitors if self._every_step or (step + 1) % monitor.every_n_steps == 0]
 
-    def to_prepare(self, step: int) -> list[Monitor]:
+    def to_prepare(self, plan: Plan, step: int) -> list[Monitor]:
         """Return the monitors whose `before_step` is still to be called in this step."""
-        due, monitors = self.due(step), []
-        for monitor in self._monitors.defining("before_step"):
+        due, monitors = self.due(plan.preparing, step), []
+        for monitor in plan.preparing:
             # A run that is shorter than a monitor's period has its only report at the end.
             is_only_report = self.ends_run and step < monitor.every_n_steps
             if monitor not in self._prepared and (monitor in due or self._owes_first_update or is_only_report):
                 monitors.append(monitor)
-        self._owes_first_update = False
+        if monitors:
+            self._owes_first_update = False
         self._prepared += monitors
         return monitors
 
@@ -39,21 +42,12 @@ class Schedule:
         prepared, self._prepared = self._prepared, []
         return prepared
 
-    def first_reports(self, due: list[Monitor]) -> list[Monitor]:
+    def first_reports(self, plan: Plan, due: Sequence[Monitor]) -> list[Monitor]:
         """Return, once, the monitors that report at the start of a new run, outside their period."""
-        if not self._owes_first_reports:
+        if not self._owes_first_reports or not plan.reporting_first:
             return []
         self._owes_first_reports = False
-        monitors = [m for m in self._monitors.active if m.reports_first_step and m not in due]
-        self.note_report([monitor for monitor in monitors if not self._monitors.windows[monitor]])
-        return monitors
+        return [monitor for monitor in plan.reporting_first if monitor not in due]
 
-    def note_batch(self) -> None:
-        self._unreported = set(self._monitors.active)
-
-    def note_report(self, monitors: list[Monitor]) -> None:
-        self._unreported.difference_update(monitors)
-
-    def unreported(self) -> list[Monitor]:
-        """Return the monitors that have not reported since the last batch."""
-        return [monitor for monitor in self._monitors.active if monitor in self._unreported]
+    def note_report(self, monitors: Sequence[Monitor]) -> None:
+        self.unreported = [monitor for monitor in self.unreported if monitor not in monitors]

@@ -5,30 +5,34 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, TypeVar
 
 from lightning_hstats.errors import SetupError, whole_number
 from lightning_hstats.health.recovery.settings import Rewind
 from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.monitors.base import Monitor, check_declarations, name_of
 from lightning_hstats.monitors.checks import Checks
+from lightning_hstats.monitors.data_loss import DataLoss
 from lightning_hstats.monitors.jump_norms import JumpNorms
 from lightning_hstats.monitors.layer_jsd import LayerJSD
 from lightning_hstats.monitors.position_loss import PositionLoss
-from lightning_hstats.monitors.signal_log import SignalLog
-from lightning_hstats.monitors.spike_alerts import SpikeAlerts
+from lightning_hstats.monitors.spike_alerts import SignalLog, SpikeAlerts
 from lightning_hstats.monitors.stability import Stability
 from lightning_hstats.monitors.trajectories import Trajectories
 
+M = TypeVar("M", bound=Monitor)
 Defaults = Callable[[dict[str, int]], list[Monitor]]  # makes monitors, given `every_n_steps` as a keyword or nothing
 
 _LONGEST_SIGNAL_WINDOW = 50  # steps, where no `SpikeAlerts` sets the period
-_SHARED_ARGUMENTS = ("monitors", "extra", "every_n_steps", "name", "log_dir", "recovery")
+_SHARED_ARGUMENTS = ("monitors", "extra", "every_n_steps", "name", "log_dir", "recovery", "share_text")
 
 
 def training_defaults(period: dict[str, Any]) -> list[Monitor]:
-    measuring = [JumpNorms(**period), PositionLoss(**period), LayerJSD(**period)]
-    return [*measuring, SpikeAlerts(), Stability(**period), Checks()]
+    jsd, every = LayerJSD(), period.get("every_n_steps")
+    if every is not None and not JumpNorms().every_n_steps < every < jsd.every_n_steps:
+        jsd = LayerJSD(**period)  # a period that is meant to cut the cost must not make snapshots more frequent
+    measuring = [JumpNorms(**period), PositionLoss(**period), jsd]
+    return [*measuring, SpikeAlerts(), Stability(**period), Checks(), DataLoss(**period)]
 
 
 def inspection_defaults(period: dict[str, Any]) -> list[Monitor]:
@@ -44,6 +48,7 @@ class Settings:
     every_n_steps: int | None = None
     name: str | None = None
     recovery: Rewind | None = None
+    share_text: bool = False
     options: Options
     defaults: Defaults = training_defaults
 
@@ -57,13 +62,15 @@ class Settings:
             raise SetupError(
                 f"`name` goes into tags and file names: use letters, digits, _ . and -, not {self.name!r}."
             )
+        if not isinstance(self.share_text, bool):
+            raise SetupError(f"`share_text` must be True or False, but is {self.share_text!r:.60}.")
         monitors = self.monitors_of_run()
         _refuse_repeats("monitors", monitors)
         if self.recovery is None:
             return
         if not isinstance(self.recovery, Rewind):
             raise SetupError(f"`recovery` must be `Rewind(...)` or None, but is {self.recovery!r:.60}.")
-        if not any(isinstance(monitor, SpikeAlerts) for monitor in monitors):
+        if first_of(monitors, SpikeAlerts) is None:
             raise SetupError("`recovery` acts on what `SpikeAlerts` finds. Add `SpikeAlerts()` to `monitors`.")
 
     @property
@@ -85,9 +92,13 @@ class Settings:
                 unplaced.remove(replacement)
         monitors += unplaced
         periods = [monitor.every_n_steps for monitor in monitors if monitor.signals]
-        if periods and not any(isinstance(monitor, SignalLog) for monitor in monitors):
+        if periods and first_of(monitors, SignalLog) is None:
             monitors.append(SignalLog(every_n_steps=min(*periods, _LONGEST_SIGNAL_WINDOW)))
         return monitors
+
+
+def first_of(monitors: Sequence[Monitor], kind: type[M]) -> M | None:
+    return next((monitor for monitor in monitors if isinstance(monitor, kind)), None)
 
 
 def options_from(keywords: Mapping[str, Any]) -> Options:

@@ -2,6 +2,9 @@
 
 Version 2 adds "layers", "recovery", and the probe's "as_it_was". All may be absent, so version 1 reads as it is.
 Version 3 adds "replaced", and its optimizers no longer hold recovery's cut of the rate; `RateCut` undoes an older one.
+Version 4 holds no training text. Its "probe" names a file among the logs, which also holds the monitors' "private"
+entries; see `probe_file`, which takes an older probe as it is. It adds "validation", which may be absent.
+Each monitor migrates its own state.
 """
 
 from typing import Any
@@ -10,7 +13,7 @@ from lightning_hstats.errors import warn
 from lightning_hstats.monitors.base import Monitor, name_of
 from lightning_hstats.recorder.monitor_group import MonitorGroup
 
-VERSION = 3
+VERSION = 4
 
 
 def readable(state: dict[str, Any] | None) -> dict[str, Any]:
@@ -28,6 +31,15 @@ def readable(state: dict[str, Any] | None) -> dict[str, Any]:
         )
         return {}
     return state or {}
+
+
+def shareable(state: dict[str, Any]) -> dict[str, Any]:
+    """Return a loaded state to be saved again, though no training has brought it up to date."""
+    if state.get("version", VERSION) == VERSION:
+        return state
+    # An older one has token ids in its probe and in its monitors' states.
+    kept = {key: value for key, value in state.items() if key != "monitors"}
+    return kept | {"version": VERSION, "probe": state["probe"] if "file" in (state.get("probe") or {}) else None}
 
 
 def stored_windows(monitors: MonitorGroup) -> dict[str, Any]:

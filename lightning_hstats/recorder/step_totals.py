@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_hstats.health.signals.optimizers import learning_rate
-from lightning_hstats.model.capture.gradients import deepspeed_norm, deepspeed_scales_loss, of_deepspeed
 from lightning_hstats.model.capture.passes import Step
+from lightning_hstats.model.discovery.optimizers import hidden_gradients, hides_gradients
 from lightning_hstats.model.discovery.sharding import local_part
 
 
@@ -17,12 +17,11 @@ class StepTotals:
 
     def __init__(self, device: torch.device, ranks: int) -> None:
         self._device, self._ranks = device, ranks
-        self._deepspeed: Any = None  # its optimizer, if that has updated in this step
+        self._hiding: Optimizer | None = None  # has updated in this step, and hides its gradients
         self.losses: list[Tensor] = []
         self.measured: dict[int, Tensor | None] = {}  # squared gradient norms by optimizer, until it updates
         self.applied: dict[int, Tensor | None] = {}  # the same, of those that have updated in this step
         self.batches = 0  # that have ended in this step
-        self.updates = 0  # so far
         self._scaled = False
         self._learning_rate: Any = None
 
@@ -33,8 +32,7 @@ class StepTotals:
         return self.losses[-1]
 
     def add_update(self, optimizer: Optimizer, scaler: Any) -> None:
-        self.updates += 1
-        self._deepspeed = of_deepspeed(optimizer)
+        self._hiding = optimizer if hides_gradients(optimizer) else None
         self._scaled = scaler is not None and scaler.is_enabled()
         self._learning_rate = learning_rate(optimizer)
         self.applied[id(optimizer)] = self.measured.pop(id(optimizer), None)
@@ -48,10 +46,10 @@ class StepTotals:
             loss = loss / len(losses)
         by_group = self._total(squares)
         whole = None if by_group is None else by_group.sum()
-        if self._deepspeed is not None:
-            norm, self._scaled = deepspeed_norm(self._deepspeed), deepspeed_scales_loss(self._deepspeed)
+        if self._hiding is not None:
+            norm, self._scaled = hidden_gradients(self._hiding)
             whole = None if norm is None else self._total([norm.square() / self._ranks])
-            self._deepspeed = None
+            self._hiding = None
         return Step(index, loss, by_group, self._scaled, self._learning_rate, whole)
 
     def _total(self, parts: list[Tensor]) -> Tensor | None:

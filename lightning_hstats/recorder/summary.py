@@ -3,7 +3,8 @@
 from lightning_hstats.model.capture.capture import Capture
 from lightning_hstats.model.discovery.batches import BatchNotes
 from lightning_hstats.model.discovery.description import FirstPass
-from lightning_hstats.monitors.base import Context, Monitor, name_of
+from lightning_hstats.monitors.base import Context, name_of
+from lightning_hstats.recorder.plan import Plan
 
 _STREAMS = {
     "sum": "blocks return a branch and a residual, so their sum is measured",
@@ -12,13 +13,19 @@ _STREAMS = {
 _MOST_PATHS = 8
 
 
-def summary(context: Context, capture: Capture, split: str, monitors: list[Monitor]) -> str:
-    names = [name_of(monitor) for monitor in monitors]
-    periods = [monitor.run_head_every_n_steps for monitor in monitors if "losses" in monitor.wants]
-    head_period = min(periods, default=1) if split == "train" else 1
+def summary(context: Context, capture: Capture, split: str, plan: Plan) -> str:
+    names = [name_of(monitor) for monitor in plan.observers]
+    head_period = min(plan.head_periods, default=1) if split == "train" else 1
     first, notes = capture.first_pass(split), capture.splits[split].notes
     assert first is not None
     where = context.directory if context.is_kept else "a temporary folder"
+    if divided_by := context.description.divided_by:
+        lines = [
+            f"{_parts(context, first)}; logging {', '.join(names)} to {where}",
+            f"under {divided_by}, only per-block signals, alerts and checks of the optimizer are supported. "
+            "Jumps, the loss by position, the probe and the other checks are off",
+        ]
+        return "\n".join(f"{context.teller.title}: {line}" for line in lines)
     lines = [
         _parts(context, first),
         _batches(context, capture, notes),
@@ -50,10 +57,13 @@ def _parts(context: Context, first: FirstPass) -> str:
 def _batches(context: Context, capture: Capture, notes: BatchNotes) -> str:
     unknown = notes.doubt() or (notes.from_own_ids and not context.description.causal)
     read = [f"padding: {notes.padding}", f"targets: {'not known' if unknown else notes.targets}"]
+    if notes.sources:
+        read.append(f"sources: from `{notes.sources}`")
     probe = context.probe.batch
     if probe is not None:
         size = f"probe: {int(probe.tokens.token_mask.sum())} tokens of {probe.source}"
-        read.append(f"{size}, whose whole call is repeated" if probe.replays_whole_call else size)
+        runs_more = probe.replays_whole_call and not probe.tokens.token_mask.all()
+        read.append(f"{size}, whose whole call is repeated" if runs_more else size)
     elif capture.reader.options.probe is False:
         read.append("probe: off")
     read.append(f"kernels: {capture.reader.kernels.name}")
@@ -76,5 +86,10 @@ def _remarks(context: Context, first: FirstPass, notes: BatchNotes) -> list[str]
         lines.append(
             f"the batch's `{notes.unused_mask}` could not be matched with the ids, so padding may be counted. "
             "Pass the mask to the model with the ids, or pass `batch_fn`"
+        )
+    if notes.unused_sources:
+        lines.append(
+            f"the batch's `{notes.unused_sources}` does not hold one name or integer for each row, so there is no loss "
+            "by source. Pass a `batch_fn` that returns `Tokens(..., sources=...)`"
         )
     return lines

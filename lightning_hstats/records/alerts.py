@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_hstats.figures.style import counted, visible
 from lightning_hstats.records.base import Array, Record
 from lightning_hstats.records.signals import Signal
 
@@ -50,12 +51,12 @@ class Alert:
     raised_at: int | None = None  # the step whose signals decided it
     host: str | None = None
     text: tuple[str, str, str] | None = None  # before the token, the token, after it
-    learning_rate: float | None = None
+    learning_rate: float | None = None  # of that block, or else of the blocks
     checkpoint: str | None = None  # the last one from before the onset that still exists
     batch_file: str | None = None
     summary: str = ""  # one plain sentence, without training text
     # The likely cause: "data", "rank", "attention", "learning_rate", "optimizer", "weights", "block", "router",
-    # "collapse" or "resume".
+    # "collapse" or "resume"; or for values that are not finite, an operation of the "forward" or "backward" pass.
     cause: str | None = None  # None where the evidence singles out none
     evidence: tuple[Evidence, ...] = ()
     advice: str = ""  # one or two sentences
@@ -63,6 +64,7 @@ class Alert:
     # How it ended: it "passed" by itself, it "lasted", it was a change of "data", or a rewind has "undone" it.
     ended: str | None = None  # None while that is not known, as when the alert is first told
     ended_after: int | None = None  # steps from the onset; for one that lasted, as far as it was followed
+    source: str | None = None  # of the data, if that source's loss rose; see `DataLoss`
 
     @property
     def key(self) -> tuple[int | None, str]:
@@ -160,7 +162,9 @@ def with_ending(alert: Alert, ended: str, ended_after: int) -> Alert:
         advice = "If the change of data is meant, train on. Otherwise check the loader, the mix and the labels."
         return replace(alert, cause="data", advice=advice)
     if alert.cause is None and alert.kind != "non_finite":
-        return replace(alert, advice="It did not pass. Resume from before the onset, and skip these batches.")
+        return replace(
+            alert, advice="It did not pass. Compare the signals around the onset, and resume from before it."
+        )
     return alert
 
 
@@ -180,7 +184,7 @@ def outcome_of(alert: Alert) -> str:
 
 
 def ending_in_words(ended: str, ended_after: int) -> str:
-    steps = "1 step" if ended_after == 1 else f"{ended_after:,} steps"
+    steps = counted(ended_after, "step")
     words = {
         "passed": f"passed after {steps}",
         "lasted": f"lasted for at least {steps}",
@@ -190,15 +194,6 @@ def ending_in_words(ended: str, ended_after: int) -> str:
     return words.get(ended, "")
 
 
-def plain(text: str) -> str:
-    r"""Text from outside, on one line and with every control or invisible character spelled out.
-
-    >>> print(plain("a\x1b[31m\n\u202eb é"))
-    a\x1b[31m\n\u202eb é
-    """
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
 def headline(alert: Alert) -> str:
     """What happened and when, in a few words.
 
@@ -206,12 +201,13 @@ def headline(alert: Alert) -> str:
     'spike at step 120: norm of block 2'
     """
     where = "" if alert.layer is None else f" of block {alert.layer}"
-    return plain(f"{alert.kind} at step {alert.step}: {alert.signal}{where}")
+    return visible(f"{alert.kind} at step {alert.step}: {alert.signal}{where}")
 
 
 def place(alert: Alert) -> dict[str, int | str | None]:
     """Where it happened, from the rank down to the token, under the names that users see."""
     return {
+        "source": alert.source,
         "rank": alert.rank,
         "host": alert.host,
         "epoch": alert.epoch,
@@ -255,4 +251,4 @@ def describe(alert: Alert, *, text: bool = True) -> str:
         lines.append(f"batch saved in {alert.batch_file}")
     if alert.checkpoint:
         lines.append(f"last checkpoint before it: {alert.checkpoint}")
-    return "\n".join(plain(line) for line in lines if line)
+    return "\n".join(visible(line) for line in lines if line)

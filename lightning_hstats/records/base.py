@@ -1,7 +1,9 @@
 """What all records share, and those that belong to no monitor."""
 
+import math
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from functools import singledispatch
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,21 +52,29 @@ class Record(Brief):
         """Return the record's ``[blocks]`` arrays by name, for tables."""
         return {}
 
+    def without_text(self) -> Self:
+        """Return the record for figures that leave the log directory. One that holds no tokens returns itself."""
+        return self
+
     def figures(self, **choices: object) -> list[Any]:
         """Draw the record as Plotly figures.
 
         Args:
             choices: The tab's controls, such as ``block=3``. An unknown one raises `SetupError`.
         """
-        from lightning_hstats.records.views.catalogue import record_figures  # the views import the records
-
-        return record_figures(self, choices)
+        return figures_of(self, choices)
 
     def _repr_html_(self) -> str | None:
         parts = [
             figure.to_html(full_html=False, include_plotlyjs=index == 0) for index, figure in enumerate(self.figures())
         ]
         return "".join(parts) or None
+
+
+@singledispatch
+def figures_of(record: Record, choices: dict[str, Any]) -> list[Any]:
+    """Draw one record. A kind of record has no figures unless a view registers itself for it."""
+    return []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +110,14 @@ class End(Record):
     status: str  # "finished", "stopped" (early, as by `stop_on`) or "failed"
     error: str | None = None  # the exception's type name, if it failed
     time: float  # seconds since 1970
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Saved(Record):
+    """A checkpoint. ``step`` is the last step in it."""
+
+    KIND = "saved"
+    path: str  # absolute, or a URL without its credentials
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -150,6 +168,15 @@ class Chart(Record):
     @property
     def series(self) -> str:
         return self.tag
+
+
+def for_json(value: Any) -> Any:
+    """Replace NaN and infinity, which JSON does not have, with None."""
+    if isinstance(value, dict):
+        return {key: for_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [for_json(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _one_number(tag: str, value: Any) -> float:

@@ -1,6 +1,7 @@
 """What a decoder predicted and committed, step by step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from lightning_hstats.records.base import Array, Record
 
@@ -24,6 +25,9 @@ class Decoding(Record):
     first_match: float | None = None  # likewise, of the first step at which the span is right
     committed_at: float | None = None  # likewise, of the step that commits the span's last token
     given_answers: tuple[str, ...] | None = None  # the text in each answer's span at the end
+
+    def without_text(self) -> Self:
+        return replace(self, prompts=("",) * len(self.prompts), words={}, answers=None, given_answers=None)
 
     def scalars(self) -> dict[str, float]:
         values = {name: getattr(self, name) for name in ("accuracy", "settled_at", "first_match", "committed_at")}

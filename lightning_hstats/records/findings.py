@@ -1,9 +1,12 @@
-"""Mistakes that `Checks` has proved, and which of its checks were made."""
+"""Mistakes that `Checks` has found, and which of its checks have run."""
 
 from dataclasses import dataclass, field
 
-from lightning_hstats.records.alerts import plain
+from lightning_hstats.figures.style import visible
 from lightning_hstats.records.base import Record
+
+#: These checks continue after a finding, which ends when they pass. The harm of other mistakes stays.
+CAN_END = frozenset({"no_gradient", "not_in_optimizer", "not_learning", "updates_lost"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,15 +14,15 @@ class Finding:
     """A mistake in how a run is set up. It holds no training text.
 
     Attributes:
-        check: The check that proved it, such as "future_leak".
+        check: The check that found it, such as "future_leak".
         severity: "error", or "warning" where it may be meant.
-        step: The step at which it was proved.
+        step: The step at which it was found.
         layer: The first block at fault, or None.
         parameters: The names of the parameters concerned.
         ranks: The ranks concerned. Empty with one process.
         summary: What is wrong, in one plain sentence.
         evidence: What was measured.
-        advice: How to mend it.
+        advice: How to fix it.
 
     Example:
         >>> print(Finding(check="zero_learning_rate", severity="error", step=9, summary="The rate stays at 0."))
@@ -47,7 +50,7 @@ class Finding:
             lines.append(f"evidence: {self.evidence}")
         if self.advice:
             lines.append(f"advice: {self.advice}")
-        return "\n".join(plain(line) for line in lines)
+        return "\n".join(visible(line) for line in lines)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -1,7 +1,10 @@
 """How far each layer's prediction is from the model's own, on the probe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isfinite
+from typing import Self
+
+import numpy as np
 
 from lightning_hstats.records.base import Array, Record
 from lightning_hstats.records.layers import shown_layers
@@ -39,6 +42,10 @@ class JSDSnapshot(Record):
             return []
         texts = self.top_text or {}
         return [[texts.get(str(token), f"<{token}>") for token in row] for row in self.top_ids[:, tokens].tolist()]
+
+    def without_text(self) -> Self:
+        positions = np.arange(len(self.rows)) - np.searchsorted(self.rows, self.rows)  # in each token's own row
+        return replace(self, text=tuple(f"#{at}" for at in positions), top_ids=None, top_text=None)
 
     def scalars(self) -> dict[str, float]:
         values = {f"layer_{layer:02d}": self.mean[layer] for layer in shown_layers(len(self.mean), _LOGGED_LAYERS)}

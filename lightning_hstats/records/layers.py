@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-Layers = Sequence[tuple[int, int]] | None  # (block, call) of each row; None where the rows are the blocks
+RowCalls = Sequence[tuple[int, int]] | None  # (block, call) of each row; None where the rows are the blocks
 
 
 def row_name(block: int, call: int | None) -> str:
@@ -13,7 +13,7 @@ def row_name(block: int, call: int | None) -> str:
     return f"{block} (call {call + 1})" if call else str(block)
 
 
-def row_names(rows: int, layers: Layers = None) -> list[str]:
+def row_names(rows: int, layers: RowCalls = None) -> list[str]:
     """Name the first ``rows`` rows.
 
     >>> row_names(2), row_names(2, [(0, 0), (0, 1)])
@@ -40,7 +40,7 @@ def shown_layers(layers: int, most: int) -> list[int]:
     return [round(i * (layers - 1) / (most - 1)) for i in range(most)]
 
 
-def aligned(parts: Sequence[Any], layers: Sequence[Layers] | None = None) -> tuple[Any, list[str]]:
+def aligned(parts: Sequence[Any], layers: Sequence[RowCalls] | None = None) -> tuple[Any, list[str]]:
     """Join ``[steps, rows]`` arrays of a model whose depth may change. Return them, with NaN gaps, and row names."""
     if layers is None:
         layers = [None] * len(parts)

@@ -7,6 +7,17 @@ import numpy as np
 from lightning_hstats.records.base import Array, Record
 
 _STEEP_POSITIONS = 4
+BANDS_PER_DOUBLING = 4
+
+
+def band_of(positions: Array) -> Array:
+    """Number the bands of neighbouring context lengths: single ones at first, then four to a doubling.
+
+    >>> band_of(np.array([1, 2, 15, 16, 18, 19]))
+    array([ 2,  5, 15, 16, 16, 17])
+    """
+    bands: Array = (BANDS_PER_DOUBLING * np.log2(positions + 0.5)).astype(int)
+    return bands
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +42,16 @@ class PowerLaw:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class DocumentErrors:
+    """Standard errors of mean losses, in nats, from the differences between documents. NaN where too few reach."""
+
+    mean: float
+    terms: Array  # what each group of documents adds to the error of the mean; a document is always in the same group
+    bands: Array  # of each band that has predictions; see `band_of`
+    doublings: Array  # of each range of positions from a power of two to the next that has predictions
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class LossCurve(Record):
     """One window of `PositionLoss`."""
 
@@ -48,6 +69,7 @@ class LossCurve(Record):
     in_context_positions: tuple[int, int] | None  # (early, late)
     spread: float | None = None  # the standard deviation of one prediction's loss, where it is known
     answer: "LossCurve | None" = None  # where prompts are masked: the same, with T counted from each answer's start
+    errors: DocumentErrors | None = None  # None with too few documents, and in records before 0.4.0
 
     def scalars(self) -> dict[str, float]:
         values = {"tokens": float(self.counts.sum())}
@@ -71,6 +93,11 @@ class LossCurve(Record):
     def token_spread(self) -> float:
         """The standard deviation of one prediction's loss, in nats: `spread`, or an estimate from the curve."""
         return estimated_spread(self.loss, self.counts) if self.spread is None else self.spread
+
+    @property
+    def mean_error(self) -> float:
+        """The standard error of `mean`, in nats. Without `errors`, predictions are taken as independent."""
+        return self.errors.mean if self.errors else self.token_spread / np.sqrt(self.counts.sum())
 
     @property
     def in_context_error(self) -> float | None:

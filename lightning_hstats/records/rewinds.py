@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lightning_hstats.records.alerts import Alert, Ending, headline, plain, with_ending
+from lightning_hstats.errors import without_credentials
+from lightning_hstats.figures.style import visible
+from lightning_hstats.records.alerts import Alert, Ending, headline, with_ending
 from lightning_hstats.records.base import Record
 
 _MOST_PATHS = 8  # in a message
@@ -39,6 +41,9 @@ class RewindEvent:
     restored: bool = True
     max_lr: float | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "spoiled_checkpoints", tuple(map(without_credentials, self.spoiled_checkpoints)))
+
     @property
     def title(self) -> str:
         """What happened and when, in a few words."""
@@ -62,7 +67,7 @@ class RewindEvent:
             lines.append(f"the learning rate stays at or below {self.max_lr:.3g}, the last that was healthy")
         for path in self.spoiled_checkpoints[:_MOST_PATHS]:
             lines.append(f"saved since the onset, so do not resume from it: {path}")
-        return "\n".join(plain(line) for line in lines)
+        return "\n".join(visible(line) for line in lines)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

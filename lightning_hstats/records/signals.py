@@ -15,7 +15,19 @@ _CHOICES = {
     "bad": ("high", "low", "either", None),
     "scale": ("log", "linear", "asinh"),
 }
+SOURCE_LOSS = "source_loss"  # each source's signal is this, a slash, and its name
+CHECKSUM_MODULUS = 65521  # a prime; the stored signal "checksum" adds up one remainder for each row
 _ASINH_UNIT = 0.5  # below it that scale is linear
+
+
+def source_of(signal: str) -> str | None:
+    """Return the source whose loss the signal with this name is.
+
+    >>> source_of("source_loss/web"), source_of("loss")
+    ('web', None)
+    """
+    kind, _, source = signal.partition("/")
+    return source if kind == SOURCE_LOSS and source else None
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,7 @@ class Signal:
         tag: The scalar under which the latest value is logged, of the worst block. It defaults to
             ``hstats_signal/<name>``; with "" none is logged.
         label: What figures call the signal, with its unit. It defaults to the name.
+        on_probe: Whether it is measured on the probe. Its baseline then starts afresh if a resume has another probe.
 
     >>> Signal("kurtosis", per="block", bad="high", least_change=1.5).scalar_tag
     'hstats_signal/kurtosis'
@@ -58,9 +71,10 @@ class Signal:
     limit: float | None = None
     tag: str | None = None
     label: str = ""
+    on_probe: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not re.fullmatch(r"[^\W\d]\w{0,63}", self.name):
+        if not isinstance(self.name, str) or not (source_of(self.name) or re.fullmatch(r"[^\W\d]\w{0,63}", self.name)):
             raise SetupError(f'A signal\'s name must be an identifier, such as "kurtosis", but is {self.name!r:.80}.')
         for field, allowed in _CHOICES.items():
             if (value := getattr(self, field)) not in allowed:

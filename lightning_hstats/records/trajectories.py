@@ -1,7 +1,8 @@
 """The paths of probe tokens, projected on six principal components."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isfinite, nan
+from typing import Self
 
 from lightning_hstats.records.base import Array, Record
 
@@ -22,6 +23,9 @@ class Paths(Record):
     mean_cosine: float  # between the last states of different tokens
     block: int | None = None  # the block that is followed, where the axis or the user singles one out
     layers: tuple[tuple[int, int], ...] | None = None  # along "depth", each point's (block, call), if not its block
+
+    def without_text(self) -> Self:
+        return replace(self, text=tuple(f"#{at}" for at in range(len(self.text))))
 
     def scalars(self) -> dict[str, float]:
         values = {

@@ -139,6 +139,7 @@ def assert_right(run, *, probed=True):
         reference.check_jsd(run.jsd[-1], reference.gpt_readouts(model, rows))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("make", "given", "message", "advised"), CASES.values(), ids=CASES)
 def test_the_argument_that_a_refusal_names_mends_the_run(tmp_path, make, given, message, advised):
     with pytest.raises(SetupError, match=message) as refusal:

@@ -1,7 +1,8 @@
 """The part of the cost that can be counted. Time is in the benchmark."""
 
+import gc
 import weakref
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
 import pytest
 import torch
@@ -9,10 +10,13 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lightning_hstats import HStats, SpikeAlerts
+from lightning_hstats import Checks, DataLoss, HStats, SpikeAlerts, watch
+from lightning_hstats.model.discovery.options import Options
+from lightning_hstats.recorder.settings import Settings
 from tests.model.discovery.test_batches import LAYOUTS
+from tests.monitors import test_data_loss as data
 from tests.support.families import family
-from tests.support.models import GPT, Lit, token_batches
+from tests.support.models import GPT, Lit, token_batches, usual_loss
 from tests.support.runs import fit, monitors
 
 _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -59,6 +63,7 @@ def watched(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["bare tensor", "left", "no mask", "packed"])
 def test_only_steps_that_log_wait_for_the_device(watched, monkeypatch, layout):
     monkeypatch.setattr("lightning_hstats.model.capture.backlog.MOST_PASSES", 2)  # so that other steps count passes too
@@ -68,6 +73,16 @@ def test_only_steps_that_log_wait_for_the_device(watched, monkeypatch, layout):
 
     batches = [LAYOUTS.get(layout, token_batches(1)[0])] * 8
     bare, ours = watched(make(), batches).waits, watched(make(), batches, HStats(monitors(4))).waits
+    assert [step for step in range(8) if ours[step] != bare[step]] == [0, 3, 7]
+
+
+@pytest.mark.parametrize("layout", ["right", "packed"])
+@pytest.mark.parametrize("sources", [list("abca"), torch.tensor([3, 1, 4, 1])], ids=["names", "integers"])
+def test_sources_and_the_worst_rows_do_not_make_a_plain_step_wait(watched, monkeypatch, layout, sources):
+    monkeypatch.setattr("lightning_hstats.model.capture.backlog.MOST_PASSES", 2)
+    batches = [batch | {"source": sources} for batch in data.batched(data.documents(32), layout)]
+    callback = HStats([DataLoss(every_n_steps=4), SpikeAlerts(every_n_steps=4)])
+    bare, ours = (watched(data.frozen(), batches, *each).waits for each in ([], [callback]))
     assert [step for step in range(8) if ours[step] != bare[step]] == [0, 3, 7]
 
 
@@ -85,6 +100,7 @@ def test_alerts_alone_run_no_extra_forward_pass(tmp_path):
     assert len(calls) == 4
 
 
+@pytest.mark.slow
 def test_operators_grow_no_faster_than_the_blocks_and_not_with_the_tokens(watched):
     def added(layers, rows):
         batches = token_batches(3, rows=rows)
@@ -106,3 +122,34 @@ def test_with_150_000_words_extra_memory_is_a_few_chunks_however_long_the_sequen
     module = Lit(Fused(layers=2, words=150_000, length=1024), lambda model, b: model(b[:, :-1], labels=b[:, 1:]))
     (batch,) = token_batches(1, rows=1, length=1025)
     assert max(watched(module, [batch], HStats(probe=batch)).peaks) < 300 * 2**20  # all logits would be 586 MiB
+
+
+def test_reports_leave_no_tensors_to_the_garbage_collector(tmp_path):
+    model = GPT()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with watch(model, log_dir=tmp_path, every_n_steps=2), ExitStack() as stack:
+        for step, batch in enumerate(token_batches(9)):
+            if step == 3:
+                gc.collect()
+                stack.callback(gc.garbage.clear), stack.callback(gc.set_debug, 0), stack.callback(gc.enable)
+                gc.disable(), gc.set_debug(gc.DEBUG_SAVEALL)
+            usual_loss(model, batch).backward(), optimizer.step(), optimizer.zero_grad()
+        gc.collect()
+        assert not [each.shape for each in gc.garbage if isinstance(each, torch.Tensor)]
+
+
+@pytest.mark.parametrize(("asked", "jsd"), [(None, 500), (20, 20), (50, 50), (100, 500), (2000, 2000)])
+def test_a_longer_period_does_not_make_snapshots_more_frequent(asked, jsd):
+    made = Settings(every_n_steps=asked, options=Options()).monitors_of_run()
+    periods = {type(monitor).__name__: monitor.every_n_steps for monitor in made}
+    assert (periods["LayerJSD"], periods["JumpNorms"]) == (jsd, asked or 50)
+
+
+@pytest.mark.slow
+def test_leak_checks_that_have_passed_are_repeated_ever_more_rarely(tmp_path):
+    module, steps = Lit(GPT(layers=1)), set()
+    module.model.blocks[0].register_forward_hook(
+        lambda block, *_: None if block.training else steps.add(module.global_step)
+    )
+    fit(tmp_path, module, token_batches(760, rows=2), HStats([Checks()]))
+    assert sorted(step for step in steps if step > 1) == [25, 125, 325, 725, 760]

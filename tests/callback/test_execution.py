@@ -16,6 +16,8 @@ from tests.support.families import dict_batches, family
 from tests.support.models import GPT, Lit, token_batches
 from tests.support.runs import assert_same_scalars, assert_same_weights, fit, monitors, scalars, trainer, weights
 
+pytestmark = pytest.mark.slow
+
 
 def plain(directory, batches, every=1, make=Lit, **options):
     fit(directory / "plain", make(), batches, HStats(monitors(every)), **options)
@@ -190,7 +192,6 @@ def test_compiled_with_activation_checkpointing(tmp_path):
     assert_same_scalars(tmp_path / "compiled", plain(tmp_path, batches), rtol=1e-3)
 
 
-@pytest.mark.slow
 def test_a_compiled_hugging_face_model(tmp_path):
     batches, val = dict_batches(2), dict_batches(1, seed=1)
     train_both(tmp_path / "compiled", lambda: compiled("model", "aot_eager", family()), batches, val=val)

@@ -94,6 +94,7 @@ def state_size(directory, steps):
     return buffer.tell()
 
 
+@pytest.mark.slow
 def test_the_state_is_small_and_does_not_grow_with_the_steps(tmp_path):
     short, long = state_size(tmp_path / "short", 30), state_size(tmp_path / "long", 330)
     assert long < 1.05 * short < 50_000

@@ -15,12 +15,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import lightning_hstats
-from lightning_hstats import Checks, HStats, Stability, Trajectories
+from lightning_hstats import Checks, DataLoss, HStats, Stability, Trajectories
 from lightning_hstats.recorder import engine
 from tests.model.discovery.test_batches import LAYOUTS
 from tests.support.families import family
 from tests.support.models import Lit, token_batches
 from tests.support.runs import fit, monitors
+
+pytestmark = pytest.mark.slow
 
 HOST = torch.device("cpu", 0)  # plain "cpu" devices stand for the accelerator
 PACKAGE = str(Path(lightning_hstats.__file__).parent)
@@ -33,6 +35,7 @@ class Recording(TorchDispatchMode):
         super().__init__()
         self.on_device, self.on_host = weakref.WeakSet(t.untyped_storage() for t in on_device), weakref.WeakSet()
         self.calls = {}  # (operator, types, whether a host tensor is among the inputs) -> where
+        self.words = set()  # among their arguments
 
     def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
@@ -47,6 +50,7 @@ class Recording(TorchDispatchMode):
             if frame and not operator.is_view and "for_cpu" not in operator.name():  # each device has its own attention
                 types = frozenset(each.dtype for each in (*inputs, *outputs))
                 self.calls[operator, types, mixed] = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                self.words.update(each for each in args if isinstance(each, str))
         elif mixed:
             self.on_host.update(each.untyped_storage() for each in outputs)
         return result
@@ -78,6 +82,7 @@ def calls(request, tmp_path_factory):
         return to(tensor, *args, **kwargs)
 
     listed = [*monitors(2), Stability(every_n_steps=2), Trajectories(every_n_steps=2), Checks()]
+    listed.append(DataLoss(every_n_steps=2))
     with pytest.MonkeyPatch.context() as patch, mode:
         patch.setattr("lightning_hstats.outputs.images.draw", lambda subject: None)
         patch.setattr("lightning_hstats.torch_private.outside_dispatch_modes", nullcontext)
@@ -91,7 +96,7 @@ def calls(request, tmp_path_factory):
         patch.setattr(engine, "make_context", make_context)
         fit(tmp_path_factory.mktemp("run"), module, batches, HStats(listed), val=batches[:1])
     assert len(on_mps) > 50
-    return {"mps": on_mps, "cuda": mode.calls}
+    return {"mps": on_mps, "cuda": mode.calls, "words": mode.words}
 
 
 def test_no_operator_raises_on_cuda_in_deterministic_mode(calls):
@@ -101,6 +106,8 @@ def test_no_operator_raises_on_cuda_in_deterministic_mode(calls):
     forward = [entry for entry in listed.split("* :") if "differentiate" not in entry]
     names = {name.lower() for entry in forward for name in re.findall(r"^\w+:`torch[\w.]*\.(\w+?)_?`", entry)}
     assert {"median", "histc", "bincount"} <= names
+    if "prod" not in calls["words"]:  # the only reduction for which it is listed
+        names.remove("scatter_reduce")
     refused = {}
     for (operator, types, _), where in calls["cuda"].items():
         name = operator.overloadpacket.__name__.strip("_")

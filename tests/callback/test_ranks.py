@@ -19,6 +19,8 @@ from tests.support.models import GPT, Lit, token_batches
 from tests.support.runs import assert_same_scalars, assert_same_weights, fit, monitors, trainer, weights
 from tests.support.sharding import LAYOUTS, Sharded
 
+pytestmark = pytest.mark.slow
+
 DDP = sharding.options("ddp")
 
 
@@ -68,7 +70,6 @@ def test_a_soft_capped_model_under_fsdp2(tmp_path, on_ranks):
     check_layout(tmp_path, on_ranks, "fsdp2", dict_batches(4), dict_batches(2, seed=1), "gemma2")
 
 
-@pytest.mark.slow
 def test_ddp_spawn(tmp_path):
     data = torch.cat(token_batches(4))
     modules = [Lit(), Lit()]
@@ -139,7 +140,6 @@ def test_a_logging_step_makes_three_reductions_and_other_steps_none(tmp_path, on
     assert sent[11] == sent[7]
 
 
-@pytest.mark.slow
 def test_what_a_rank_sends_does_not_grow_with_the_number_of_ranks(tmp_path, on_ranks):
     two, four = (on_ranks(_collectives, tmp_path / str(size), 13, size=size)[0] for size in (2, 4))
     assert two[1:] == four[1:]

@@ -49,6 +49,7 @@ def watching():
     return HStats([SpikeAlerts(every_n_steps=4, ignore="resume"), PositionLoss(every_n_steps=4)])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended")
 @pytest.mark.parametrize("setting", ["plain", "accumulating", "manual"])
 @pytest.mark.parametrize("way", ways(Path("any"), 0))

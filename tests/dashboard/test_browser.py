@@ -13,16 +13,18 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from benchmarks.tab import board, logs, made_up
 from lightning_hstats import cli
 from lightning_hstats.records.alerts import Evidence
 from lightning_hstats.records.base import End
-from tests.outputs import made_up
-from tests.support import board, logs
 
-pytestmark = pytest.mark.skipif(not board.CHROMIUM, reason="the tab's tests need `chromium` on the PATH")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not board.CHROMIUM, reason="the tab's tests need `chromium` on the PATH"),
+]
 expect.set_options(timeout=30_000)
 
-VIEWS = ("Signals", "Jumps", "Loss by position", "Layer JSD", "Trajectories", "Decoding")
+VIEWS = ("Signals", "Jumps", "Loss by position", "Data", "Layer JSD", "Trajectories", "Decoding")
 MARKUP = (
     "<b>b</b>",
     "<img src=x>",
@@ -113,6 +115,12 @@ def check_views(frame):
         if view == "Layer JSD":
             labels = frame.locator(".xtick").all_text_contents()
             assert {*(word.replace(" ", "␣") for word in MARKUP[:7]), r"\x1b[31m", "中文", "שלום"} <= set(labels)
+        if view == "Data":
+            row = frame.locator(".passages li", has_text="source <b>b</b>, id <img src=x>").last
+            expect(row.locator("blockquote")).to_contain_text("".join(MARKUP[:7]) + r"\x1b[31m")
+            expect(row.locator(".trained")).to_have_count(10)
+            expect(row.get_by_title("12 nats")).to_have_css("background-color", "rgba(232, 113, 10, 0.7)")
+            expect(frame.locator(".legend", has_text="<img src=x>")).to_contain_text("$x^2$")
         if view == "Jumps":
             expect(frame.locator(".legend").first).to_contain_text(f"{ODD_NAME}: token, median")
 
@@ -374,7 +382,7 @@ def test_hover_csv_and_ticks_agree_on_every_figure_of_a_deep_model_that_loops(pa
         deep = [logs.signals(step, 31), made_up.jumps(step, 31, 50), made_up.jsd(step, 31, 8)]
         deep.append(replace(made_up.paths(step, 31, 2), axis="depth"))
         records += [replace(record, layers=layers) for record in deep]
-        records += [made_up.loss(step, length=32), made_up.decoding(step, 1, 6)]
+        records += [made_up.loss(step, length=32), made_up.decoding(step, 1, 6), made_up.data(step)]
     logs.write(tmp_path, records)
     report(page, tmp_path)
     checked = set()
@@ -464,7 +472,6 @@ def test_columns_sort_and_a_double_click_leaves_the_alert_open(page, tmp_path):
     expect(page.get_by_role("dialog")).to_be_visible()
 
 
-@pytest.mark.slow
 def test_links_to_missing_runs_and_a_reload_after_a_run_turned_bad(page, tmp_path):
     for index in range(5):
         logs.write(tmp_path / f"run{index}", [logs.start(time=1.0 + index), logs.signals(49)], str(index))

@@ -9,12 +9,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.tab import logs, made_up
 from lightning_hstats import cli
 from lightning_hstats.dashboard import pages
 from lightning_hstats.dashboard.runs import Logs
 from lightning_hstats.figures.interactive import to_json
-from tests.outputs import made_up
-from tests.support import logs
 
 
 def runs_in(directory):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from lightning_hstats import read_run
-from lightning_hstats.demo.corpus import WordTokenizer, read_text
+from lightning_hstats.demo.corpus import WordTokenizer, load_corpus
 
 
 def run(*command, **options):
@@ -19,7 +19,7 @@ def run(*command, **options):
 
 
 def test_the_tokenizer_loses_nothing_and_validation_text_is_unseen():
-    training, validation = read_text()
+    training, validation = load_corpus()
     tokenizer = WordTokenizer(training + validation, 1024)
     assert tokenizer.decode(tokenizer.encode(validation)) == validation
     assert len(validation) > 10_000
@@ -30,6 +30,7 @@ def test_the_tokenizer_loses_nothing_and_validation_text_is_unseen():
     ("steps", "kind", "onset"),
     [(5, "non_finite", 3), pytest.param(140, "spike", 120, marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_one_alert_names_the_planted_fault(tmp_path, steps, kind, onset):
     printed = run(sys.executable, "-m", "lightning_hstats.cli", "demo", "--steps", str(steps), cwd=tmp_path)
     assert f"Planted fault: at step {onset} alone, the MLP of block 3" in printed

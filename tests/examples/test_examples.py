@@ -8,9 +8,11 @@ import pandas as pd
 import pytest
 
 from lightning_hstats import read_run
-from lightning_hstats.demo.corpus import read_text
+from lightning_hstats.demo.corpus import load_corpus
 from tests.outputs.events import values
 from tests.support.ranks import free_port
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -46,7 +48,7 @@ def test_the_hand_written_gpt(run_example, tmp_path):
 
 @pytest.mark.pretrained
 def test_fine_tuning_distilgpt2_on_a_windows_text_file(run_example, tmp_path):
-    (tmp_path / "text.txt").write_text(read_text()[0][:3000], encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "text.txt").write_text(load_corpus()[0][:3000], encoding="utf-8-sig", newline="\r\n")
     run = run_example("finetune_distilgpt2.py", tmp_path / "text.txt", "--batch-size", 1)
     assert_complete(run, tmp_path, blocks=6)
     assert not any("\r" in text for text in run.jsd[-1].text)
@@ -93,7 +95,6 @@ def test_lightning_cli_from_yaml_keeps_the_url_out_of_its_saved_config(
     assert "secret" not in saved
 
 
-@pytest.mark.slow
 @pytest.mark.figures
 def test_csv_and_offline_weights_and_biases_under_pytorch_lightning(run_example, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
@@ -114,7 +115,6 @@ def test_the_masked_diffusion_model(run_example):
     assert "not causal" in run.losses[-1].no_fit
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 def test_two_nodes_under_torchrun_agree_with_one_process(pytestconfig, monkeypatch, strategy):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -16,14 +16,14 @@ from matplotlib.colors import to_rgb
 from matplotlib.text import Text
 from PIL import Image
 
+from benchmarks.tab import made_up
+from benchmarks.tab.made_up import ODD_WORDS
 from lightning_hstats.figures import static
 from lightning_hstats.figures.fonts import fonts_for
 from lightning_hstats.figures.style import BLUE
 from lightning_hstats.outputs import gallery
 from lightning_hstats.records.alerts import Incident
 from lightning_hstats.records.views.incident import incident_figure
-from tests.outputs import made_up
-from tests.outputs.made_up import ODD_WORDS
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -101,6 +101,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_every_figure_is_drawn_at_a_columns_width_with_its_text_on_the_page(case):
     with np.errstate(all="ignore"):
@@ -144,6 +145,7 @@ def test_decoding_marks_lie_at_their_step_and_position():
         assert pixel(made, step, position) == pytest.approx(to_rgb(colour), abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_users_style_and_random_state_neither_matter_nor_change():
     found = figures(made_up.jsd(tokens=5)).values()
     plain = [static.render(figure) for figure in found]
@@ -159,7 +161,7 @@ MANY_FIGURES = """
 import gc, sys
 from matplotlib.figure import Figure
 from lightning_hstats.outputs import gallery, images
-from tests.outputs import made_up
+from benchmarks.tab import made_up
 
 [subject] = gallery.subjects([made_up.loss()])
 assert all(images.draw(subject) for _ in range(int(sys.argv[1])))
@@ -169,6 +171,7 @@ print(*(m for m in sys.modules if m.startswith(("matplotlib.pyplot", "matplotlib
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [3, pytest.param(200, marks=pytest.mark.slow)])
 def test_no_gui_loads_and_no_figure_stays(count, pytestconfig):
     command, environment = [sys.executable, "-c", MANY_FIGURES, str(count)], os.environ | {"DISPLAY": ":0"}
@@ -176,6 +179,7 @@ def test_no_gui_loads_and_no_figure_stays(count, pytestconfig):
     assert printed.split() == ["0", "matplotlib.backends.backend_agg"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [static.COLUMN, static.PAGE])
 def test_every_axis_of_a_deep_model_has_three_ticks_whose_labels_do_not_collide(width):
     records = [

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+import torch
 from scipy.optimize import curve_fit
 
 from lightning_hstats.functional.power_law import NoFit, fit_power_law, in_context_score
+from lightning_hstats.metrics import LossByPosition
 
 T = np.arange(1, 1025)
 KAPLAN = [(4.0, 3.2, 0.47), (3.4, 4.0, 0.56), (2.9, 4.5, 0.56), (2.7, 4.9, 0.60), (2.4, 5.1, 0.61), (2.3, 5.4, 0.62)]
@@ -65,3 +67,47 @@ def test_the_in_context_score_keeps_its_ratio_in_short_contexts(length, pair):
 def test_there_is_no_in_context_score_without_both_positions():
     assert in_context_score(T[:9], np.ones(9), np.ones(9)) is None
     assert in_context_score(T[99:], np.ones(925), np.ones(925)) is None
+
+
+def documents(random, count, length=64):
+    """Return the losses of documents that differ in their level and in how much they gain from context."""
+    level, gain = random.normal(3, 0.7, (count, 1)), random.normal(4, 1.5, (count, 1))
+    return torch.tensor(law(T[:length], level, gain, 0.5) + random.normal(0, 0.5, (count, length)))
+
+
+def curve_of(*batches):
+    metric = LossByPosition()
+    for losses in batches:
+        targets, position = (losses.abs() * 1e4).long(), torch.arange(losses.shape[1]).expand_as(losses)
+        metric.add(losses, losses * 0, targets, position, length=losses.shape[1])
+    return metric.curve(0, "val")
+
+
+def test_the_errors_are_the_spread_over_other_samples_of_documents():
+    random = np.random.default_rng(0)
+    curves = [curve_of(documents(random, 100)) for _ in range(200)]
+    values = [(c.fit.floor, c.fit.scale, c.fit.alpha, c.mean, c.loss[0], c.loss[31:63].mean()) for c in curves]
+    errors = [
+        (
+            c.fit.floor_error,
+            c.fit.scale_error,
+            c.fit.alpha_error,
+            c.mean_error,
+            c.errors.bands[0],
+            c.errors.doublings[5],
+        )
+        for c in curves
+    ]
+    np.testing.assert_allclose(np.mean(errors, 0), np.std(values, 0), rtol=0.15)
+
+
+def test_the_errors_do_not_depend_on_how_documents_are_batched():
+    losses = documents(np.random.default_rng(0), 40)
+    whole, dealt = curve_of(losses), curve_of(losses[1::2], losses[::2].flip(0))
+    assert vars(dealt.fit) == pytest.approx(vars(whole.fit))
+    np.testing.assert_allclose(dealt.errors.bands, whole.errors.bands, rtol=1e-6)
+
+
+def test_few_documents_give_the_errors_of_independent_predictions():
+    curve = curve_of(documents(np.random.default_rng(0), 4))
+    assert (curve.errors, curve.fit) == (None, fit_power_law(curve.positions, curve.loss, curve.counts))

@@ -21,10 +21,10 @@ def logged(trainer, key):
     return [line[key] for line in trainer.state.log_history if key in line]
 
 
-def assert_sound(directory):
-    """Return a run that has finished, and in which no check has raised or found anything."""
+def assert_sound(directory, found=()):
+    """Return a run that has finished, and in which no check has raised or found anything but what is `found`."""
     run = read_run(directory)
-    assert (run.status, run.findings) == ("finished", []), run.findings
+    assert (run.status, [each.check for each in run.findings]) == ("finished", list(found)), run.findings
     assert run.checks.passed
     assert not [why for why in run.checks.not_made.values() if "it raised" in why], run.checks.not_made
     return run

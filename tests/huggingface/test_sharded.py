@@ -117,7 +117,7 @@ def test_it_trains_as_without_the_callback_and_logs_what_ddp_logs(tmp_path, rank
     assert min(theirs[0]["grad_norm"]) > 0.5  # so clipping would show
     for name, values in theirs[0].items():
         np.testing.assert_allclose(run.to_pandas("signals")[name], values, rtol=1e-4)
-    found, expected = scalars(tmp_path / "run/hstats"), scalars(ddp / "hstats")
+    found, expected = scalars(tmp_path / "run/_hstats"), scalars(ddp / "_hstats")
     assert min(expected["hstats_jump/step/p50"].values()) > 0
     assert expected.keys() - found.keys() == ({"hstats_update/max_ratio"} if layout == "zero 3" else set())
     for tag in (tag for tag in found if "_cost/" not in tag):

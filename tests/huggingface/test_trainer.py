@@ -17,6 +17,8 @@ from tests.support.checks import hook_count, our_threads
 from tests.support.runs import assert_same_scalars, assert_same_weights, monitors, weights
 from tests.test_huggingface import ROWS, trainer
 
+pytestmark = pytest.mark.slow
+
 
 def run_out_of_memory():
     raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
@@ -57,7 +59,7 @@ def test_the_last_report_is_of_the_last_weights_and_not_of_the_best(tmp_path):
         made = trainer(tmp_path / str(loads), HStatsCallback(), load_best_model_at_end=loads, **settings)
         made.train()
     assert made.state.best_global_step < 6
-    assert_same_scalars(tmp_path / "True/hstats", tmp_path / "False/hstats", rtol=1e-6)
+    assert_same_scalars(tmp_path / "True/_hstats", tmp_path / "False/_hstats", rtol=1e-6)
 
 
 class Counting(Dataset):

@@ -90,7 +90,7 @@ def test_sft_with_lora_and_masked_prompts_trains_as_without_us_and_probes_held_o
         for place, callbacks in (("bare", []), ("run", [HStatsCallback(every_n_steps=1)]))
     )
     assert_same_weights(weights(bare.model), weights(watched.model))
-    run = assert_sound(tmp_path / "run")
+    run = assert_sound(tmp_path / "run", ["frozen_random_weights"])  # as this base is
     np.testing.assert_allclose(run.scalars["hstats_loss/train/mean"][1], logged(watched, "loss"), rtol=1e-4)
     np.testing.assert_allclose(run.scalars["hstats_loss/val/mean"][1], logged(watched, "eval_loss"), rtol=1e-4)
     assert run.jsd[0].token_ids.tolist() == [each for row in watched.eval_dataset["input_ids"] for each in row]
@@ -146,7 +146,8 @@ def test_grpo_that_collapses_raises_an_alert(tmp_path, capsys):
         **{"per_device_train_batch_size": 8, "num_generations": 8, "max_completion_length": 4, "max_steps": 60},
         **{"optim": "adamw_torch", "learning_rate": 0.02, "temperature": 0.8, "gradient_checkpointing": False},
     )
-    run = assert_sound(tmp_path)
+    stalls = not any(logged(trainer, "grad_norm")[25:])  # once all completions are equal, none has an advantage
+    run = assert_sound(tmp_path, ["no_gradient"] if stalls else [])
     entropy = logged(trainer, "entropy")
     assert entropy[0] > 3
     assert entropy[-1] < 0.1

@@ -113,6 +113,7 @@ def folders(tmp_path):
     return [str(tmp_path / "one/final"), str(tmp_path / "two/final")]
 
 
+@pytest.mark.slow
 def test_the_command_overlays_models(tmp_path, folders, capsys):
     (tmp_path / "text").write_text("a b\né a b b a", encoding="utf-8-sig", newline="\r\n")
     options = ["--text", tmp_path / "text", "--logdir", tmp_path / "runs", "-o", tmp_path / "report.html"]
@@ -125,6 +126,7 @@ def test_the_command_overlays_models(tmp_path, folders, capsys):
     assert "100%" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_command_applies_an_adapter_to_its_base_model(tmp_path, folders):
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM

@@ -15,6 +15,8 @@ from tests.support import reference
 from tests.support.families import family
 from tests.support.models import GPT, token_batches
 
+pytestmark = pytest.mark.slow
+
 BATCHES = token_batches(2)
 IDS = torch.tensor([[1, 2, 3, 1, 2, 2, 1]])
 

@@ -35,6 +35,7 @@ def check_run(directory, caplog, path, module=None, **options):
     expected.check_loss(run.losses[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("forced", "path"), [("", "torch"), ("torch", "torch"), (" Triton", "triton")])
 def test_the_variable_chooses_the_path_and_the_start_names_it(tmp_path, caplog, monkeypatch, forced, path):
     monkeypatch.setenv("HSTATS_KERNELS", forced)
@@ -59,6 +60,7 @@ def test_an_unknown_path_is_refused(tmp_path, monkeypatch):
         fit(tmp_path, Lit(), BATCHES, HStats())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["wrong result", "no build", "no build for the model's width", "no interpreter"])
 def test_kernels_that_fail_give_way_with_one_warning(tmp_path, caplog, monkeypatch, fault):
     launch = triton_path.launch
@@ -79,6 +81,7 @@ def test_kernels_that_fail_give_way_with_one_warning(tmp_path, caplog, monkeypat
     assert sum(each.category is HStatsWarning for each in caught) == 1
 
 
+@pytest.mark.slow
 def test_bytes_and_launches_of_a_block():
     assert counts.bytes_per_state("triton", torch.bfloat16) == (pytest.approx(2, abs=0.05), 1)
     assert counts.bytes_per_logit("triton") == pytest.approx(2, abs=0.05)

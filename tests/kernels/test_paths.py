@@ -84,6 +84,7 @@ def normal(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "view"), list(zip(TYPES, VIEWS, strict=True)))
 def test_states_of_any_type_and_layout(kernels, dtype, view):
     check_states(kernels, VIEWS[view]((normal(3, 11, 300) * 5000).to(dtype)), random_layout(3, 11))

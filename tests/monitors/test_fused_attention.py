@@ -11,7 +11,7 @@ from lightning_hstats.model.probe.isolation import exact_and_eager
 from tests.support.models import GPT, Lit, token_batches
 from tests.support.runs import fit
 
-pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:flex_attention called without")]
 SDPA, TIME, WINDOW = F.scaled_dot_product_attention, 12, 4
 PLACES = torch.arange(TIME)
 NEAR = (PLACES[:, None] >= PLACES) & (PLACES[:, None] - PLACES <= WINDOW)

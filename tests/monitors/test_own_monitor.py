@@ -40,6 +40,7 @@ def test_it_is_the_mean_over_all_ranks_tokens(tmp_path, on_ranks):
     np.testing.assert_allclose(read_run(tmp_path).signals[0].per_layer["kurtosis"], expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.figures
 def test_it_is_judged_and_drawn(tmp_path):
     def one_channel(_block, _args, output):

@@ -47,6 +47,7 @@ def test_attention_follows_its_definition_on_the_logging_steps_and_the_last(tmp_
     assert LOAD not in logged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bloom"])
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_sdpa_and_eager_attention_give_the_models_own_entropy_without_the_padding(tmp_path, name, side):
@@ -115,6 +116,7 @@ class Rebinding(torch.optim.SGD):
             parameter.data = parameter.data - 0.01 * parameter.grad.sign()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "tolerance"), [(8, 1e-4), (128, 0.05)], ids=["whole", "sampled"])
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, Rebinding])
 def test_updates_weights_and_gradients_follow_their_definitions(tmp_path, width, tolerance, optimizer):

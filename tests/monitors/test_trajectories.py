@@ -87,6 +87,7 @@ def test_along_training_and_across_a_resume(tmp_path):
     np.testing.assert_array_equal(resumed.projected, whole.projected)
 
 
+@pytest.mark.slow
 def test_the_history_is_bounded_and_keeps_both_ends(tmp_path):
     fit(tmp_path, Lit(), BATCHES * 12, over_training())
     points = read_run(tmp_path).paths[-1].points.tolist()
@@ -113,6 +114,7 @@ def test_fewer_points_than_components_give_a_smaller_picture(tmp_path, recwarn):
     assert not [each for each in recwarn if "HStats" in str(each.message)]
 
 
+@pytest.mark.slow
 def test_recurrence_on_a_model_that_repeats_nothing_is_refused(tmp_path):
     with pytest.raises(SetupError, match=r'each of 3 blocks ran once.*axis="depth"'):
         fit(tmp_path, Lit(), BATCHES, HStats([Trajectories(axis="recurrence")]))
@@ -141,6 +143,7 @@ def test_each_application_of_a_block_is_a_layer_in_the_other_monitors(tmp_path):
     reference.check_jsd(run.jsd[-1], reference.gpt_readouts(module.model, PROBE))
 
 
+@pytest.mark.slow
 def test_a_depth_that_changes_neither_crashes_nor_alerts(tmp_path):
     torch.manual_seed(0)
     fit(tmp_path, Lit(Looped(None), lr=1e-3), token_batches(220), HStats([*monitors(50)[:3], SpikeAlerts()]))

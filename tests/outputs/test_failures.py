@@ -9,14 +9,14 @@ import threading
 
 import pytest
 
+from benchmarks.tab import made_up
+from benchmarks.tab.made_up import ORIGIN, START
 from lightning_hstats.errors import HStatsWarning
 from lightning_hstats.outputs import Outputs, dispatch, event_files, images, writer
 from lightning_hstats.records.alerts import Alert
 from lightning_hstats.records.base import Record, Scalars
 from lightning_hstats.records.reading import read_run
-from tests.outputs import made_up
 from tests.outputs.events import eventually, our_threads, values
-from tests.outputs.made_up import ORIGIN, START
 from tests.outputs.test_loggers import Keeper
 
 pytestmark = pytest.mark.usefixtures("drawn")
@@ -142,7 +142,7 @@ def test_a_record_that_cannot_be_stored_keeps_its_scalars(tmp_path, recwarn):
 ENDLESS_RUN = """
 import itertools, sys
 from lightning_hstats.outputs import Outputs
-from tests.outputs import made_up
+from benchmarks.tab import made_up
 
 outputs = Outputs(sys.argv[1], made_up.ORIGIN)
 outputs.emit([made_up.START])

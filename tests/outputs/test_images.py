@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.tab import made_up
+from benchmarks.tab.made_up import ORIGIN, START
 from lightning_hstats.outputs import Outputs, images
 from lightning_hstats.outputs.gallery import SNAPSHOTS, extended
 from lightning_hstats.records.views.catalogue import VIEWS
-from tests.outputs import made_up
 from tests.outputs.events import eventually, values
-from tests.outputs.made_up import ORIGIN, START
 
 
 def test_an_alert_is_drawn_at_once_and_the_rest_at_the_end(tmp_path, drawn, monkeypatch):

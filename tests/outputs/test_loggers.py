@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 from lightning.pytorch.loggers import CSVLogger
 
+from benchmarks.tab import made_up
+from benchmarks.tab.made_up import ORIGIN, START
 from lightning_hstats.errors import HStatsWarning
 from lightning_hstats.outputs import Outputs
 from lightning_hstats.records.reading import read_run
-from tests.outputs import made_up
-from tests.outputs.made_up import ORIGIN, START
 
 pytestmark = pytest.mark.usefixtures("drawn")
 

@@ -11,11 +11,11 @@ from fsspec.implementations.memory import MemoryFileSystem
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from benchmarks.tab import made_up
+from benchmarks.tab.made_up import ORIGIN, START
 from lightning_hstats import HStats, HStatsWarning, JumpNorms, read_run
 from lightning_hstats.outputs import Outputs
-from tests.outputs import made_up
 from tests.outputs.events import eventually
-from tests.outputs.made_up import ORIGIN, START
 from tests.support.models import Lit, token_batches
 from tests.support.runs import fit, scalars
 

@@ -12,14 +12,14 @@ from PIL import Image
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
+from benchmarks.tab import made_up
+from benchmarks.tab.made_up import ORIGIN, START
 from lightning_hstats.monitors.stability import _TAGS as STABILITY_TAGS
 from lightning_hstats.outputs import Outputs, event_files
 from lightning_hstats.records.base import Scalars
 from lightning_hstats.records.reading import read_run
 from lightning_hstats.records.rewinds import RewindEvent, Rewound
-from tests.outputs import made_up
 from tests.outputs.events import eventually, our_threads, values
-from tests.outputs.made_up import ORIGIN, START
 
 pytestmark = [
     pytest.mark.filterwarnings("error::lightning_hstats.errors.HStatsWarning"),
@@ -40,6 +40,7 @@ def one_of_each():
     return [*others, made_up.decoding(), alert.signals, alert, Scalars(step=49, values={"hstats_cost/share": 0.25})]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["", "student"])
 def test_each_record_gives_its_scalars_and_figures_under_the_name(tmp_path, name, real_figures):
     records, prefix = one_of_each(), f"{name}/" if name else ""
@@ -68,7 +69,7 @@ def test_each_record_gives_its_scalars_and_figures_under_the_name(tmp_path, name
 def test_the_layout_has_no_chart_that_matches_nothing(tmp_path):
     stability = Scalars(step=99, values=dict.fromkeys(STABILITY_TAGS.values(), 1.0))
     event = RewindEvent(step=175, to_step=100, alert=made_up.incident().alert, lr_factor=1.0, onset=150)
-    rare = [stability, replace(made_up.loss(99), in_context=-0.2), Rewound(step=174, event=event)]
+    rare = [stability, replace(made_up.loss(99), in_context=-0.2), Rewound(step=174, event=event), made_up.data()]
     write(tmp_path, [*one_of_each(), *rare], replace(ORIGIN, name="a"))
     [(_, tensor)] = values(tmp_path, "tensor")["custom_scalars__config__"]
     tags = values(tmp_path, "simple_value")

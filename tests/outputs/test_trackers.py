@@ -114,7 +114,7 @@ def check_wandb(directory, rows, alerts, axis, offset):
     assert "step 3" in alerts[-1].title
     assert "confidential" in str(run.alerts[0])
     assert "confidential" not in str(alerts)
-    assert "hub_token" not in run.hyperparameters
+    assert "hf_private" not in str(run.hyperparameters)
     return run
 
 
@@ -138,6 +138,29 @@ def test_wandb_and_tensorboard_through_report_to(tmp_path, wandb, capsys):
     assert [row["train/global_step"] for row in rows if "train/loss" in row] == [1, 2, 3, 4]
     assert (run.hyperparameters["learning_rate"], run.hyperparameters["hidden_size"]) == (0.01, 32)
     assert scalars(next(tmp_path.glob("runs/*")))[LOSS][2] == pytest.approx(run.losses[0].mean)
+
+
+@pytest.mark.parametrize("share_text", [False, True])
+def test_wandb_gets_no_text_from_the_console_or_from_synced_event_files(
+    tmp_path, wandb, caplog, monkeypatch, share_text
+):
+    monkeypatch.chdir(tmp_path)  # it uploads only event files below the working directory
+    wandb.init(sync_tensorboard=True)
+    try:
+        fit(tmp_path / "logs", Spoilt(), BATCHES, HStats(every_n_steps=2, tokenizer=Private(), share_text=share_text))
+        uploads = Path(wandb.run.dir)
+        rows, _ = sent_to(wandb)
+    finally:
+        wandb.tensorboard.unpatch()
+    assert any(LOSS in row for row in rows)
+    uploaded = b"".join(path.read_bytes() for path in uploads.rglob("*tfevents*"))
+    assert LOSS.encode() in uploaded
+    assert (b"confidential" in uploaded) == (b"hstats_record/" in uploaded) == share_text
+    assert "non_finite at step 3" in caplog.text
+    assert ("confidential" in caplog.text) == share_text
+    run = read_run(tmp_path / "logs")
+    assert "confidential" in str(run.alerts[0])
+    assert run.jsd[0].text[0] == "confidential"
 
 
 @pytest.mark.parametrize("host", [under_lightning, in_a_loop, under_the_trainer])

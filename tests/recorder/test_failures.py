@@ -16,6 +16,8 @@ from tests.support.checks import train_both
 from tests.support.models import GPT, Lit, token_batches, usual_loss
 from tests.support.runs import assert_same_weights, fit, monitors, scalars, weights
 
+pytestmark = pytest.mark.slow
+
 BATCHES = token_batches(12)
 METHODS = [name for name, value in vars(Monitor).items() if callable(value) and not name.startswith("_")]
 AT_THE_START = ("start", "windows", "check")
@@ -229,7 +231,7 @@ def test_different_losses_each_get_their_warning(tmp_path, monkeypatch):
         assert batch is not BATCHES[2]
         return Tokens(batch[:, :-1])
 
-    monkeypatch.setattr("lightning_hstats.model.capture.gradients.GroupedSquares.__call__", lambda *_: 1 / 0)
+    monkeypatch.setattr("lightning_hstats.model.capture.gradients.GradientNorms.squares", lambda *_: 1 / 0)
     with pytest.warns(HStatsWarning) as warned:
         fit(tmp_path, Lit(), [*BATCHES[:3], BATCHES[2]], HStats(batch_fn=tokens))
     told = [str(each.message)[:32] for each in warned if each.category is HStatsWarning]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from lightning.fabric.loggers import CSVLogger
 
-from lightning_hstats import HStatsWarning, JumpNorms, Monitor, Recorder, SetupError, inspect_model
+from lightning_hstats import HStatsWarning, JumpNorms, Recorder, SetupError, inspect_model
 from tests.support.models import GPT, token_batches, usual_loss
 
 
@@ -31,6 +31,7 @@ def train(folder, order, steps=5, **arguments):
 RIGHT = "start backward before step zero end"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [2, 5])
 @pytest.mark.parametrize(
     ("order", "message"),
@@ -51,18 +52,15 @@ def test_a_wrong_order_gets_one_warning(tmp_path, order, message, steps):
     assert len([each for each in told if each.category is HStatsWarning]) == 1
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [({"step": 5.0}, "is the float 5.0"), ({"state": GPT().state_dict()}, "not from `recorder.state_dict")],
-)
-def test_an_argument_that_can_be_worked_around_gets_a_warning(tmp_path, arguments, message):
-    with pytest.warns(HStatsWarning, match=message):
-        train(tmp_path, RIGHT, **arguments)
+def test_a_state_that_is_not_ours_gets_a_warning(tmp_path):
+    with pytest.warns(HStatsWarning, match="not from `recorder.state_dict"):
+        train(tmp_path, RIGHT, state=GPT().state_dict())
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ({"step": 5.0}, "whole number"),
         ({"state": "x.pt"}, "load it with `torch.load`"),
         ({"loggers": CSVLogger("unused")}, r"`loggers=\[logger\]`"),
         ({"log_dir": None}, "`log_dir` must be"),
@@ -88,12 +86,3 @@ def test_inspect_model_names_a_name_in_place_of_a_model_and_a_misspelt_keyword()
         inspect_model("gpt2", "text")
     with pytest.raises(SetupError, match="Did you mean `monitors`"):
         inspect_model(GPT(), token_batches(1), monitor=[])
-
-
-def test_a_method_that_is_no_longer_called_is_named(tmp_path):
-    class Old(Monitor):
-        def report_first(self, step):
-            return ()
-
-    with pytest.warns(HStatsWarning, match="`Old.report_first` is no longer called. Set `reports_first_step"):
-        Recorder(GPT(), [Old()], log_dir=tmp_path).close()

@@ -18,7 +18,7 @@ from lightning_hstats import (
 from tests.support.models import GPT, Lit, token_batches
 from tests.support.runs import fit
 
-DEFAULTS = ("JumpNorms", "PositionLoss", "LayerJSD", "SpikeAlerts", "Stability", "Checks")
+DEFAULTS = ("JumpNorms", "PositionLoss", "LayerJSD", "SpikeAlerts", "Stability", "Checks", "DataLoss")
 
 
 def in_lightning(folder, **settings):
@@ -49,6 +49,7 @@ def in_the_trainer(folder, **settings):
     Trainer(parts.hugging_face(), arguments, train_dataset=rows, callbacks=[callback]).train()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("train", [in_lightning, in_a_loop, in_the_trainer])
 def test_extra_monitors_join_or_replace_the_defaults_whose_period_can_be_set(tmp_path, train):
     train(tmp_path, extra=[Trajectories(), LayerJSD(every_n_steps=3)], every_n_steps=2)

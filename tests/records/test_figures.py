@@ -10,14 +10,13 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.tab import logs, made_up
 from lightning_hstats import Chart, HStats, Monitor, Scalars, SetupError, Signal, read_run
 from lightning_hstats.figures import Axis, Figure, Guide, Heatmap, Line, Panel
 from lightning_hstats.functional.power_law import in_context_score
 from lightning_hstats.outputs import Outputs
 from tests.dashboard.test_pages import contents, runs_in
-from tests.outputs import made_up
 from tests.outputs.events import values
-from tests.support import logs
 from tests.support.models import Lit, token_batches
 from tests.support.runs import fit, scalars
 
@@ -31,6 +30,7 @@ class Own(Monitor):
         yield Scalars(step=step, values={"mine/tensor": torch.tensor(0.5).bfloat16(), "mine/numpy": np.int8(step)})
 
 
+@pytest.mark.slow
 @pytest.mark.figures
 def test_a_users_figure_is_stored_and_drawn_without_the_users_code(tmp_path):
     fit(tmp_path, Lit(), token_batches(4), HStats([Own(every_n_steps=2)]))

@@ -3,14 +3,13 @@
 import json
 from dataclasses import replace
 
+from benchmarks.tab import logs, made_up
 from lightning_hstats import cli, read_run
 from lightning_hstats.outputs import Outputs
 from lightning_hstats.records.findings import Checked
 from tests.dashboard.test_pages import contents, runs_in
-from tests.outputs import made_up
 from tests.outputs.events import values
 from tests.records.test_verdict import CHECKED, ended, found, healthy
-from tests.support import logs
 
 
 def test_findings_reach_every_output(tmp_path, capsys):

@@ -7,11 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from benchmarks.tab import logs, made_up
 from lightning_hstats import SetupError, read_run
 from lightning_hstats.records.base import End
 from lightning_hstats.records.storage import codec
-from tests.outputs import made_up
-from tests.support import logs
 
 
 @pytest.mark.parametrize(
@@ -25,7 +24,8 @@ from tests.support import logs
     ],
 )
 def test_a_record_comes_back_exactly(record):
-    origin, decoded = codec.decode(codec.encode(record, made_up.ORIGIN))
+    packed = codec.Packed(codec.encode(record, made_up.ORIGIN))
+    origin, decoded = packed.origin, packed.get()
     assert origin == made_up.ORIGIN
     logs.assert_same(decoded, record)
 
@@ -60,6 +60,7 @@ def test_a_file_cut_off_anywhere_gives_the_whole_records(tmp_path):
         assert (len(run.losses), run.skipped) == (sum(end <= size for end in ends), [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [

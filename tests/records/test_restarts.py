@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from benchmarks.tab import logs, made_up
 from lightning_hstats import HStats, SetupError, SpikeAlerts, read_run, read_runs
 from lightning_hstats.records.base import End
-from tests.outputs import made_up
-from tests.support import logs
 from tests.support.models import Lit, token_batches
 from tests.support.runs import fit
 

@@ -5,14 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pytest
 
+from benchmarks.tab import logs
 from lightning_hstats import HStats, read_run, read_runs
 from lightning_hstats.cli import main
 from lightning_hstats.dashboard import pages
 from lightning_hstats.dashboard.runs import Logs
-from lightning_hstats.outputs.hyperparameters import stored_form
-from tests.support import logs
 from tests.support.models import Lit, token_batches
 from tests.support.runs import fit
 
@@ -39,28 +37,15 @@ def test_a_modules_hyperparameters_are_stored(tmp_path):
     class Saving(Lit):
         def __init__(self, rate, data, hub_token):
             super().__init__()
-            self.save_hyperparameters(logger=False)
+            self.save_hyperparameters()
 
     module = Saving(np.float32(0.5), {"path": Path("a/b"), "weights": (1, 2)}, "hf_private")
     fit(tmp_path, module, token_batches(1), HStats(), accumulate_grad_batches=2)
     stored = read_run(tmp_path).hyperparameters
+    assert stored.pop("hub_token").startswith("<hidden ")
     assert {key: value for key, value in stored.items() if "trainer." not in key} == {
         "rate": 0.5,
         "data.path": "a/b",
         "data.weights": "[1, 2]",
     }
     assert stored["trainer.accumulate_grad_batches"] == 2
-
-
-@pytest.mark.parametrize(
-    "key",
-    ["hub_token", "HF_TOKEN", "hftoken", "wandb_api_key", "apiKey", "APIKEY", "db.password", "aws_secret_access_key",
-     "auth", "credentials.user", "slack_webhook_url", "token_for_hub"],
-)  # fmt: skip
-def test_a_secret_is_left_out(key):
-    assert stored_form({key: "private", "outer": {key: ["private"]}, "list": [{key: "private"}]}) == {}
-
-
-def test_ordinary_settings_with_such_words_are_kept():
-    given = {"tokenizer": "gpt2", "max_tokens": 5, "pad_token_id": 0, "num_key_value_heads": 2, "author": "me"}
-    assert stored_form(given) == given

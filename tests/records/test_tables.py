@@ -6,10 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.tab import logs, made_up
 from lightning_hstats import SetupError, read_run, read_runs
 from lightning_hstats.records.reading.names import LONGEST, short_names
-from tests.outputs import made_up
-from tests.support import logs
 
 
 @pytest.fixture

@@ -9,17 +9,17 @@ import numpy as np
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_hstats import HStats, PositionLoss, SpikeAlerts, cli, read_run
+from benchmarks.tab import logs, made_up
+from lightning_hstats import HStats, PositionLoss, Signal, SpikeAlerts, cli, read_run
 from lightning_hstats.dashboard import summary
 from lightning_hstats.dashboard.runs import Logs
+from lightning_hstats.outputs.closing import Closing
 from lightning_hstats.records.alerts import Alert, Ending
 from lightning_hstats.records.base import End
 from lightning_hstats.records.findings import Checked, Finding, Found
 from lightning_hstats.records.reading.verdict import judge
 from lightning_hstats.records.rewinds import RewindEvent, Rewound
 from tests.dashboard.test_pages import runs_in
-from tests.outputs import made_up
-from tests.support import logs
 from tests.support.models import Lit, token_batches
 from tests.support.runs import fit
 
@@ -205,6 +205,7 @@ class Ruined(Lit):
             next(self.parameters()).data.fill_(np.nan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["ignored", "resumed without alerts"])
 def test_a_run_that_is_nan_is_never_green_and_shows_no_finite_loss(tmp_path, capsys, how):
     batches, options = token_batches(120, rows=1), {"val": token_batches(1), "val_check_interval": 100}
@@ -224,3 +225,21 @@ def test_a_run_that_is_nan_is_never_green_and_shows_no_finite_loss(tmp_path, cap
     printed = capsys.readouterr().out
     assert "loss: not finite since step 11" in printed
     assert "nats" not in printed
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_closing_line_gives_the_verdict_of_the_stored_run(tmp_path, case):
+    records, closing = [logs.start(), *CASES[case][0]], Closing()
+    if not isinstance(records[-1], End):
+        records.append(ended(max(record.step for record in records)))
+    logs.write(tmp_path, records)
+    for record in records:
+        closing.add(record)
+    assert closing.lines("logs").splitlines()[0].endswith(judge(read_run(tmp_path)).text[1:])
+
+
+def test_an_alert_on_a_users_signal_is_named_by_its_label(tmp_path):
+    incident = made_up.incident(60, signal="own")
+    signals = replace(incident.signals, declared=(Signal("own", label="top channel's share"),))
+    logs.write(tmp_path, [logs.start(), *healthy(), replace(incident, signals=signals)])
+    assert "the top channel's share of block 2" in judge(read_run(tmp_path)).text

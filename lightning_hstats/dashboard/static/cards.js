@@ -6,7 +6,7 @@ const THEMES = {
 };
 const LEVELS = { bad: "is-alerts", unsure: "is-unsure", good: "is-healthy" };
 const ALERT_COLUMNS = ["Onset", "Kind", "Signal", "Block", "Rank", "Value", "Baseline", "Cause", "Ended", "Text"];
-const PARTS = ["export", "heading", "verdict", "findings", "checks", "advice", "text", "facts", "alerts", "subtitle", "chart", "note"];
+const PARTS = ["export", "heading", "verdict", "findings", "checks", "advice", "text", "facts", "alerts", "subtitle", "chart", "note", "passages"];
 
 function showCards(parent, cards, actions) {
   const create = (card) => make("section", { className: card.wide ? "card wide" : "card" }, ...PARTS.map((className) => make("div", { className })));
@@ -35,6 +35,7 @@ async function fill(box, card, place, actions) {
     make("dl", {}, ...facts.map(([name, value]) => make("div", {}, make("dt", {}, name), make("dd", {}, value)))),
   );
   for (const name of ["subtitle", "advice", "note"]) part(name, content[name]);
+  part("passages", content.passages, (passages) => make("ol", { tabIndex: 0, ariaLabel: title }, ...passages.map(passageItem)));
   part("alerts", Boolean(content.alerts?.length), () => {
     const head = make("tr", {}, ...ALERT_COLUMNS.map((name) => make("th", { scope: "col" }, name)));
     return make("table", { ariaLabel: "Alerts" }, make("thead", {}, head), make("tbody"));
@@ -60,6 +61,16 @@ function findingItem({ level, title, summary, evidence, advice }) {
   const labelled = (label, text) => text && make("p", {}, make("span", { className: "label" }, `${label} `), text);
   const first = make("p", {}, make("strong", { className: LEVELS[level] }, `${title}: `), summary);
   return make("li", {}, first, labelled("Evidence:", evidence), labelled("Advice:", advice));
+}
+
+function passageItem({ heading, words, trained, losses, darkest }) {
+  const token = (word, i) => {
+    const node = make("span", { className: trained[i] ? "trained" : "" }, word, word.includes("\\n") && make("br"));
+    if (losses[i] === null) return node;
+    node.style.setProperty("--shade", Math.min(losses[i] / darkest, 1));
+    return Object.assign(node, { title: `${losses[i]} nats` });
+  };
+  return make("li", {}, make("p", {}, heading), make("blockquote", {}, ...words.map(token)));
 }
 
 function checkList({ passed, not_made: notMade }) {

@@ -1,5 +1,6 @@
 """An anomaly with the signals around it, and the questions that the rules of `diagnosis` ask of those."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +9,15 @@ from lightning_hstats.health.alerts.incidents import Anomaly
 from lightning_hstats.health.signals.builtin import BUILT_IN
 from lightning_hstats.records.alerts import Evidence, Signals
 from lightning_hstats.records.base import Array
-from lightning_hstats.records.signals import Signal
+from lightning_hstats.records.signals import Signal, source_of
 
 LEVEL_STEPS = 25  # before a step, which give a signal's usual value
 _LEVEL_VALUES = 3  # at least
+_SOURCE_RISE, _OTHER_SOURCES = (
+    1.5,
+    0.25,
+)  # a source's loss stands out by this factor, if others' rise by this share of it
+_OUTSIDE_BLOCKS = ("learning_rate", "embedding_grad_norm", "head_grad_norm", "outer_weight_norm")
 
 
 class Series(NamedTuple):
@@ -47,6 +53,31 @@ class Case:
         values = self._by_name.get(name, np.zeros((len(steps), 0))).astype(float)
         kept = (steps >= first) & (steps <= last) & np.isfinite(values).any(1)
         return Series(steps[kept], np.where(np.isfinite(values), values, np.nan)[kept])
+
+    def is_broken(self, name: str) -> bool:
+        """Tell whether a signal was not finite, in any layer, on the step that raised the anomaly."""
+        return name in self._by_name and bool(np.isinf(self._by_name[name][self.signals.steps == self.end]).any())
+
+    def rate_signals(self) -> list[tuple[str, int | None]]:
+        """Return the learning rates that act on what moved, each as a signal and its layer; the nearest first.
+
+        The run's own is that of its fastest group, which under Muon and AdamW is the embedding's.
+        """
+        own, of_blocks = self.series("learning_rate").values, self.series("block_learning_rate").values
+        layer = self.anomaly.layer
+        if layer is None and len(of_blocks) and self.anomaly.signal not in _OUTSIDE_BLOCKS:
+            layer = int(np.nanargmax(of_blocks[-1]))
+        if layer is None or layer >= of_blocks.shape[1] or np.isnan(of_blocks[:, layer]).all():
+            return [("learning_rate", None)]
+        if len(own) == len(of_blocks) and np.allclose(own[:, 0], of_blocks[:, layer], atol=0):
+            return [("learning_rate", None)]
+        return [("block_learning_rate", layer), ("learning_rate", None)]
+
+    def rates(self, name: str, layer: int | None, first: float = -np.inf, last: float = np.inf) -> Series:
+        """Return one of `rate_signals` as ``[steps]`` values."""
+        steps, values = self.series(name, first, last)
+        rates = values[:, layer or 0] if len(steps) else np.zeros(0)
+        return Series(steps[~np.isnan(rates)], rates[~np.isnan(rates)])
 
     def afterwards(self) -> Array:
         """Return the values of the anomaly's own signal after the step that raised it, also those not finite."""
@@ -91,6 +122,24 @@ class Case:
         """Return the change of a periodic signal from its highest value to its latest."""
         values = self.series(name).values
         return [self.evidence(name, np.fmax.reduce(values), values[-1], -values[-1])] if len(values) else []
+
+    def lone_source(self) -> Evidence | None:
+        """Return the change of one source's loss, if it has risen with the anomaly and no other source's has."""
+        names = [name for name in self._by_name if source_of(name)] if self.sudden else []
+        changes = [change for name in names for change in self.at(name, self.end)]
+        if source_of(self.anomaly.signal):
+            changes = [self.own_evidence(), *(each for each in changes if each.signal != self.anomaly.signal)]
+        rises = sorted(
+            ((math.log(each.after / each.before), each) for each in changes if each.before and each.after),
+            key=lambda pair: -pair[0],
+        )
+        if not rises or (rises[0][0] < math.log(_SOURCE_RISE) and rises[0][1].signal != self.anomaly.signal):
+            return None
+        if len(rises) == 1:  # a step may hold a single source. Then the steps that follow must tell
+            is_alone = len(names) > 1 and self.anomaly.lasts is False
+        else:
+            is_alone = rises[1][0] < _OTHER_SOURCES * rises[0][0]
+        return rises[0][1] if is_alone else None
 
     def own_evidence(self) -> Evidence:
         anomaly = self.anomaly

@@ -80,10 +80,10 @@ class Detector:
         self.recent = Recent()
         self.step: int | None = None  #: the latest that was judged
         self.is_finite = True  #: that step was
-        self.trial_loss: float | None = None  #: of the latest step that ran on earlier weights
+        self.trial_loss: float | None = None  #: of a step that ran on earlier weights, among those last judged
         self.latest_alert: Alert | None = None  #: of the open incident
-        self.holds_trouble = False  #: set by recovery; otherwise trouble ends with its incident
         self._finished_at: int | None = None
+        self._new_probe_at: int | None = None  # the first step of a resume that has another probe
         self._urgent = {"non_finite", *urgent}
         self._window: Signals | None = None
         self._judged: list[JudgedStep] = []
@@ -102,17 +102,33 @@ class Detector:
     def judge(self, signals: Signals) -> list[Anomaly]:
         """Take in the steps that follow those already judged, and return the anomalies that will become alerts."""
         is_trial = signals.per_step.get("trial", np.zeros(len(signals.steps))) == 1
+        self.trial_loss = None
         if is_trial.any():  # it says nothing about the weights that training goes on with
             self.trial_loss = float(signals.per_step["loss"][is_trial][-1])
             signals = signals.part(~is_trial)
         self._window, self._judged = signals, []
+        if np.any(signals.per_step.get("new_probe", np.zeros(0)) == 1):
+            self._new_probe_at = int(signals.steps[0])
+            self._forget_probe(signals)
         if len(signals.steps):
             self.recent.add(signals)
             self._judged = self.rules.judge(signals)
         return [anomaly for judged in self._judged for anomaly in judged.raised]
 
-    def conclude(self, places: Mapping[tuple[int, str], Place] | None = None) -> list[News]:
-        """Return the news of the steps last judged, in order. ``places`` are by `Anomaly.key`."""
+    def _forget_probe(self, signals: Signals) -> None:
+        on_probe = [signal.name for signal in signals.declared if signal.on_probe]
+        self.recent.forget(on_probe)
+        self.rules.forget(on_probe)
+
+    def conclude(
+        self, places: Mapping[tuple[int, str], Place] | None = None, *, holds_trouble: bool = False
+    ) -> list[News]:
+        """Return the news of the steps last judged, in order.
+
+        Args:
+            places: By `Anomaly.key`.
+            holds_trouble: Whether `trouble` outlasts its incident, until `accept` or `go_back` is called.
+        """
         news: list[News] = []
         steps, self._judged = self._judged, []
         values = self._window.by_name() if self._window else {}
@@ -126,7 +142,7 @@ class Detector:
                 follower.add(judged, values, index)
             if any(pending.due <= judged.step for pending in self._pending):
                 news += self._release(judged.step, everything=any(each.kind in self._urgent for each in judged.raised))
-            news += self._follow_incident(judged)
+            news += self._follow_incident(judged, holds_trouble=holds_trouble)
             news += self._endings(judged.step)
         return news
 
@@ -184,12 +200,12 @@ class Detector:
         drawn = self.recent.between(max(anomaly.step - _DRAWN_BEFORE, first), step)
         return Incident(step=step, alert=alert, signals=drawn)
 
-    def _follow_incident(self, judged: JudgedStep) -> list[News]:
+    def _follow_incident(self, judged: JudgedStep, *, holds_trouble: bool) -> list[News]:
         if self._pending:
             return []
         if judged.persists:
             return self._persisted()
-        if not judged.in_incident and not (self._is_trouble and self.holds_trouble):
+        if not judged.in_incident and not (self._is_trouble and holds_trouble):
             self.accept()
         return []
 
@@ -253,6 +269,9 @@ class Detector:
         """Take up earlier `baselines` at ``step``. The alerts from ``onset`` on are undone."""
         self.rules.go_back(baselines["judge"], step)
         self.recent.load_state_dict(baselines["recent"])
+        last_judged = baselines["judge"]["course"]["step"] or 0
+        if self._window is not None and self._new_probe_at is not None and last_judged < self._new_probe_at:
+            self._forget_probe(self._window)
         self.recent.rewound_at, self.step, self.is_finite = step, step - 1, True
         self._followers = [follower for follower in self._followers if follower.raised_at < onset]
         self._pending, self.latest_alert = [], None
@@ -261,16 +280,17 @@ class Detector:
     # Checkpoints.
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state as plain containers and one array. It holds no training text."""
+        """Return the state as plain containers and one array. Of token ids it holds only the judge's "loud"."""
         pending = [asdict(each) for each in self._pending]
         for each in pending:
-            each["place"]["fields"].pop("text", None)
+            for name in ("text", "token_id"):
+                each["place"]["fields"].pop(name, None)
         alert = self.latest_alert if self.rules.incidents.is_open else None
         return self.baselines() | {
             "pending": pending,
             "followed": [asdict(follower) for follower in self._followers],
             "suspect_since": self._suspect_since,
-            "alert": asdict(replace(alert, text=None)) if alert else None,
+            "alert": asdict(replace(alert, text=None, token_id=None)) if alert else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -82,23 +82,84 @@ def _resume(case: Case) -> list[Evidence] | None:
     return None
 
 
+def _one_source(case: Case) -> list[Evidence] | None:
+    """The other sources ran on the same weights, and were as usual."""
+    change = case.lone_source()
+    return None if change is None or case.anomaly.kind == "non_finite" else [change]
+
+
 def _one_rank(case: Case) -> list[Evidence] | None:
     """One odd batch also falls on one rank, but it passes, and it moves the first block too."""
+    if case.anomaly.kind == "non_finite":  # so does one token that an operation cannot take
+        return None
     if case.rank is not None and (case.anomaly.lasts or case.anomaly.layer) and _odd_tokens(case) is None:
         return []
     return None
 
 
 def _rate_jump(case: Case) -> list[Evidence] | None:
-    steps, rates = case.series("learning_rate", case.since - _LEAD_STEPS, case.end)
-    if len(steps) < 2:
+    for name, layer in case.rate_signals():
+        steps, rates = case.rates(name, layer, case.since - _LEAD_STEPS, case.end)
+        counts = (steps[1:] > case.signals.steps[0] + _WARM_UP_STEPS) & (rates[:-1] > 0)
+        factors = np.where(counts, rates[1:] / rates[:-1], 0)
+        if factors.max(initial=0) >= _MIN_RATE_JUMP:
+            at = int(factors.argmax())
+            return [_rate_change(name, layer, rates[at], rates[at + 1]), *case.at("update_ratio", steps[at + 1])]
+    return None
+
+
+def _rate_surge(case: Case) -> list[Evidence] | None:
+    """Within a few steps, the rate has multiplied to a new height, and faster than any linear warm-up does."""
+    if case.anomaly.signal in _OF_ATTENTION:  # measured seldom, and its own rule says more
         return None
-    counts = (steps[1:] > case.signals.steps[0] + _WARM_UP_STEPS) & (rates[:-1, 0] > 0)
-    factors = np.where(counts, rates[1:, 0] / rates[:-1, 0], 0)
-    at = int(factors.argmax())
-    if factors[at] < _MIN_RATE_JUMP:
+    for name, layer in case.rate_signals():
+        steps, rates = case.rates(name, layer, last=case.end)
+        is_recent = (steps >= max(case.since - LEVEL_STEPS, _WARM_UP_STEPS)) & (rates > 0)
+        if not is_recent.any() or rates[-1] < max(
+            _NEAR_PEAK * rates.max(), _MIN_CLIMB * rates[~is_recent].max(initial=0)
+        ):
+            continue
+        slopes = rates[is_recent] / (steps[is_recent] + 1)
+        if slopes[-1] >= _MIN_RATE_JUMP * slopes.min():
+            before = rates[is_recent][slopes.argmin()]
+            return [_rate_change(name, layer, before, rates[-1]), *case.at("update_ratio", steps[-1])]
+    return None
+
+
+def _rate_change(name: str, layer: int | None, before: float, after: float) -> Evidence:
+    return Evidence(signal=name, layer=layer, before=float(before), after=float(after))
+
+
+def _broken_weights(case: Case) -> list[Evidence] | None:
+    """Weights were not finite before the step's update."""
+    if case.anomaly.kind != "non_finite":
         return None
-    return [case.evidence("learning_rate", rates[at], rates[at + 1]), *case.at("update_ratio", steps[at + 1])]
+    if case.series("broken_outer_weights", case.end, case.end).values.any():
+        return [Evidence(signal="outer_weight_norm")]
+    _, layers = np.nonzero(case.series("broken_weights", case.end, case.end).values == 1)
+    return [Evidence(signal="weight_norm", layer=int(layers[0]))] if len(layers) else None
+
+
+def _broken_update(case: Case) -> list[Evidence] | None:
+    """Finite weights and gradients have made an update that is not finite."""
+    is_after_update = case.anomaly.signal in ("update_ratio", "weight_norm", "outer_weight_norm")
+    return [] if is_after_update and _broke_on_finite_weights(case) else None
+
+
+def _broken_forward(case: Case) -> list[Evidence] | None:
+    return [] if case.anomaly.signal in ("loss", *names(STATES)) and _broke_on_finite_weights(case) else None
+
+
+def _broken_backward(case: Case) -> list[Evidence] | None:
+    """A gradient is named only if the states and the loss are finite, or are ignored."""
+    has_broken_forward = any(map(case.is_broken, ("loss", *names(STATES))))
+    is_gradient = case.anomaly.kind == "non_finite" and case.anomaly.signal.endswith("grad_norm")
+    return [] if is_gradient and not has_broken_forward else None
+
+
+def _broke_on_finite_weights(case: Case) -> bool:
+    """`_broken_weights` has found none, so it is enough that they were looked at."""
+    return case.anomaly.kind == "non_finite" and len(case.series("broken_weights", case.end, case.end).steps) > 0
 
 
 def _collapsed_router(case: Case) -> list[Evidence] | None:
@@ -201,14 +262,11 @@ def _large_logits(case: Case) -> list[Evidence] | None:
 def _one_block(case: Case) -> list[Evidence] | None:
     """A block's output changes at once, while its input and the step before were as usual."""
     anomaly, layer = case.anomaly, case.anomaly.layer
-    if not case.sudden or layer is None or anomaly.signal not in names(TYPICAL):
+    if anomaly.kind in ("drift", "non_finite") or layer is None or anomaly.signal not in names(TYPICAL):
         return None
     before = np.abs(np.log(case.factor("norm", case.onset - 1)))
     if len(before) <= layer or not before[layer] < _MIN_BLOCK_CHANGE:
         return None
-    if anomaly.kind == "non_finite":  # an overflow strikes a few large tokens, and a fault of the block all of them
-        first_tokens = case.factor("first_norm", case.onset)
-        return None if len(first_tokens) > layer and np.isfinite(first_tokens[layer]) else []
     if layer == 0 and (anomaly.lasts or not _has_ordinary_tokens(case)):
         return None  # its input is not measured
     now = np.abs(np.log(case.factor("norm", case.onset)))
@@ -220,45 +278,49 @@ def _one_block(case: Case) -> list[Evidence] | None:
 
 def _weights_of_one_block(case: Case) -> list[Evidence] | None:
     """One block is to blame, and no later step can tell whether its weights are. They most often are."""
-    if case.anomaly.kind == "non_finite":
-        cannot_tell = np.isinf(case.signals.per_step.get("grad_norm", np.zeros(1))[-1])  # that update ruins them all
-    else:
-        cannot_tell = bool(case.anomaly.lasts) and not len(case.series("weight_norm", case.onset).steps)
+    cannot_tell = bool(case.anomaly.lasts) and not len(case.series("weight_norm", case.onset).steps)
     return _one_block(case) if cannot_tell else None
 
 
 def _high_rate(case: Case) -> list[Evidence] | None:
     """A change has built up under updates that are huge, or large under a rate that has been climbing."""
-    rates = case.series("learning_rate", last=case.end).values
+    name, layer = case.rate_signals()[0]
+    rates = case.rates(name, layer, last=case.end).values
     updates = case.series("update_ratio", last=case.end).values
     if not len(rates) or not len(updates):
         return None
     if case.sudden and case.anomaly.size > LARGE and len(rates) > _START_STEPS:
         return None
-    climbing = rates[-1, 0] >= max(_MIN_CLIMB * rates[-_CLIMB_STEPS:].min(), _NEAR_PEAK * rates.max())
+    climbing = rates[-1] >= max(_MIN_CLIMB * rates[-_CLIMB_STEPS:].min(), _NEAR_PEAK * rates.max())
     if np.median(np.nanmax(updates[-_UPDATE_STEPS:], axis=1)) < (LARGE_UPDATE if climbing else _HUGE_UPDATE):
         return None
-    evidence = []
-    for name, values in (("learning_rate", rates), ("update_ratio", updates)):
-        change = case.evidence(name, values[-_CLIMB_STEPS:][0], values[-1])
-        # Where it was high from the start, its level is the evidence and not its change.
-        evidence.append(change if (change.after or 0) > (change.before or 0) else replace(change, before=None))
-    return evidence
+    changes = (
+        _rate_change(name, layer, rates[-_CLIMB_STEPS:][0], rates[-1]),
+        case.evidence("update_ratio", updates[-_CLIMB_STEPS:][0], updates[-1]),
+    )
+    # Where it was high from the start, its level is the evidence and not its change.
+    return [each if (each.after or 0) > (each.before or 0) else replace(each, before=None) for each in changes]
 
 
 # What happened on one step is surer evidence than what has built up.
 _RULES: tuple[tuple[str, Callable[[Case], list[Evidence] | None]], ...] = (
     ("resume", _resume),
+    ("data", _one_source),
     ("rank", _one_rank),
     ("learning_rate", _rate_jump),
+    ("weights", _broken_weights),
     ("router", _collapsed_router),
     ("optimizer", _large_update),
     ("weights", _changed_weights),
     ("collapse", _collapsed_output),
     ("data", _odd_tokens),
+    ("learning_rate", _rate_surge),
     ("data", _one_batch),
     ("attention", _large_logits),
     ("weights", _weights_of_one_block),
     ("block", _one_block),
     ("learning_rate", _high_rate),
+    ("forward", _broken_forward),
+    ("backward", _broken_backward),
+    ("optimizer", _broken_update),
 )

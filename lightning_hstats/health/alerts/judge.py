@@ -17,7 +17,7 @@ from lightning_hstats.health.alerts.sudden import Baseline
 from lightning_hstats.health.signals.builtin import BUILT_IN, FACTS, GAIN, LOSS, STATES, names
 from lightning_hstats.records.alerts import ARMED_AT, Signals
 from lightning_hstats.records.base import Array
-from lightning_hstats.records.signals import Signal
+from lightning_hstats.records.signals import SOURCE_LOSS, Signal, source_of
 
 KINDS = ("spike", "drop", "drift", "non_finite", "resume")
 _MOST_OVERFLOWS = 32  # in a row; a loss scaler halves its scale on each
@@ -31,12 +31,18 @@ _TOKEN_STEPS = 64  # over which the usual size of a batch is taken
 _EARLY_GROWTH = math.log(5000)  # of a norm within the first steps; healthy warm-ups stay below a thousandfold
 _EARLY_TOLERANCE = 3  # multiplies the limits of a lasting rise of the loss within the first steps
 _PERIODIC_SIZE = 4  # the most that a periodic signal adds to the size of an incident
+_SOURCE_GAP = 50  # steps without a source, after which its loss may have another level, and is learnt anew
 _LONGEST_WAIT = 1000  # steps for which an incident stays open until a periodic signal is measured again
 # Ignoring a signal ignores its parts too.
 _PART_OF = {"gain": "norm"} | {f"{part}_grad_norm": "grad_norm" for part in ("block", "embedding", "head")}
 # Learning makes a model sure and right. Its entropy has collapsed only if it is so much surer than it is right.
 _OVERCONFIDENCE = 1.0  # nats by which the loss on the probe lies above the entropy
 _FACTS = ("learning_rate", "output_entropy", "probe_loss", *(signal.name for signal in FACTS if signal.per == "step"))
+
+
+def _wholes(signal: str) -> set[str]:
+    """Return the names in ``ignore`` that stand for a signal."""
+    return {signal, SOURCE_LOSS, "loss"} if source_of(signal) else {signal, _PART_OF.get(signal, signal)}
 
 
 @dataclass
@@ -111,6 +117,10 @@ class Judge:
             judged.append(self._step(step, table[index], ids, {name: facts[name][index] for name in _FACTS}))
         return judged
 
+    def forget(self, signals: Collection[str]) -> None:
+        """Start afresh the baselines of the signals with these names."""
+        self._resize(self._columns, {name: each for name, each in self._by_name().items() if name not in signals})
+
     def go_back(self, earlier: dict[str, Any], step: int) -> None:
         """Judge from ``step`` on as after an earlier `state_dict`, with no incident open."""
         resume = self._resume
@@ -169,7 +179,8 @@ class Judge:
         for name in by_name.keys() & columns.of.keys():
             for key, values in by_name[name].items():
                 arrays[key][..., columns.of[name]][..., : np.shape(values)[-1]] = values
-        self._watched = columns.each(lambda s: not {s.name, _PART_OF.get(s.name)} & set(self._ignore))
+        self._watched = columns.each(lambda signal: not _wholes(signal.name) & set(self._ignore))
+        self._of_sources = np.flatnonzero(columns.each(lambda signal: source_of(signal.name) is not None))
         self._of_states = columns.each(lambda signal: signal.name in names((*STATES, GAIN)))
         self._offset = np.zeros(len(columns.signals))
 
@@ -177,6 +188,8 @@ class Judge:
         progress, baseline, incidents = self._progress, self._baseline, self.incidents
         steps = 1 if progress.step is None else max(1, step - progress.step)  # more than one in a thinned log
         progress.age, progress.step = progress.age + steps, step
+        if len(self._of_sources):
+            baseline.forget(self._of_sources[step - baseline.when[-1, self._of_sources] > _SOURCE_GAP])
         raised = []
         if lost := self._resume.add(step, facts, self._ignore):
             raised.append(lost)
@@ -214,8 +227,19 @@ class Judge:
         if not broken.any():
             return None
         column = self._first(broken & forward if (broken & forward).any() else broken)
+        if self._columns.signals[column].name == "grad_norm":
+            column = self._backward_origin(broken)
         name, layer = self._columns.signals[column].name, self._columns.layer_of(column)
         return Anomaly(step, step, "non_finite", name, layer, math.inf, None)
+
+    def _backward_origin(self, broken: Array) -> int:
+        """Return the column of the first gradient that was not finite, in a backward pass from the head down."""
+        columns = np.arange(len(broken))
+        for name in ("head_grad_norm", "block_grad_norm", "embedding_grad_norm"):
+            if name in self._columns.of and broken[at := self._columns.of[name]].any():
+                candidates = columns[at][broken[at]]
+                return int(candidates[np.nan_to_num(self._baseline.depth[candidates], nan=-1).argmax()])
+        return int(columns[self._columns.of["grad_norm"]][0])
 
     def _examine(self, step: int, row: Array, ids: Array | None, facts: dict[str, float]) -> Anomaly | None:
         """Return what is unusual about a step of finite values, which the baselines then take in."""
@@ -336,6 +360,11 @@ class Judge:
         trend, baseline = self._trend, self._baseline
         over = trend.excess * self.sensitivity > share * trend.limits(baseline.variance)
         over &= self._watched & baseline.settled(step)
+        # Norms may settle downwards while a model learns, as from a large initialisation under weight decay.
+        is_harmless = over[1] & trend.has_learnt(baseline.level)
+        over[1] &= ~is_harmless
+        if share == 1:
+            trend.excuse_fall(is_harmless)
         if "drift" in self._ignore or not over.any():
             return None
         column = self._first(over[0] | over[1])

@@ -11,7 +11,7 @@ _PER_STEP = ("loss", "grad_norm")
 _PER_BLOCK = ("norm", "jump", "norm_max", "jump_max", "first_norm", "gain")
 
 
-VERSION = 3
+VERSION = 4
 
 
 def migrated(state: dict[str, Any]) -> dict[str, Any]:
@@ -20,6 +20,8 @@ def migrated(state: dict[str, Any]) -> dict[str, Any]:
         state = _from_version_1(state)
     if state["version"] == 2:
         state = _from_version_2(state)
+    if state["version"] == 3:  # it did not keep the ids of loud tokens apart
+        state = state | {"version": 4, "private": state["judge"]["loud"]}
     return state
 
 

@@ -1,6 +1,7 @@
 """The signals of the last few hundred steps, for an alert's diagnosis and figure."""
 
 from collections import deque
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +29,16 @@ class Recent:
         self._windows.append(signals)
         while self._windows[0].step < signals.steps[0] - _KEPT:
             self._windows.popleft()
+
+    def forget(self, signals: Collection[str]) -> None:
+        """Blank the values so far of the signals with these names."""
+
+        def blanked(by_name: dict[str, Array]) -> dict[str, Array]:
+            return {name: np.full_like(each, np.nan) if name in signals else each for name, each in by_name.items()}
+
+        self._windows = deque(
+            replace(old, per_layer=blanked(old.per_layer), per_step=blanked(old.per_step)) for old in self._windows
+        )
 
     def between(self, first: int, last: int) -> Signals:
         """Return the steps from ``first`` to ``last``, as far as they are known. There must be one."""

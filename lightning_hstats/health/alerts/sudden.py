@@ -7,6 +7,7 @@ import numpy as np
 from lightning_hstats.health.alerts.columns import Columns
 from lightning_hstats.health.signals.builtin import LARGEST, names
 from lightning_hstats.records.base import Array
+from lightning_hstats.records.signals import Signal, source_of
 
 SIGMAS, LOSS_SIGMAS, LASTING_SIGMAS = 7.0, 10.0, 4.5  # hard batches give the loss a long tail
 LASTING = 4  # values
@@ -14,12 +15,19 @@ MARGIN = 1.5  # over the highest one-step excursion so far
 ARMED_AFTER = 12  # values of a column; until then only a gross change counts
 GROSS, GROSS_LINEAR = math.log(4), 5  # a gross change; the same on a linear scale, in least changes
 
+_SOURCE_SIGMAS = 5.0  # few rows make a source's loss so noisy that random tokens may lie only 7 away
 _LOSS_FALL = math.log(4)  # a loss is meant to fall, but not as much within a few steps
 _LEVEL_VALUES, _NOISE_VALUES, _EXCURSION_VALUES = 4, 128, 2000  # how long each is remembered
 _SETTLING = 16  # the first values of a run teach no excursion
 _UNSTEADY_STEPS, _UNSTEADY_GROSS = 200, 1.7  # after a block's place in the pass has changed
 _NEAR = 0.4  # of a limit
 _EARLY_VALUES = 4  # the first values, in which a gross change must be at least twice as large
+
+
+def _sigmas(signal: Signal) -> float:
+    if source_of(signal.name):
+        return _SOURCE_SIGMAS
+    return LOSS_SIGMAS if signal.name == "loss" else SIGMAS
 
 
 class Baseline:
@@ -46,7 +54,7 @@ class Baseline:
 
         self.least, self._least_lasting = columns.least("least_change"), columns.least("least_lasting")
         self._least_lasting[1, self._of["loss"]] = _LOSS_FALL
-        self._sigmas = columns.each(lambda signal: LOSS_SIGMAS if signal.name == "loss" else SIGMAS)
+        self._sigmas = columns.each(_sigmas)
         linear = columns.each(lambda signal: signal.scale == "linear")
         self._gross = np.where(linear, GROSS_LINEAR * self.least, np.maximum(self.least, GROSS))
         # Tokens with huge states are healthy if they recur, and the first steps are needed to meet them.
@@ -60,6 +68,10 @@ class Baseline:
         changed = np.abs(depth - self.depth) > 0
         self.unsteady[changed | (self._per_step & changed.any())] = step + _UNSTEADY_STEPS
         self.depth = np.where(np.isnan(depth), self.depth, depth)
+
+    def forget(self, columns: Array) -> None:
+        """Let the next values of some columns set their level and noise."""
+        self.count[columns], self.beyond[columns] = 0, False
 
     def settled(self, step: int) -> Array:
         """Return which columns are known well enough for more than gross changes."""

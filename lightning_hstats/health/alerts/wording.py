@@ -10,6 +10,7 @@ from lightning_hstats.health.alerts.diagnosis import Diagnosis
 from lightning_hstats.health.alerts.endings import Departure
 from lightning_hstats.health.signals.builtin import OF_TOKENS, STATES, names
 from lightning_hstats.records.alerts import Alert, Signals
+from lightning_hstats.records.signals import source_of
 
 # The first sentence says what to look into, and also serves once the alert has passed or was undone.
 _ADVICE = {
@@ -32,8 +33,15 @@ _ADVICE = {
     "Resume from before the entropy fell.",
     "resume": "Compare the code, the settings and the data with those from before the restart, "
     "and check that the whole checkpoint was loaded.",
-    None: "Watch the next steps. If it lasts, resume from before the onset and skip these batches.",
+    "forward": "Look there for an overflow, a division by zero, or the log or root of a negative number. "
+    "Weights that took a non-finite update do not recover, so resume from before it.",
+    "backward": "Look there for an operation without a finite derivative, such as a root or a norm at zero, or a "
+    "masked branch of `torch.where`; `torch.autograd.detect_anomaly` names it. Then resume from before the onset.",
+    None: "Watch the next steps. If it lasts, compare the signals around the onset, and resume from before it.",
 }
+_BROKEN_UPDATE_ADVICE = (
+    "Check the optimizer's rate, epsilon and state, and the precision of the weights. Resume from before the onset."
+)
 _NON_FINITE_ADVICE = (
     "Look for an overflow or a division by zero at the onset. "
     "Weights that took a non-finite update do not recover, so resume from before it."
@@ -62,7 +70,7 @@ def alert_of(case: Case, diagnosis: Diagnosis) -> Alert:
         # The weights tell the block more surely than the states, which may first move in a later one.
         after = lead.after or 0.0
         anomaly = replace(anomaly, signal=lead.signal, layer=lead.layer, value=after, baseline=lead.before)
-    rates = case.series("learning_rate", last=anomaly.step).values
+    rates = case.rates(*Case(anomaly, signals).rate_signals()[0], last=anomaly.step).values
     return Alert(
         step=anomaly.step,
         raised_at=anomaly.raised_at,
@@ -72,7 +80,8 @@ def alert_of(case: Case, diagnosis: Diagnosis) -> Alert:
         baseline=anomaly.baseline,
         layer=_block(signals, anomaly.layer),
         call=_call(signals, anomaly.layer),
-        learning_rate=float(rates[-1, 0]) if len(rates) else None,
+        source=source_of(lead.signal) or source_of(anomaly.signal),
+        learning_rate=float(rates[-1]) if len(rates) else None,
         summary=summary,
         cause=diagnosis.cause,
         evidence=tuple(replace(each, layer=_block(signals, each.layer)) for each in diagnosis.evidence),
@@ -96,6 +105,8 @@ def _advice(case: Case, cause: str | None) -> str:
         return f"Resume again, and {'; '.join(_HOW_TO_RESTORE[each.signal] for each in case.anomaly.evidence)}."
     if case.anomaly.kind == "non_finite" and cause is None:
         return _NON_FINITE_ADVICE
+    if cause == "optimizer" and case.anomaly.kind == "non_finite":
+        return _BROKEN_UPDATE_ADVICE
     return _ADVICE[cause]
 
 
@@ -105,6 +116,8 @@ def _what_moved(case: Case) -> str:
         return f"After the resume, {', and '.join(_NOT_RESTORED[each.signal] for each in anomaly.evidence)}."
     signal = case.declaration(anomaly.signal)
     subject = "The " + (_NAMES.get(signal.name) or signal.label.partition(" (")[0] or signal.name)
+    if source_of(signal.name):  # its name may hold a bracket
+        subject = f"The {signal.label}"
     if anomaly.layer is not None:
         subject += f" of block {_block(case.signals, anomaly.layer)}"
     if anomaly.kind == "non_finite":
@@ -140,9 +153,15 @@ def _what_it_looks_like(case: Case, diagnosis: Diagnosis) -> str:
         return ""
     if cause == "resume":
         return "It began with the resume."
+    if anomaly.kind == "non_finite" and (origin := _where_it_broke(case, diagnosis)):
+        return origin
+    if cause == "data" and (source := source_of(lead.signal)):
+        return f"It looks like one source: the loss of “{source}” rose, and that of the others did not."
     if case.rank is not None:
         return f"It looks like one rank: rank {case.rank} moved, and the others did not."
     if cause == "learning_rate" and lead.before is not None:
+        if lead.layer is not None:
+            return f"The learning rate of block {_block(case.signals, lead.layer)} had risen before it."
         return "The learning rate, which acts on the whole model, had risen before it."
     if cause in ("learning_rate", "optimizer"):
         return "The updates of the whole model were large." if cause == "optimizer" else "The updates were large."
@@ -160,6 +179,31 @@ def _what_it_looks_like(case: Case, diagnosis: Diagnosis) -> str:
         return f"It looks like one block: the change starts in block {_block(case.signals, anomaly.layer)}."
     if anomaly.layer and case.sudden and anomaly.signal in names(STATES) and _starts_in_its_block(case):
         return f"The change starts in block {_block(case.signals, anomaly.layer)}."
+    return ""
+
+
+def _where_it_broke(case: Case, diagnosis: Diagnosis) -> str:
+    """Say where values stopped being finite, if the cause tells."""
+    anomaly, cause, lead = case.anomaly, diagnosis.cause, diagnosis.evidence[0]
+    block = f"block {_block(case.signals, anomaly.layer)}"
+    if cause == "weights" and lead.after is None:
+        which = "outside the blocks" if lead.layer is None else f"of block {_block(case.signals, lead.layer)}"
+        return f"Weights {which} were not finite before the update."
+    if cause == "optimizer" and lead.after is None:
+        return "The weights and the gradients were finite, so it began in the update."
+    if cause == "forward":
+        place = {None: "the head or the loss", 0: f"{block} or before it"}.get(anomaly.layer, block)
+        rank = "" if case.rank is None else f", on rank {case.rank} alone"
+        return f"The weights were finite, so it began in the forward pass of {place}{rank}."
+    if cause == "backward":
+        places = {"head_grad_norm": " of the head or the loss", "embedding_grad_norm": " of the embedding"}
+        place = places.get(anomaly.signal, "")
+        if anomaly.layer is not None:
+            # A head that is tied or frozen has no gradient of its own, so nothing shows that it began after that.
+            is_last = anomaly.layer == case.signals.per_layer["block_grad_norm"].shape[1] - 1
+            has_head = case.series("head_grad_norm", case.end, case.end).values.any()
+            place = f" of {block}, the head or the loss" if is_last and not has_head else f" of {block}"
+        return f"The forward pass was finite, so it began in the backward pass{place}."
     return ""
 
 

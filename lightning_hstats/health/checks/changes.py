@@ -18,16 +18,18 @@ _MOST_WATCHED = 32  # positions of one change
 
 @dataclass(frozen=True, kw_only=True)
 class TokenChange:
-    """One question. Its tensors are ``[batch, time]`` and on the host."""
+    """One question about one row. Its tensors are ``[time]`` and on the host."""
 
     row: int
     ids: Tensor  # after the change
-    watched: Tensor  # bool: the outputs that must not move
+    watched: Tensor  # bool: the positions whose prediction of the next token must not move
+    first_changed: int  # a position
     length: int  # of the row's start that the question needs
     at_embedding: bool = False  # only the embedding gets the new ids, since a model may find its padding by them
 
-    def cut(self, rows: list[int], length: int) -> "TokenChange":
-        return replace(self, row=rows.index(self.row), ids=self.ids[rows, :length], watched=self.watched[rows, :length])
+    def fits(self, length: int) -> bool:
+        """Whether the row's first ``length`` tokens still hold a watched output, and a changed token."""
+        return self.first_changed < length and bool(self.watched[:length].any())
 
 
 class Changes:
@@ -39,14 +41,16 @@ class Changes:
 
     def __init__(self, batch: TrainedBatch, special: SpecialIds, length: int) -> None:
         self._batch, self._special, self._length = batch, special, length
-        ids = batch.ids
-        self._supervised = (batch.targets >= 0) & batch.token_mask
-        is_target = pad((batch.targets[:, :-1] == ids[:, 1:]) & self._supervised[:, :-1], (1, 0)) & batch.follows
+        ids, targets = batch.ids, batch.next_targets
+        self._supervised = (targets >= 0) & batch.token_mask
+        is_target = pad((targets[:, :-1] == ids[:, 1:]) & self._supervised[:, :-1], (1, 0)) & batch.follows
         # A run of one id stands for an image or the like, even if nothing names it.
         in_run = pad((ids[:, 1:-1] == ids[:, :-2]) & (ids[:, 1:-1] == ids[:, 2:]), (1, 1))[:, : ids.shape[1]]
         unusual = torch.cat([torch.tensor(sorted(special.all), dtype=torch.long), ids[in_run & batch.token_mask]])
         self._is_target = is_target & ~torch.isin(ids, unusual)
         self._pool = ids[self._is_target].unique()
+        if len(self._pool) < 2 and batch.shift is None:  # a model that is not trained on later tokens
+            self._pool = ids[batch.token_mask & ~torch.isin(ids, unusual)].unique()
         self._is_ordinary = torch.isin(ids, self._pool) & batch.token_mask
         self._places = torch.arange(ids.shape[1])
 
@@ -65,7 +69,10 @@ class Changes:
         changes = []
         for cut in (early, *late[-1:]):
             changed, watched = self._is_target & (self._places >= cut), self._supervised & (self._places < cut)
-            changes.append(self._change(row, changed, _last(watched[row]), targets[-1] + 1))
+            change = self._change(row, changed, _last(watched[row]), targets[-1] + 1)
+            if cut != early:  # many equal tokens upset a contest for places more surely than different ones do
+                change = replace(change, ids=torch.where(changed[row], change.ids[cut], change.ids))
+            changes.append(change)
         return changes
 
     def of_earlier_document(self) -> list[TokenChange]:
@@ -86,22 +93,23 @@ class Changes:
         _, row = after_padding.T.nonzero()[0].tolist()
         return [replace(self._reaching(row, padding, after_padding[row]), at_embedding=True)]
 
-    def of_other_row(self, row: int) -> TokenChange:
-        """Change a whole row, and watch nothing: the other changes' outputs are what could move."""
-        return self._change(row, self._is_ordinary, torch.zeros_like(self._places, dtype=torch.bool), 1)
+    def of_whole_row(self, row: int) -> Tensor:
+        """Return a row's ids, with all ordinary ones changed."""
+        if not self.has_ids:
+            return self._batch.ids[row]
+        return self._change(row, self._is_ordinary, self._is_ordinary[row], 1).ids
 
     def _reaching(self, row: int, changed: Tensor, watched: Tensor) -> TokenChange:
         first = int(watched.nonzero()[0])
         return self._change(row, changed, watched & (self._places < first + _MARGIN), first + _MARGIN)
 
-    def _change(self, row: int, changed: Tensor, watched_in_row: Tensor, length: int) -> TokenChange:
-        ids, pool = self._batch.ids.clone(), self._pool
+    def _change(self, row: int, changed: Tensor, watched: Tensor, length: int) -> TokenChange:
+        ids, pool = self._batch.ids[row].contiguous(), self._pool
         # Padding is all one id, so each place takes another; any other id takes the next in the pool.
-        turns = torch.where(self._is_ordinary[row], torch.searchsorted(pool, ids[row].contiguous()) + 1, self._places)
-        ids[row] = torch.where(changed[row], pool[turns % len(pool)], ids[row])
-        watched = torch.zeros_like(changed)
-        watched[row] = watched_in_row
-        return TokenChange(row=row, ids=ids, watched=watched, length=min(length, ids.shape[1]))
+        turns = torch.where(self._is_ordinary[row], torch.searchsorted(pool, ids) + 1, self._places)
+        ids = torch.where(changed[row], pool[turns % len(pool)], ids)
+        first, length = int(changed[row].int().argmax()), min(length, len(ids))
+        return TokenChange(row=row, ids=ids, watched=watched, first_changed=first, length=length)
 
     def _told_starts(self) -> Tensor:
         batch, example = self._batch, self._batch.example

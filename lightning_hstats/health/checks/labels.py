@@ -1,9 +1,12 @@
 """Whether each position is trained on the right token."""
 
+import torch
+
 from lightning_hstats.health.checks.family import Family, Review
 from lightning_hstats.health.checks.trained import TrainedBatch
 from lightning_hstats.model.discovery.module_kinds import output_width
-from lightning_hstats.model.discovery.tree import within
+from lightning_hstats.model.discovery.nested import tensors_in
+from lightning_hstats.model.discovery.tree import unwrapped, within
 
 _SHIFTS = ("labels_not_shifted", "labels_shifted_twice")
 _SHOWN_BY = {"gradient": "the loss's gradient trains", "loss": "the loss equals, to within rounding, that of training"}
@@ -24,29 +27,47 @@ class LabelChecks(Family):
                 self._check_padding(review, batch, _SHOWN_BY[batch.proof])
 
     def _check_shift(self, review: Review, batch: TrainedBatch, shown_by: str) -> None:
-        count = int((batch.targets >= 0).sum())
-        if batch.shift == 1:
+        """Compare the token that an output is trained on with the latest one that it depends on."""
+        assert batch.shift is not None
+        latest, count = self._latest_seen(), int((batch.targets >= 0).sum())
+        severity, doubt = "error", ""
+        if latest is None and _is_given_shifted_labels(batch):
+            latest = 0
+        elif latest is None:
+            severity, latest = "warning", 0
+            doubt = " That is not a mistake if the model shifts its own input, which could not be tested."
+        if latest + 1 in batch.shifts or batch.shift == 1 <= latest:  # the last is a leak
             review.passes(*_SHIFTS)
-        elif batch.shift == 0:
+        elif batch.shift <= latest:
             review.passes("labels_shifted_twice")
             review.find(
                 "labels_not_shifted",
-                "error",
+                severity,
                 "Each position is trained to repeat its own token, so the model learns to copy, and not to predict.",
                 evidence=f"{shown_by} {count:,} positions of a batch on the token that each was given",
-                advice="Shift the labels once: compare `logits[:, :-1]` with `ids[:, 1:]`.",
+                advice=_advice_on_copying(batch) + doubt,
             )
         elif self._has_several_heads():
             review.skip("the model has several heads, and another may predict the next token", *_SHIFTS)
         else:
             review.passes("labels_not_shifted")
+            cause = "A Hugging Face model does it itself: pass `labels=input_ids`."
+            if latest < 0:
+                cause = "This model shifts its own input, so compare its logits with the ids as they are."
             review.find(
                 "labels_shifted_twice",
-                "error",
+                severity,
                 "Each position is trained on the token after the next, so the model will skip every other token.",
-                evidence=f"{shown_by} {count:,} positions of a batch on the token two places later",
-                advice="Shift the labels only once. A Hugging Face model does it itself: pass `labels=input_ids`.",
+                evidence=f"{shown_by} {count:,} positions of a batch on the token two places after the last one seen",
+                advice=f"Shift the labels only once. {cause}{doubt}",
             )
+
+    def _latest_seen(self) -> int | None:
+        if self.run.description.latest_seen is not None:
+            return self.run.description.latest_seen
+        parts = self.run.model
+        callers = (type(unwrapped(parts.modules[path])).__module__ for path in parts.callers[-1:])
+        return 0 if any(name.startswith("transformers.") for name in callers) else None
 
     def _has_several_heads(self) -> bool:
         parts = self.run.model
@@ -77,3 +98,20 @@ class LabelChecks(Family):
             )
         else:
             review.passes("padding_in_loss")
+
+
+def _is_given_shifted_labels(batch: TrainedBatch) -> bool:
+    """Whether the ids that the blocks get are another tensor of the batch, from its second token on."""
+    ids, call = batch.ids, batch.example.call
+    given = [each.cpu() for each in tensors_in(call.arguments).values()] if call else []
+    from_second_token = [each[:, 1:] for each in given if each.shape == ids.shape]
+    from_second_token += batch.example.other_targets.cpu()[:, :-1, 1::3].unbind(2)
+    return any(torch.equal(each.long(), ids[:, :-1]) for each in from_second_token)
+
+
+def _advice_on_copying(batch: TrainedBatch) -> str:
+    if _is_given_shifted_labels(batch):
+        return "The labels are shifted already, but the blocks are given the labels. Give them the inputs."
+    if batch.example.is_decoder:
+        return "Give the decoder the labels shifted to the right, behind a start token."
+    return "Shift the labels once: compare `logits[:, :-1]` with `ids[:, 1:]`."

@@ -2,7 +2,8 @@
 
 import math
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from lightning_hstats.health.checks import weights
 from lightning_hstats.health.checks.family import CheckedRun, Family, Review, some_names
@@ -12,6 +13,8 @@ from lightning_hstats.model.discovery.tree import ancestors, unwrapped, within
 
 _PATIENCE = 100  # steps
 _NEAR_UNIFORM = 0.98  # of a uniform guess's loss; the tokens' frequencies alone give about 0.7
+_WORSE_THAN_COUNTING = 1.05
+_MOST_PAIRS = 2**14  # of a token and its target
 
 
 class NotLearning(Family):
@@ -20,6 +23,7 @@ class NotLearning(Family):
     def __init__(self, run: CheckedRun, special: SpecialIds) -> None:
         super().__init__(run, special)
         self._lowest = math.inf
+        self._pairs = torch.zeros(0, 2, dtype=torch.int64, device="cpu")
 
     def review(self, review: Review) -> None:
         losses = [batch.mean_loss for batch in review.batches if batch.mean_loss is not None]
@@ -30,22 +34,44 @@ class NotLearning(Family):
         self._lowest = min([self._lowest, *filter(math.isfinite, losses)])
         if self._lowest < _NEAR_UNIFORM * math.log(size):
             review.passes(*self.checks)
-        elif review.steps_seen < _PATIENCE or not losses or not math.isfinite(losses[-1]):
+            return
+        for batch in review.batches:
+            pairs = torch.stack([batch.ids, batch.next_targets], 2)[batch.next_targets >= 0]
+            self._pairs = torch.cat([self._pairs, pairs])[-_MOST_PAIRS:]
+        if review.steps_seen < _PATIENCE or not losses or not math.isfinite(losses[-1]):
             review.skip(f"it needs {_PATIENCE} steps with a finite loss", *self.checks)
         elif review.rates.steps and not review.rates.has_been_at_full_rate:
             review.skip("the learning rate is 0, or still warming up", *self.checks)
+        elif not self._lowest > _WORSE_THAN_COUNTING * (by_counting := _loss_by_counting(self._pairs, size)):
+            review.skip("counting tokens predicts the data no better than a blind guess, either", *self.checks)
         else:
             review.find(
                 "not_learning",
                 "warning",
                 f"After {review.steps_seen:,} steps, the model predicts about as badly as a blind guess, or worse.",
-                evidence=f"the loss is {losses[-1]:.3f}; a guess among {size:,} tokens has {math.log(size):.3f}",
+                evidence=f"the loss is {losses[-1]:.3f}; a guess among {size:,} tokens has {math.log(size):.3f}, "
+                f"and counting pairs of tokens gives {by_counting:.3f}",
                 advice="Check the rate: from scratch, Adam needs about 1e-4 to 1e-3. Then read some batches.",
             )
 
 
+def _loss_by_counting(pairs: Tensor, size: int) -> float:
+    """Return the loss of predicting each ``[pairs, 2]`` target from the other pairs, or that of a guess if lower."""
+
+    def others(values: Tensor) -> Tensor:
+        _, places, counts = values.unique(return_inverse=True, return_counts=True)
+        return torch.take(counts, places).double() - 1
+
+    tokens, targets = pairs.unbind(1)
+    by_frequency = (others(targets) + len(targets.unique()) / size) / (len(pairs) - 1 + len(targets.unique()))
+    same_pair, same_token = others(tokens * 2**31 + targets), others(tokens)
+    losses = [-((same_pair + weight * by_frequency) / (same_token + weight)).log().mean() for weight in (2, 16, 1e3)]
+    return min(math.log(size), *map(float, losses))
+
+
 class EvalMode(Family):
     checks = ("eval_mode",)
+    needs_sequences = False
 
     def review(self, review: Review) -> None:
         if not review.batches:
@@ -57,7 +83,7 @@ class EvalMode(Family):
         names = [
             path
             for path, module in parts.modules.items()
-            if id(unwrapped(module)) in evaluating and within(path, watched) and _depends_on_mode(unwrapped(module))
+            if id(unwrapped(module)) in evaluating and within(path, watched) and depends_on_mode(unwrapped(module))
         ]
         held = held_by(self.run.optimizers).keys() & map(id, parts.root.parameters()) if names else set()
         names = [path for path in names if self._is_trained(path, evaluating, held)]
@@ -85,7 +111,8 @@ class EvalMode(Family):
         return False
 
 
-def _depends_on_mode(module: nn.Module) -> bool:
+def depends_on_mode(module: nn.Module) -> bool:
+    """Whether a module itself has dropout, or the running statistics of a batch norm."""
     if "BatchNorm" in type(module).__name__:
         return bool(getattr(module, "track_running_stats", True))
     is_dropout = "Dropout" in type(module).__name__

@@ -9,9 +9,10 @@ from torch.optim import Optimizer
 
 from lightning_hstats.health.checks import weights
 from lightning_hstats.health.checks.family import CheckedRun, Family, Review, some_names
-from lightning_hstats.model.capture.gradients import of_deepspeed
-from lightning_hstats.model.capture.passes import Pass
+from lightning_hstats.model.capture.passes import Pass, Step
+from lightning_hstats.model.discovery.optimizers import hides_gradients
 from lightning_hstats.model.discovery.parameters import held_by, is_dense
+from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.model.discovery.special_ids import SpecialIds
 
 _SAMPLE = 256  # values of a parameter, to see whether anything moves it
@@ -25,20 +26,22 @@ _HIDDEN = "the optimizer keeps the gradients to itself"
 
 class NotInOptimizer(Family):
     checks = ("not_in_optimizer",)
+    needs_sequences = False
 
     def __init__(self, run: CheckedRun, special: SpecialIds) -> None:
         super().__init__(run, special)
         self._suspects: dict[str, nn.Parameter] = {}
         self._samples: list[tuple[Tensor, Tensor]] = []  # tensors, each with a sample from before the update
         self._excused: set[str] = set()  # something else trains them
-        self._has_gradients = False
+        self._has_gradients = self._has_looked = False
 
     def before_update(self, optimizer: Optimizer, *, is_examined: bool) -> None:
-        if not is_examined or self._suspects or of_deepspeed(optimizer) is not None:
+        if not is_examined or self._suspects or hides_gradients(optimizer):
             return
         held, named = held_by(self.run.optimizers), weights.named_parameters(self.run.model)
         with_gradients = {name: p for name, p in named.items() if p.requires_grad and p.grad is not None}
         self._has_gradients |= bool(with_gradients)
+        self._has_looked = True
         self._suspects = {n: p for n, p in with_gradients.items() if id(p) not in held and n not in self._excused}
         if self._suspects:
             watched = [*self._suspects.values(), *held.values()]
@@ -47,6 +50,7 @@ class NotInOptimizer(Family):
     def review(self, review: Review) -> None:
         if not self._has_gradients:
             review.skip(_HIDDEN, *self.checks)
+        if not self._has_gradients or not self._has_looked:
             return
         moved = {id(each) for each, old in self._samples if not torch.equal(weights.sample(each, _SAMPLE), old)}
         if self._suspects:
@@ -60,7 +64,7 @@ class NotInOptimizer(Family):
                 if copies & moved or id(parameter) in moved or id(parameter) in elsewhere:
                     self._excused.add(name)
         names = [name for name in self._suspects if name not in self._excused]
-        self._suspects, self._samples = {}, []
+        self._suspects, self._samples, self._has_looked = {}, [], False
         if not names:
             review.passes(*self.checks)
             return
@@ -77,6 +81,8 @@ class NotInOptimizer(Family):
 
 class NoGradient(Family):
     checks = ("no_gradient",)
+    needs_sequences = False
+    is_collective = True
 
     def __init__(self, run: CheckedRun, special: SpecialIds) -> None:
         super().__init__(run, special)
@@ -85,13 +91,18 @@ class NoGradient(Family):
         self._ran: set[int] = set()  # the blocks, in this step
         self._ever_had: set[str] = set()
         self._updates: Counter[int] = Counter()  # by optimizer
+        self._under_no_grad: frozenset[int] = frozenset()  # the blocks, in the latest pass
+        self._squares: list[tuple[Tensor, list[int]]] = []  # each step's gradient norms, and the blocks that had some
+        self._zero_steps: Counter[int] = Counter()  # by block, the latest steps in a row
+        self._reported: set[str] = set()  # the parameters of a finding, until they get gradients
 
     def observe(self, seen: Pass) -> None:
         if seen.split == "train":
             self._ran.update(seen.order)
+            self._under_no_grad = seen.under_no_grad
 
     def before_update(self, optimizer: Optimizer, *, is_examined: bool) -> None:
-        if of_deepspeed(optimizer) is not None:
+        if hides_gradients(optimizer):
             return
         if id(optimizer) not in self._windows:
             held, named = held_by([optimizer]), weights.named_parameters(self.run.model)
@@ -104,33 +115,76 @@ class NoGradient(Family):
         self._updated.append(window)
         self._updates[id(optimizer)] += 1
 
-    def end_step(self) -> None:
+    def end_step(self, step: Step) -> None:
         for window in self._updated:
             window.runs.update(self._ran)
+        if step.grad_squares is not None and self._updated:
+            blocks = {block for window in self._updated for block in window.blocks_with_gradients(self.run.model)}
+            self._squares.append((step.grad_squares, sorted(blocks & self._ran)))
         self._updated, self._ran = [], set()
 
     def review(self, review: Review) -> None:
+        count = len(self.run.model.blocks)
+        steps, nonzero = Counter[int](), [False] * count
+        with review.guard(*self.checks):
+            squares, self._squares = self._squares, []
+            steps.update(block for _, blocks in squares for block in blocks)
+            if squares:
+                nonzero = (torch.stack([each for each, _ in squares])[:, :count] != 0).any(0).tolist()
+        for block, is_nonzero in enumerate(self.run.ranks.any(*nonzero)):  # a rank may hold no part of a block
+            self._zero_steps[block] = 0 if is_nonzero else self._zero_steps[block] + steps[block]
+        with review.guard(*self.checks):
+            self._judge(review)
+
+    def _judge(self, review: Review) -> None:
         for window in self._windows.values():
             self._ever_had |= window.trainable.keys() - window.without.keys()
+            self._reported -= {name for name in window.trainable if name not in window.without}
+            self._reported -= {name for name, parameter in window.trainable.items() if not parameter.requires_grad}
         if not self._ever_had:
             review.skip(_HIDDEN, *self.checks)
             return
+        self._judge_zeros(review)
         is_short_run = review.is_last and review.steps_seen < _BLOCK_PATIENCE
+        is_in_doubt = bool(self._reported) or any(self._zero_steps.values())
         for key, window in list(self._windows.items()):
             names = [n for n, p in window.without.items() if p.requires_grad and not self._is_idle_expert(n)]
             in_blocks = self._whole_blocks(window, names, 1 if is_short_run else _BLOCK_PATIENCE)
+            # Users switch gradients off on purpose, as to train a new head first, so that is a matter of patience.
+            in_blocks = [n for n in in_blocks if weights.block_of(self.run.model, n) not in self._under_no_grad]
             # A block that has not run, as one that is dropped at random, could get none.
             parts = [name for name in names if name not in self._ever_had and self._has_run(window, name)]
             if in_blocks:
                 self._find(review, "error", in_blocks, self._updates[key])
             elif parts and self._updates[key] >= (_PART_PATIENCE_AT_END if review.is_last else _PART_PATIENCE):
                 self._find(review, "warning", parts, self._updates[key])
-            elif not parts:
-                review.passes(*self.checks)
-            else:
-                review.skip("too few steps have run to tell", *self.checks)
+            is_in_doubt |= bool(parts)
             if max(window.runs.values(), default=0) >= _BLOCK_PATIENCE and not parts:
                 del self._windows[key]
+        if is_in_doubt:
+            review.skip("too few steps have run to tell", *self.checks)
+        else:
+            review.passes(*self.checks)
+
+    def _judge_zeros(self, review: Review) -> None:
+        parts = self.run.model
+        blocks = [block for block, steps in self._zero_steps.items() if steps >= _BLOCK_PATIENCE]
+        if not blocks:
+            return
+        named = weights.named_parameters(parts).items()
+        names = [name for name, each in named if each.requires_grad and weights.block_of(parts, name) in blocks]
+        advice = "Look for a gate or a scale that is 0 and is not trained, and for two layers in a row that start at 0."
+        if not review.trains_language:
+            advice += " Under RL, groups whose rewards are all equal give no gradient either."
+        review.find(
+            "no_gradient",
+            "error" if review.trains_language else "warning",
+            "The gradient of a whole block is exactly 0, so it learns nothing.",
+            evidence=f"block {blocks[0]} had a gradient of 0 on each of the last {self._zero_steps[blocks[0]]:,} steps",
+            advice=advice,
+            layer=blocks[0],
+            parameters=tuple(names),
+        )
 
     def _has_run(self, window: "_Window", name: str) -> bool:
         block = weights.block_of(self.run.model, name)
@@ -170,6 +224,11 @@ class NoGradient(Family):
                 "Under activation checkpointing with frozen embeddings, pass `use_reentrant=False`, or call "
                 "`model.enable_input_require_grads()`. Else look for a `detach` or `no_grad` on the way to the loss."
             )
+        elif self._under_no_grad:
+            advice = (
+                "The blocks run under `no_grad`. If they are only frozen for a while, this finding ends after that."
+            )
+        self._reported.update(names)
         review.find(
             "no_gradient",
             severity,
@@ -188,3 +247,10 @@ class _Window:
         self.trainable = trainable
         self.without = dict(trainable)  # those that have had no gradient yet
         self.runs: Counter[int] = Counter()  # on how many of the updates each block ran
+        self._blocks: tuple[int, set[int | None]] = (len(trainable), set())
+
+    def blocks_with_gradients(self, parts: Parts) -> set[int]:
+        if self._blocks[0] != len(self.without):
+            names = self.trainable.keys() - self.without.keys()
+            self._blocks = len(self.without), {weights.block_of(parts, name) for name in names}
+        return {block for block in self._blocks[1] if block is not None}

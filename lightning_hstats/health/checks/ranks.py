@@ -11,9 +11,10 @@ from lightning_hstats import torch_private
 from lightning_hstats.distributed import Ranks
 from lightning_hstats.health.checks import weights
 from lightning_hstats.health.checks.family import CheckedRun, Family, Review, some_names
-from lightning_hstats.health.checks.rows import OTHER_INPUTS, row_hashes
-from lightning_hstats.model.discovery.parameters import is_dense
-from lightning_hstats.model.discovery.sharding import is_distributed, local_part
+from lightning_hstats.health.checks.rows import NO_HASH, OTHER_INPUTS, row_hashes
+from lightning_hstats.model.discovery.optimizers import nested_optimizers
+from lightning_hstats.model.discovery.parameters import is_dense, local_values
+from lightning_hstats.model.discovery.sharding import is_distributed, local_part, replica_groups
 from lightning_hstats.model.discovery.special_ids import SpecialIds
 
 _SAMPLE = 8  # values of each parameter that are compared, beside its norm
@@ -49,7 +50,7 @@ class Replicas(Family):
     def _check_weights(self, review: Review) -> bool:
         """Return whether all ranks hold the same values, wherever they hold the same part."""
         ranks, sharding = self.run.ranks, self.run.model.sharding
-        if sharding.wrappers or sharding.zero3:
+        if sharding.swaps_storage:
             review.skip("this strategy does not show which ranks hold the same weights", "replicas_differ")
             return True
         meant: list[str] = []  # differ, and are meant to be replicas
@@ -84,18 +85,11 @@ class Replicas(Family):
     def _groups(self) -> dict[Any, set[str]]:
         """Return the names of the parameters by the process group that may hold copies; None stands for all ranks."""
         root, tensor_mesh = self.run.model.root, self.run.model.sharding.tensor_mesh
+        of_plain = [None] if tensor_mesh is None else [None, tensor_mesh.get_group()]
         groups: dict[Any, set[str]] = {None: set()}
         for name, parameter in root.named_parameters():
-            name = weights.without_wrappers(name)
-            if is_distributed(parameter):
-                mesh = parameter.device_mesh
-                for axis, placement in enumerate(parameter.placements):
-                    if placement.is_replicate() and mesh.size(axis) > 1:
-                        groups.setdefault(mesh.get_group(axis), set()).add(name)
-            else:
-                groups[None].add(name)
-                if tensor_mesh is not None:
-                    groups.setdefault(tensor_mesh.get_group(), set()).add(name)
+            for group in replica_groups(parameter) if is_distributed(parameter) else of_plain:
+                groups.setdefault(group, set()).add(weights.without_wrappers(name))
         return groups
 
     def _replicas_among(self, review: Review, names: list[str]) -> list[str]:
@@ -120,7 +114,7 @@ class Replicas(Family):
             block = self.run.model.modules[self.run.model.blocks[0]]
             wrappers = (each for each in weights.living(DistributedDataParallel) if hasattr(each, "reducer"))
             self._wrappers = [each for each in wrappers if any(module is block for module in each.modules())]
-        averages = any(hasattr(getattr(o, "optimizer", o), "averager") for o in self.run.optimizers)
+        averages = any(hasattr(each, "averager") for outer in self.run.optimizers for each in nested_optimizers(outer))
         self._is_local |= averages or any(not each.require_forward_param_sync for each in self._wrappers)
         whole = [each for each in self._wrappers if each.process_group.size() == self.run.ranks.size]
         return not self._is_local and any(not torch_private.has_communication_hook(each) for each in whole)
@@ -134,7 +128,7 @@ class Replicas(Family):
             return
         with review.guard("same_data_on_ranks"):
             if review.batches:
-                rows = sorted(set(row_hashes([batch.example.tokens for batch in review.batches]).tolist()) - {0})
+                rows = sorted(set(row_hashes([batch.example.tokens for batch in review.batches]).tolist()) - {NO_HASH})
         first = ranks.elect(rows)
         has_more = any(batch.example.has_other_inputs for batch in review.batches)
         some_lack, some_differ, some_have_more = ranks.any(not rows, bool(rows) and rows != first, has_more)
@@ -155,7 +149,7 @@ class Replicas(Family):
 
 
 def _norms(tensors: list[Tensor]) -> list[Tensor]:
-    parts = [local_part(tensor.detach()) for tensor in tensors]
+    parts = [local_values(tensor).detach() for tensor in tensors]
     wide = torch.float64 if any(part.dtype == torch.float64 for part in parts) else torch.float32
     return torch_private.norm_of_each(parts, wide) if parts else []
 

@@ -1,27 +1,26 @@
-"""Repeating a training pass with some tokens changed, in training's mode and with its arguments."""
+"""Repeating a training pass with its own arguments, and some tokens changed."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
+from torch.nn.functional import pad
 
-from lightning_hstats.health.checks.changes import TokenChange
-from lightning_hstats.model.capture.example import Example
+from lightning_hstats.model.capture.example import MOST_DROPPED, Example
 from lightning_hstats.model.discovery.calls import Call
 from lightning_hstats.model.discovery.nested import with_tensors
 from lightning_hstats.model.discovery.stream import first_states, float_tensors
 from lightning_hstats.model.probe.batch import ProbeBatch
-from lightning_hstats.model.probe.outside_state import restoring_outside_state
-from lightning_hstats.model.probe.runner import Hooks, Runner
+from lightning_hstats.model.probe.operations import Operations
+from lightning_hstats.model.probe.runner import Runner
 from lightning_hstats.model.probe.template import Template
-from lightning_hstats.records.base import Array
 
-_DROPOUT = (F.dropout, F.dropout1d, F.dropout2d, torch.dropout)
+Cut = tuple[list[int], int]  # the rows to run, and how many tokens of each
 
 
 class NotRepeatable(Exception):
@@ -29,61 +28,89 @@ class NotRepeatable(Exception):
 
 
 class PassOutputs(NamedTuple):
-    """A pass at the kept positions, in row order."""
+    """A pass at the kept positions, in row order. All tensors are ``[positions, width]``, and on the host."""
 
-    values: list[Array]  # each [positions, width]: the first block's input, each block's output, the head's input
-    blocks: list[int | None]  # the block that gave each; None before and after the blocks
+    layers: list[tuple[int | None, Tensor]]  # the first block's input as None, then each block with its output
+    heads: dict[int, Tensor]  # the head's input, by the number of its call
+    last: Tensor  # what is nearest to the logits: the input of the head, or the output of the final norm or last block
     is_narrow: bool  # computed in 16 bits
 
 
-class _WithoutDropout(TorchFunctionMode):
-    """Equal seeds are not enough: an expert draws as many numbers as it gets tokens, which moves all later draws."""
+def can_be_cut(runner: Runner, example: Example) -> bool:
+    """Whether the example can be repeated on fewer rows and tokens. Raises `NotRepeatable` if not even as a whole."""
+    call = _own_call(runner, example)
+    if call is None:
+        return runner.pass_options.reshape
+    has_forward_fn = runner.options.forward_fn is not None
+    return runner.pass_options.reshape and not has_forward_fn and not Template(call, example.tokens).unknown
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        return args[0] if func in _DROPOUT and args else func(*args, **kwargs or {})
+
+def _own_call(runner: Runner, example: Example) -> Call | None:
+    if example.call is not None and example.call.is_repeatable:
+        return example.call
+    if runner.options.forward_fn is None:
+        raise NotRepeatable("the step makes no call of the model that can be repeated")
+    return None
 
 
 class Repeats:
-    """Runs an example again: only ``rows`` and their first ``length`` tokens, if the model's call can be cut."""
+    """Runs an example again.
 
-    def __init__(self, runner: Runner, example: Example, rows: list[int], length: int) -> None:
-        call, tokens, forward_fn = example.call, example.tokens, runner.options.forward_fn
-        if call is not None and not call.is_repeatable:
-            call = None
-        if call is None and forward_fn is None:
-            raise NotRepeatable("the step makes no call of the model that can be repeated")
+    Args:
+        cut: None repeats the whole call.
+        in_training_mode: Whether modules get the modes that they had in the step, and not eval mode.
+        cache: Whether the blocks get a cache of keys and values if they had one in the step.
+    """
+
+    def __init__(
+        self, runner: Runner, example: Example, cut: Cut | None, *, in_training_mode: bool, cache: bool = True
+    ) -> None:
+        call, tokens = _own_call(runner, example), example.tokens
         template = None if call is None else Template(call, tokens)
         self.uses_own_call = template is not None  #: and not the user's `forward_fn`, which may pass less
-        self.rows, self.length = list(range(len(tokens.ids))), tokens.ids.shape[1]
-        if runner.pass_options.reshape and (template is None or (forward_fn is None and not template.unknown)):
-            unit = runner.parts.sharding.tensor_ranks
-            self.rows, self.length = rows, min(self.length, -(-length // unit) * unit)
-            part = ProbeBatch(tokens, template.per_row() if template else {}).sliced(rows, self.length)
+        self.rows, self.length = cut or (list(range(len(tokens.ids))), tokens.ids.shape[1])
+        if cut is not None:
+            part = ProbeBatch(tokens, template.per_row() if template else {}).sliced(self.rows, self.length)
             tokens = part.tokens
             if template is not None:
                 call = template.filled(tokens, part.arguments, labels=True)
-        self._tokens, self._call = tokens, call
+        in_eval_mode = example.in_eval_mode if in_training_mode else None
+        self.tokens, self._call = tokens, call
         self._ids_name = template.ids if template and template.ids not in template.unknown else None
         self._time_first = template is not None and template.time_first
-        self._runner = replace(
+        self.runner = replace(
             runner,
             options=runner.options if call is None else replace(runner.options, forward_fn=None),
             first=replace(runner.first, tokens=tokens, call=call),
             template=template,
-            pass_options=replace(runner.pass_options, in_eval_mode=example.in_eval_mode),
+            pass_options=replace(
+                runner.pass_options, in_eval_mode=in_eval_mode, without_cache=not (cache and example.has_cache)
+            ),
         )
 
-    def run(self, kept: Tensor, change: TokenChange | None = None) -> PassOutputs:
-        """Return the outputs where ``kept`` is true. ``change`` is cut as the pass is."""
-        parts, tokens, call = self._runner.parts, self._tokens, self._call
+    def run(
+        self,
+        kept: Tensor,
+        ids: Tensor | None = None,
+        *,
+        at_embedding: bool = False,
+        operations: Operations | None = None,
+    ) -> PassOutputs:
+        """Return the outputs where ``kept`` is true.
+
+        Args:
+            ids: In place of the example's own. Like ``kept``, they are cut as the pass is.
+            at_embedding: Whether only the embedding gets them, since a model may find its padding by the ids.
+            operations: Is entered around the pass.
+        """
+        parts, tokens, call = self.runner.parts, self.tokens, self._call
         tokens = replace(tokens, token_mask=kept.to(tokens.ids.device))
-        rows, time = kept.shape
-        ends: dict[str, Tensor] = {}  # the first block's input, and the head's
         swapped: list[bool] = []
         pre_hooks: list[tuple[str, Callable[..., Any]]] = []
-        at_embedding = change is not None and call is not None and (change.at_embedding or self._ids_name is None)
-        if change is not None:
-            ids = change.ids.to(tokens.ids.device)
+        hooks: list[tuple[str, Callable[..., Any]]] = []
+        at_embedding = ids is not None and call is not None and (at_embedding or self._ids_name is None)
+        if ids is not None:
+            ids = ids.to(tokens.ids.device)
             if at_embedding:
                 pre_hooks += [(parts.embedding, self._swapping(ids, swapped))] if parts.embedding else []
             elif call is not None:
@@ -91,37 +118,50 @@ class Repeats:
             else:
                 tokens = replace(tokens, ids=ids)
 
-        def keep(name: str, states: Tensor | None) -> None:
-            shape = (
-                None if states is None else self._runner.first.shape.fitted(states.shape, rows, time, parts.sharding)
-            )
-            if states is not None and shape is not None and name not in ends:
-                ends[name] = shape.by_token(states, rows, time, parts.sharding)[kept.to(states.device)]
+        inputs: list[Tensor | None] = []
+        heads: list[Tensor | None] = []
+        normed: list[Tensor | None] = []
 
-        for path in parts.blocks:
-            pre_hooks.append((path, lambda _module, args: keep("input", first_states(args, {}))))
+        def keep_input(_module: nn.Module, args: Any) -> None:
+            if all(each is None for each in inputs):
+                inputs.append(self._at(kept, first_states(args, {})))
+
+        pre_hooks += [(path, keep_input) for path in parts.blocks]
         if parts.head:
-            pre_hooks.append((parts.head, lambda _module, args: keep("head", first_states(args, {}))))
-        hooks: Hooks = []
-        norm = self._runner.hookable_norm
-        if norm and self._runner.first.losses.head_calls != 1:  # no call of the head takes all tokens
-            hooks = [(norm, lambda _module, _args, output: keep("head", next(iter(float_tensors(output)), None)))]
+            pre_hooks.append((parts.head, lambda _m, args: heads.append(self._at(kept, first_states(args, {}), True))))
+        if (norm := self.runner.hookable_norm) and self.runner.first.losses.head_calls != 1:
+            hooks.append((norm, lambda _m, _a, out: normed.extend(self._at(kept, t) for t in float_tensors(out)[:1])))
+        if operations is not None:
+            hooks += [(path, partial(_note_block, operations, block)) for block, path in enumerate(parts.blocks)]
+
         batch = ProbeBatch(tokens, call.copied().arguments if call else {}, replays_whole_call=True)
-        with warnings.catch_warnings(), restoring_outside_state(parts):
-            warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # from checkpointing
-            states = self._runner.states(batch, hooks, around=_WithoutDropout(), pre_hooks=pre_hooks).states
+        with nullcontext() if self.runner.pass_options.in_eval_mode is None else _quiet_checkpointing():
+            states = self.runner.states(batch, hooks, around=operations, pre_hooks=pre_hooks).states
         if at_embedding and not swapped:
             raise NotRepeatable("the model's embedding is not called on the ids")
-        before, after = ([_on_host(ends[name])] if name in ends else [] for name in ("input", "head"))
-        return PassOutputs(
-            values=[*before, *_on_host(states.values), *after],
-            blocks=[*(None for _ in before), *states.order, *(None for _ in after)],
-            is_narrow=self._is_narrow(states.values.dtype),
-        )
+        layers: list[tuple[int | None, Tensor]] = [(None, _on_host(each)) for each in inputs if each is not None]
+        layers += zip(states.order, _on_host(states.values), strict=True)
+        by_call = {index: _on_host(each) for index, each in enumerate(heads) if each is not None}
+        last = [*by_call.values(), *(_on_host(each) for each in normed if each is not None), layers[-1][1]][0]
+        return PassOutputs(layers, by_call, last, self._is_narrow(states.values.dtype))
+
+    def _at(self, kept: Tensor, states: Tensor | None, may_be_shorter: bool = False) -> Tensor | None:
+        """Return the ``kept`` states, or None if they are not one for each token."""
+        if states is None:
+            return None
+        (rows, time), sharding = kept.shape, self.runner.parts.sharding
+        if may_be_shorter and type(states) is Tensor and states.ndim == 3 and len(states) == rows:
+            missing = time - states.shape[1]
+            states = pad(states, (0, 0, 0, missing)) if 0 < missing <= MOST_DROPPED else states
+        usual = self.runner.first.shape
+        shape = usual.fitted(states.shape, rows, time, sharding)
+        if shape is not None and shape.streams_first and not usual.streams_first and len(states) == rows:
+            return None  # with as many streams as rows, either could come first
+        return None if shape is None else shape.by_token(states, rows, time, sharding)[kept.to(states.device)]
 
     def _is_narrow(self, dtype: torch.dtype) -> bool:
-        weights = self._runner.parts.modules[self._runner.parts.blocks[0]].parameters()
-        dtypes = {dtype, self._runner.pass_options.autocast or dtype, *(weight.dtype for weight in weights)}
+        weights = self.runner.parts.modules[self.runner.parts.blocks[0]].parameters()
+        dtypes = {dtype, self.runner.pass_options.autocast or dtype, *(weight.dtype for weight in weights)}
         return any(each.itemsize < 4 for each in dtypes)
 
     def _with_ids(self, call: Call, ids: Tensor) -> Call:
@@ -136,7 +176,7 @@ class Repeats:
         return replace(call, arguments=with_tensors(call.arguments, swap))
 
     def _swapping(self, ids: Tensor, swapped: list[bool]) -> Callable[..., Any]:
-        old = self._tokens.ids
+        old = self.tokens.ids
 
         def hook(_module: nn.Module, args: Any) -> Any:
             for before, after in ((old, ids), (old.T, ids.T)) if args and type(args[0]) is Tensor else ():
@@ -148,5 +188,16 @@ class Repeats:
         return hook
 
 
-def _on_host(values: Tensor) -> Array:
-    return values.float().cpu().numpy()
+@contextmanager
+def _quiet_checkpointing() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
+        yield
+
+
+def _note_block(operations: Operations, block: int, *_: Any) -> None:
+    operations.finished_block = block
+
+
+def _on_host(values: Tensor) -> Tensor:
+    return values.float().cpu()

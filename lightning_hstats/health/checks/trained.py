@@ -29,8 +29,16 @@ class TrainedBatch:
     targets: Tensor  # negative where there is none
     proof: str | None  # "gradient" or "loss", whichever has shown `targets`; None if they are only read from the labels
     shift: int | None  # targets are the ids of so many places later; None if they are no such thing
+    heads: dict[int, int]  # the shift of each call of the head, where its gradient has shown one
+    shifts: frozenset[int]  # of all outputs
     mean_loss: float | None  # on the labels as we read them
     trains_language: bool | None  # None if this batch does not tell
+
+    @property
+    def next_targets(self) -> Tensor:
+        """The targets, each moved to the position before the token that it is."""
+        moved = (1 if self.shift is None else self.shift) - 1
+        return pad(self.targets, (moved, -moved), value=IGNORED)
 
     @property
     def padding(self) -> Tensor | None:
@@ -48,15 +56,26 @@ class TrainedReader:
     def __init__(self, pad_id: int | None) -> None:
         self._pad_id = pad_id
         self._loss_has_other_terms = False  # it could then equal that of some other targets by chance
+        self._matched: int | None = None  # the other targets that gave the last example's loss
+        self.wants_another = False  #: example, to rule out that they did so by chance
 
-    def read(self, example: Example) -> TrainedBatch:
+    def read(self, example: Example, *, is_only: bool = False) -> TrainedBatch:
+        """If it ``is_only`` example that the whole run will have, one match of its loss has to do."""
         tokens = example.tokens
-        ids = tokens.ids.cpu()
+        ids, token_mask = tokens.ids.cpu(), tokens.token_mask.cpu()
+        # Labels that come shifted may give a row's last token a target that the ids, being padded, do not hold.
+        is_last = token_mask & ~pad(token_mask[:, 1:], (0, 1))
+        singled_out = {call: each.cpu() for call, each in example.singled_out.items()}
+        singled_out = {call: each for call, each in singled_out.items() if (each >= 0).any()}
+        shifts = {call: shift_of(ids, each.masked_fill(is_last, IGNORED)) for call, each in singled_out.items()}
         ours = torch.full_like(ids, IGNORED) if tokens.targets is None else tokens.targets.cpu()
         proof: str | None = "gradient"
-        targets = _by_gradient(example, ids)
-        if targets is None:
-            targets, proof = self._by_loss(example, ours), "loss"
+        targets: Tensor | None
+        self.wants_another = False
+        if singled_out:  # of several sets of logits, the next token's comes first
+            targets = singled_out[min(shifts, key=lambda call: shifts[call] != 1)]
+        else:
+            targets, proof = self._by_loss(example, ours, is_only=is_only), "loss"
         mean = None
         if example.losses is not None and (ours >= 0).any():
             mean = float(example.losses.cpu()[ours >= 0].mean())
@@ -64,9 +83,6 @@ class TrainedReader:
             targets, proof = ours, None
             if not (ours >= 0).any() and not example.has_labels:  # bare ids, on a model that was seen to look ahead
                 targets = pad(ids[:, 1:].masked_fill(~tokens.follows.cpu()[:, 1:], IGNORED), (0, 1), value=IGNORED)
-        token_mask = tokens.token_mask.cpu()
-        # Labels that come shifted may give a row's last token a target that the ids, being padded, do not hold.
-        is_last = token_mask & ~pad(token_mask[:, 1:], (0, 1))
         shift = shift_of(ids, targets.masked_fill(is_last, IGNORED))
         return TrainedBatch(
             example=example,
@@ -77,11 +93,13 @@ class TrainedReader:
             targets=targets,
             proof=proof,
             shift=shift,
+            heads={call: each for call, each in shifts.items() if call is not None and each},
+            shifts=frozenset(each for each in (shift, *shifts.values()) if each is not None),
             mean_loss=mean,
             trains_language=_trains_language(example, ours, targets if proof == "gradient" else None, shift, mean),
         )
 
-    def _by_loss(self, example: Example, ours: Tensor) -> Tensor | None:
+    def _by_loss(self, example: Example, ours: Tensor, *, is_only: bool) -> Tensor | None:
         """Return the targets whose mean loss is the step's or the model's, to within rounding."""
         if example.losses is None or example.other_losses is None:
             return None
@@ -95,13 +113,17 @@ class TrainedReader:
             return None
         token_mask = example.tokens.token_mask.cpu()
         others = zip(example.other_targets.cpu().unbind(2), example.other_losses.cpu().unbind(2), strict=True)
-        for targets, losses in others:
+        for line_up, (targets, losses) in enumerate(others):
             variants = [targets, targets.masked_fill(~token_mask, IGNORED)]
             if self._pad_id is not None:
                 variants.append(targets.masked_fill(targets == self._pad_id, IGNORED))
             for variant in variants:
                 if _gives_loss(example, losses, variant):
-                    return variant
+                    # A loss with a z-loss matches one of these once in some thousand batches, but not twice running.
+                    self.wants_another = self._matched is None and not is_only
+                    self._loss_has_other_terms = self._matched not in (None, line_up)
+                    self._matched = line_up
+                    return None if self.wants_another or self._loss_has_other_terms else variant
         self._loss_has_other_terms = True
         return None
 
@@ -124,12 +146,6 @@ def shift_of(ids: Tensor, targets: Tensor) -> int | None:
         if shift == 1 or distinct.sum() >= _LEAST_DISTINCT:
             return shift
     return None
-
-
-def _by_gradient(example: Example, ids: Tensor) -> Tensor | None:
-    """Of several sets of logits, as with a head that also predicts further ahead, the next token's comes first."""
-    found = [targets for targets in (each.cpu() for each in example.singled_out) if (targets >= 0).any()]
-    return min(found, key=lambda targets: shift_of(ids, targets) != 1, default=None)
 
 
 def _by_token_losses(returned: Tensor, other_targets: Tensor, other_losses: Tensor) -> Tensor | None:

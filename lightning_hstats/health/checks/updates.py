@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from lightning_hstats.health.checks import weights
 from lightning_hstats.health.checks.family import CheckedRun, Family, Review, some_names
 from lightning_hstats.health.checks.rates import Rates
+from lightning_hstats.model.discovery.optimizers import hides_gradients, nested_optimizers
 from lightning_hstats.model.discovery.parameters import held_by, is_dense
 from lightning_hstats.model.discovery.sharding import local_part
 from lightning_hstats.model.discovery.special_ids import SpecialIds
@@ -22,6 +23,7 @@ _LEAST_SHARE = 0.8  # of the updates; fewer are a loop that accumulates without 
 
 class ZeroRate(Family):
     checks = ("zero_learning_rate",)
+    needs_sequences = False
 
     def review(self, review: Review) -> None:
         rates = review.rates
@@ -54,11 +56,13 @@ class _Unmoved:
 
 class LostUpdates(Family):
     checks = ("updates_lost",)
+    needs_sequences = False
 
     def __init__(self, run: CheckedRun, special: SpecialIds) -> None:
         super().__init__(run, special)
         self._unmoved: dict[str, _Unmoved] = {}
         self._met: set[str] = set()
+        self._matrices = 0  # among them
         self._rates: dict[tuple[int, int], Rates] = {}  # by optimizer and group
         self._has_stepped = self._has_own_optimizer = self._has_looked = False
 
@@ -84,6 +88,7 @@ class LostUpdates(Family):
                 continue
             if name not in self._met:
                 self._met.add(name)
+                self._matrices += parameter.ndim > 1
                 rates = self._rates.setdefault((id(optimizer), groups[id(parameter)]), Rates(resumed=self.run.resumed))
                 self._unmoved[name] = _Unmoved(
                     parameter, rates, weights.sample(parameter, _SAMPLE), steps_before=rates.steps
@@ -95,8 +100,10 @@ class LostUpdates(Family):
         for rates in self._rates.values():
             rates.read()
         for name, each in list(self._unmoved.items()):
-            has_moved = not torch.equal(weights.sample(each.parameter, _SAMPLE), each.values)
-            if has_moved or self._is_updated_in_32_bits(each.parameter):
+            # Rounding is finer near zero, so the smallest weights of a matrix move even when most cannot.
+            moved = float((weights.sample(each.parameter, _SAMPLE) != each.values).float().mean())
+            self._has_stepped |= moved > 0
+            if moved > (0.5 if each.parameter.ndim > 1 else 0) or self._is_updated_in_32_bits(each.parameter):
                 del self._unmoved[name]
                 self._has_stepped = True
         patience = _PATIENCE_AT_END if review.is_last else _PATIENCE
@@ -109,24 +116,36 @@ class LostUpdates(Family):
         ]
         has_stepped = self._has_stepped or any(optimizer.state for optimizer in self.run.optimizers)
         if names and has_stepped:
-            first = suspects[names[0]]
-            dtype = str(first.parameter.dtype).removeprefix("torch.")
-            review.find(
-                "updates_lost",
-                "error",
-                f"Some weights are kept in {dtype}, where their updates are too small to change them at all.",
-                evidence=f"{some_names(names)} had gradients, and did not move at a rate of {first.rates.peak:.2g}",
-                advice='Keep the weights in float32 and use mixed precision ("bf16-mixed", or `bf16=True` on a float32 '
-                "model), or use an optimizer with master weights or stochastic rounding.",
-                layer=weights.first_block(self.run.model, names),
-                parameters=tuple(names),
-            )
+            self._find(review, names)
         elif self._has_own_optimizer:
             review.skip("the optimizer is not one of torch's, and may make up for rounding", *self.checks)
         elif suspects or (self._unmoved and not review.rates.peak):
             review.skip("too few steps have run at the full learning rate to tell", *self.checks)
         elif self._has_looked:
             review.passes(*self.checks)
+
+    def _find(self, review: Review, names: list[str]) -> None:
+        matrices = [name for name in names if self._unmoved[name].parameter.ndim > 1]
+        is_error = 2 * len(matrices) > self._matrices
+        first = self._unmoved[(matrices if is_error else names)[0]]
+        dtype = str(first.parameter.dtype).removeprefix("torch.")
+        advice = (
+            'Keep the weights in float32 and use mixed precision ("bf16-mixed", or `bf16=True` on a float32 model), or '
+            "use an optimizer with master weights or stochastic rounding."
+        )
+        if not is_error:
+            advice = f"The other weights do learn, so pure {dtype} training often accepts this. {advice}"
+        review.find(
+            "updates_lost",
+            "error" if is_error else "warning",
+            f"{'Most' if is_error else 'Some'} weights are kept in {dtype}, where their updates are too small to "
+            "change them.",
+            evidence=f"{some_names(names)} had gradients, and most of their values did not move at a learning rate of "
+            f"{first.rates.peak:.2g}",
+            advice=advice,
+            layer=weights.first_block(self.run.model, names),
+            parameters=tuple(names),
+        )
 
     def _is_updated_in_32_bits(self, parameter: nn.Parameter) -> bool:
         """Torch makes a parameter's moments in its own type, so wider ones show that a master weight stood in."""
@@ -143,11 +162,8 @@ def _should_have_moved(unmoved: _Unmoved) -> bool:
 
 
 def _is_torchs_own(optimizer: Any) -> bool:
-    while isinstance(getattr(optimizer, "optimizer", None), Optimizer):  # a trainer's wrapper
-        if type(optimizer).__name__.startswith(("DeepSpeed", "BF16", "FP16")):
-            return False
-        optimizer = optimizer.optimizer
-    return type(optimizer).__module__.startswith("torch.optim")
+    innermost = nested_optimizers(optimizer)[-1]
+    return type(innermost).__module__.startswith("torch.optim") and not hides_gradients(optimizer)
 
 
 @dataclass
@@ -161,6 +177,7 @@ class _Interval:
 
 class StaleGradients(Family):
     checks = ("gradients_not_cleared",)
+    needs_sequences = False
 
     def __init__(self, run: CheckedRun, special: SpecialIds) -> None:
         super().__init__(run, special)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from lightning_hstats.model.discovery.parameters import local_values, unpacked_parameters
 from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.model.discovery.sharding import local_part
 from lightning_hstats.model.discovery.tree import within
@@ -15,9 +16,9 @@ T = TypeVar("T")
 
 
 def named_parameters(parts: Parts) -> dict[str, nn.Parameter]:
-    """Return the parameters of which this rank holds any part, by names without those of wrappers."""
+    """Return the parameters of which this rank holds any values, by names without those of wrappers."""
     found = {}
-    for name, parameter in parts.root.named_parameters():
+    for name, parameter in unpacked_parameters(parts.root).items():
         if not nn.parameter.is_lazy(parameter) and local_part(parameter).numel():
             found[without_wrappers(name)] = parameter
     return found
@@ -38,7 +39,7 @@ def first_block(parts: Parts, names: Iterable[str]) -> int | None:
 
 def sample(tensor: Tensor, count: int) -> Tensor:
     """Copy about ``count`` of a dense tensor's values on this rank, always the same ones."""
-    flat = local_part(tensor.detach()).reshape(-1)
+    flat = local_values(tensor).detach().reshape(-1)
     stride = len(flat) // count
     return flat[:: stride | 1].clone()  # an even stride would stay in a few columns
 

@@ -36,7 +36,7 @@ class _Replaced:
 
     at: int  # how many steps its successor holds
     identity: str | None  # of the file, so that another one of the same name is left alone
-    remove: Callable[[], None] | None = None  # None if an earlier start of the run has kept it
+    remove: Callable[[], object] | None = None  # None if an earlier start of the run has kept it
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class CheckpointPolicy:
 
     # Checkpoints that a trainer has replaced.
 
-    def remove_later(self, path: str, steps: int, remove: Callable[[], None]) -> None:
+    def remove_later(self, path: str, steps: int, remove: Callable[[], object]) -> None:
         """No step has run on the weights that replace ``path``, so the last update may have ruined them unseen."""
         self._replaced[path] = _Replaced(steps, _identity(path) if self._ranks.rank == 0 else None, remove)
 

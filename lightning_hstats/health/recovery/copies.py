@@ -1,8 +1,8 @@
 """A copy of some slots in host memory, and putting it back in place."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +12,11 @@ from torch import Tensor
 from lightning_hstats.distributed import Ranks, summed_over
 from lightning_hstats.functional.checksum import as_bytes, checksum
 from lightning_hstats.health.recovery import replicas
+from lightning_hstats.health.recovery.forms import Form, plain_parts
 from lightning_hstats.health.recovery.host_memory import HostMemory, pieces
 from lightning_hstats.health.recovery.slots import Slot
-from lightning_hstats.model.discovery.nested import items_of, rebuilt
-from lightning_hstats.model.discovery.sharding import is_distributed, local_part
-from lightning_hstats.torch_private import dense_parts
+from lightning_hstats.model.discovery.nested import items_of, leaves, rebuilt, tensors_in
+from lightning_hstats.model.discovery.sharding import is_distributed, replica_groups
 
 _LEAST_SHARED = 64  # bytes; every rank keeps its own step counts and other scalars
 
@@ -25,16 +25,18 @@ class _Held:
     """Stands for a tensor in a slot's value. It keeps no device memory alive."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.layout = _layout(tensor)
-        self.sizes = [part.nbytes for part in plain_parts(tensor)]
+        self.form = Form(tensor)
+        self.sizes = [part.nbytes for part in self.form.parts(tensor)]
         self.start = 0  # of its bytes in the blocks
         self.keeper = replicas.Keeper()
-        local = local_part(tensor)
-        self.make: Callable[[], Tensor] = partial(torch.empty, local.shape, dtype=local.dtype, device=local.device)
-        if is_distributed(tensor):
-            mesh, whole = (tensor.device_mesh, tensor.placements), {"shape": tensor.shape, "stride": tensor.stride()}
-            make_local, from_local = self.make, type(tensor).from_local
-            self.make = lambda: from_local(make_local(), *mesh, **whole)
+
+
+@dataclass
+class _Attributes:
+    """Stands for an object that holds tensors, such as a projector in an optimizer's state."""
+
+    owner: Any
+    frozen: dict[str, Any]
 
 
 class _Source(NamedTuple):
@@ -81,10 +83,11 @@ class Copy:
         shared, checksums, groups = [], [], []
         with self._noting_errors():
             for source in self._sources:
-                if sum(source.held.sizes) >= _LEAST_SHARED and replicas.may_have_replicas(source.tensor):
+                among = replica_groups(source.tensor) if is_distributed(source.tensor) else [None]
+                if among and sum(source.held.sizes) >= _LEAST_SHARED:
                     shared.append(source.held)
                     checksums.append(checksum(plain_parts(source.tensor), ranks.device))
-                    groups.append(replicas.replica_group(source.tensor))
+                    groups.append(among[0])
         if ranks.any(self.error is not None)[0]:
             return
         keepers = replicas.choose_keepers(checksums, [sum(held.sizes) for held in shared], groups, ranks)
@@ -102,23 +105,27 @@ class Copy:
         with self._noting_errors():
             for held, tensor, beside in sources:
                 start = held.start
-                for part in plain_parts(tensor):
+                for part in held.form.parts(tensor):
                     with memory.copying_from(part.device, beside=beside) as queued:
                         data = as_bytes(part)
                         for piece, place in pieces(self.blocks, start, len(data)):
                             piece.copy_(data[place], non_blocking=queued)
                     start += part.nbytes
 
-    def restore(self) -> None:
-        """Put the values back, into the tensors that are there now wherever they fit."""
+    @property
+    def slots(self) -> list[Slot]:
+        return [value.slot for value in self._values]
+
+    def restore(self, but: Collection[Hashable] = ()) -> None:
+        """Put the values back, into the tensors that are there now wherever they fit. Skip slots with these keys."""
         for slot, frozen, helds in self._values:
-            targets: dict[_Held, Tensor] = {}
+            if slot.key in but:
+                continue
+            targets: dict[_Held, list[Tensor]] = {}
             with self._noting_errors():
-                value = _thawed(frozen, slot.read(), targets, replace=slot.write is not None)
-                if slot.write is not None:
-                    slot.write(value)
+                slot.write(_thawed(frozen, slot.read(), targets))
             for held in helds:
-                self._put_back(held, plain_parts(targets[held]) if held in targets else [])
+                self._put_back(held, targets.get(held, []))
 
     def _put_back(self, held: _Held, targets: list[Tensor]) -> None:
         start, among = held.start, held.keeper.among
@@ -147,33 +154,39 @@ class Copy:
             self.error = self.error or error
 
 
-def plain_parts(tensor: Tensor) -> list[Tensor]:
-    """Return the plain tensors that hold a tensor's values, with one value for each that `expand` has repeated."""
-    parts = [part.detach() for part in dense_parts(tensor) if part.numel()]
-    return [p[tuple(slice(None if stride else 1) for stride in p.stride())] if 0 in p.stride() else p for p in parts]
-
-
-def _layout(tensor: Tensor) -> list[tuple[torch.Size, torch.dtype]]:
-    return [(part.shape, part.dtype) for part in plain_parts(tensor)]
-
-
 def _frozen(value: Any, pairs: list[tuple[_Held, Tensor]]) -> Any:
     """Copy containers, with a `_Held` for each dense tensor. Add those to ``pairs``."""
     if isinstance(value, Tensor) and value.layout == torch.strided:
         pairs.append((_Held(value), value))
         return pairs[-1][0]
+    if attributes := _state_of(value):
+        return _Attributes(value, _frozen(attributes, pairs))
     return _copied(value, lambda _, item: _frozen(item, pairs))
 
 
-def _thawed(frozen: Any, current: Any, targets: dict[_Held, Tensor], *, replace: bool) -> Any:
+def _state_of(value: Any) -> dict[str, Any]:
+    """Return the tensors and numbers of an object that holds tensors. Other objects inside it are left alone."""
+    if isinstance(value, Tensor | dict | list | tuple) or callable(value):
+        return {}
+    state = {
+        name: item
+        for name, item in getattr(value, "__dict__", {}).items()
+        if all(isinstance(leaf, Tensor | int | float | None) for leaf in leaves(item).values())
+    }
+    return state if tensors_in(state) else {}
+
+
+def _thawed(frozen: Any, current: Any, targets: dict[_Held, list[Tensor]]) -> Any:
     """Undo `_frozen`, with the tensors of ``current`` where they fit. Note in ``targets`` which are to be filled."""
     if isinstance(frozen, _Held):
-        fits = isinstance(current, Tensor) and _layout(current) == frozen.layout
-        if fits or replace:
-            targets[frozen] = current if fits else frozen.make()
-        return targets.get(frozen)
+        tensor = frozen.form.fitted(current)
+        targets[frozen] = frozen.form.parts(tensor)
+        return tensor
+    if isinstance(frozen, _Attributes):
+        vars(frozen.owner).update(_thawed(frozen.frozen, vars(frozen.owner), targets))
+        return frozen.owner
     items = dict(items_of(current))
-    return _copied(frozen, lambda key, item: _thawed(item, items.get(key), targets, replace=replace))
+    return _copied(frozen, lambda key, item: _thawed(item, items.get(key), targets))
 
 
 def _copied(value: Any, change: Callable[[Any, Any], Any]) -> Any:

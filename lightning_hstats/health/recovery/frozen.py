@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from lightning_hstats.distributed import Ranks
 from lightning_hstats.functional.checksum import checksum
-from lightning_hstats.health.recovery.copies import plain_parts
+from lightning_hstats.health.recovery.forms import plain_parts
 from lightning_hstats.health.recovery.slots import Slot, module_slots
 
 

@@ -89,12 +89,12 @@ class RateCut:
             return (args[0], self._at_own_rates(optimizer, args[1]), *args[2:]), kwargs
         return None
 
-    def _at_own_rates(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
+    def _at_own_rates(self, optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
         """Lightning runs the training step as a closure within the update, and that may read or set the rate."""
 
-        def run() -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
             self._lift(optimizer)
-            result = closure()
+            result = closure(*args, **kwargs)
             self._apply(optimizer)
             return result
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from lightning_hstats.distributed import Ranks, Share
-from lightning_hstats.model.discovery.sharding import is_distributed
 
 
 class Keeper(NamedTuple):
@@ -19,19 +18,6 @@ class Keeper(NamedTuple):
 
     is_this_rank: bool = True
     among: Ranks | None = None  # the ranks that hold the same values; None if no other does
-
-
-def replica_group(tensor: Tensor) -> Any:
-    """Return the process group along which a DTensor is replicated. None stands for all ranks."""
-    if is_distributed(tensor):
-        for axis, placement in enumerate(tensor.placements):
-            if placement.is_replicate() and tensor.device_mesh.size(axis) > 1:
-                return tensor.device_mesh.get_group(axis)
-    return None
-
-
-def may_have_replicas(tensor: Tensor) -> bool:
-    return not is_distributed(tensor) or replica_group(tensor) is not None
 
 
 def choose_keepers(
@@ -42,7 +28,7 @@ def choose_keepers(
     Args:
         checksums: Of each item.
         sizes: In bytes.
-        groups: From `replica_group`.
+        groups: The process group that may hold replicas of each. None stands for all ranks.
     """
     keepers = [Keeper()] * len(sizes)
     for group in dict.fromkeys([None, *groups]):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,14 @@ from lightning_hstats.health.recovery import slots
 from lightning_hstats.health.recovery.checkpoints import CheckpointPolicy
 from lightning_hstats.health.recovery.decision import Action, Level, Situation
 from lightning_hstats.health.recovery.rate import RateCut
+from lightning_hstats.health.recovery.saved_weights import SavedWeights
 from lightning_hstats.health.recovery.settings import Rewind
 from lightning_hstats.health.recovery.snapshots import Snapshot, SnapshotError, Snapshots
+from lightning_hstats.model.discovery import deepspeed
+from lightning_hstats.model.discovery.parameters import unpacked_parameters
 from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.outputs.console import say
-from lightning_hstats.records.alerts import Ending, with_ending
+from lightning_hstats.records.alerts import with_ending
 from lightning_hstats.records.rewinds import RewindEvent
 
 _WATCHED_STEPS = 200  # after its latest alert, for which trouble that is left alone may still be undone
@@ -35,8 +38,18 @@ class _Trial:
     present: Snapshot | None = None  # what training goes on with if the snapshot does no better; None until it begins
 
 
+@dataclass(frozen=True)
+class Verdict:
+    """What the detector is to make of the trouble that began at ``onset``. By default, the run is taken as healthy."""
+
+    onset: int
+    blames_data: bool = False
+    rewind: RewindEvent | None = None
+    baselines: dict[str, Any] = field(default_factory=dict)  # of the snapshot that it has restored
+
+
 class Rewinder:
-    """Every rank makes the same calls, and comes to the same decisions.
+    """Every rank makes the same calls, and comes to the same decisions. It only reads the detector.
 
     What fails in the first step raises `SetupError`. What fails later switches recovery off, with a warning.
 
@@ -63,56 +76,53 @@ class Rewinder:
         counts = [slots.attribute_slot(holder, "n_averaged") for holder in holders if hasattr(holder, "n_averaged")]
         self._snapshots = Snapshots(modules, counts, model.sharding, ranks, settings.every_n_steps)
         self._optimizers: list[Optimizer] = []
+        self._root, self._saved_weights = model.root, SavedWeights(ranks, self._optimizers)
         self._scalers: list[Any] = []
         self._earliest = 0  # step of the next snapshot
         self._has_lazy_weights = any(map(nn.parameter.is_lazy, model.root.parameters()))
         self._postponed: int | None = None  # the step whose snapshot waits until its first pass has made those
-        self._is_on, self._has_started = True, False
+        self.is_on, self._has_started = True, False
         self._looked_at: int | None = None  # the latest judged step that was acted on
         # Of the present trouble:
         self._trial: _Trial | None = None
         self._tried_at: int | None = None
         self._said: set[str] = set()
-        detector.holds_trouble, checkpoints.margin = True, self._snapshots.margin
+        checkpoints.margin = self._snapshots.margin
 
     @property
     def in_trial(self) -> bool:
         """Whether the step in progress runs on a snapshot's weights, only to see how they do."""
         return self._trial is not None and self._trial.present is not None
 
-    @property
-    def has_stopped(self) -> bool:
-        return bool(self.events) and self.events[-1].stop_reason is not None
-
     def wants_verdict(self, step: int) -> bool:
         """Whether ``step`` is to be judged at once. A snapshot or a rewind must leave no step waiting for that."""
         has_news = self._detector.trouble is not None and self._looked_at != self._detector.step
-        return self._is_on and (self._is_due(step + 1) or self.in_trial or has_news)
+        return self.is_on and (self._is_due(step + 1) or self.in_trial or has_news)
 
     def add_optimizer(self, wrapped: Optimizer) -> None:
-        optimizer = slots.plain_optimizer(wrapped)
+        optimizer = slots.restorable(wrapped)
         if all(optimizer is not known for known in self._optimizers):
             self._optimizers.append(optimizer)
             self.rate.add(optimizer)
-            if self._is_on:
+            if self.is_on:
                 self._snapshots.add_optimizer(optimizer)
 
     def start_step(self, step: int) -> None:
         held = self._snapshots.held
         with self._guard():
-            if self._is_on and self._trial is not None:
+            if self.is_on and self._trial is not None:
                 self._start_trial(self._trial, step)
             elif self._has_lazy_weights:
                 self._postponed = step
-            elif self._is_on and (not held or (self._is_due(step) and held[-1].step < step)):
+            elif self.is_on and (not held or (self._is_due(step) and held[-1].step < step)):
                 self._take(step)
 
     def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
         with self._guard():
             postponed, self._postponed, self._has_lazy_weights = self._postponed, None, False
-            if self._is_on and postponed is not None:
+            if self.is_on and postponed is not None:
                 self._take(postponed)
-            if self._is_on and scaler is not None and all(scaler is not known for known in self._scalers):
+            if self.is_on and scaler is not None and all(scaler is not known for known in self._scalers):
                 self._scalers.append(scaler)
                 if scaler.is_enabled():
                     self._snapshots.add_scaler(scaler)
@@ -123,6 +133,11 @@ class Rewinder:
         """Call it before the weights may change."""
         self._snapshots.join()
 
+    def note_checkpoint(self, steps: int) -> None:
+        """Call it when the weights after ``steps`` steps are saved."""
+        if self._snapshots.held:
+            self._saved_weights.note_checkpoint(steps, self._snapshots.held[0].step)
+
     def end_step(self) -> None:
         self.rate.end_step()
         if not self._has_started and self._optimizers:
@@ -130,25 +145,25 @@ class Rewinder:
             self._has_started = True
             self._say(f"recovery takes a snapshot every {every} steps, and keeps {memory}.")
 
-    def act(self, step: int, *, must_stop: bool) -> list[RewindEvent | Ending]:
+    def act(self, step: int, *, must_stop: bool) -> Verdict | None:
         """Do what the judged steps call for, and return what came of it. Call it between steps: ``step`` is the next.
 
         Args:
             must_stop: An alert in `stop_on` was raised.
         """
         detector, trouble = self._detector, self._detector.trouble
-        if not self._is_on or not self._snapshots.held:
-            return []
+        if not self.is_on or not self._snapshots.held:
+            return None
         if not self._optimizers and detector.rules.age:
             raise SetupError("`recovery` has met no optimizer. Call `recorder.before_update(optimizer)` in each step.")
         if trouble is None:
             self._snapshots.note_healthy(detector.healthy_until)
             self._forget_trouble()
-            return []
+            return None
         if self.in_trial:
             return self._end_trial(step, trouble)
         if self._looked_at == detector.step or detector.due is not None:  # an alert that waits may tell more
-            return []
+            return None
         self._looked_at = detector.step
         if must_stop:
             return self._rewind(step, trouble, stop_reason="an alert in `stop_on` was raised")
@@ -159,9 +174,9 @@ class Rewinder:
 
     def switch_off(self, why: str) -> None:
         """The cut of the rate stays."""
-        if self._is_on and self._ranks.rank == 0:
+        if self.is_on and self._ranks.rank == 0:
             warn(f"Recovery is off, and training goes on. {why}")
-        self._is_on, self._trial, self._detector.holds_trouble = False, None, False
+        self.is_on, self._trial = False, None
         self._snapshots.clear()
 
     def state_dict(self) -> dict[str, Any]:
@@ -170,7 +185,7 @@ class Rewinder:
     def close(self) -> None:
         if self._trial is not None and self._trial.present is not None:
             self._abandon_trial(self._trial.present)
-        self._is_on, self._trial = False, None
+        self.is_on, self._trial = False, None
         self._snapshots.clear()
         self.rate.close()
 
@@ -179,7 +194,10 @@ class Rewinder:
 
     def _take(self, step: int) -> Snapshot:
         detector = self._detector
-        return self._snapshots.take(step, detector.baselines(), Level.of(detector), detector.healthy_until)
+        snapshot = self._snapshots.take(step, detector.baselines(), Level.of(detector), detector.healthy_until)
+        # Only now is a sharded model sure to hold the parameters that are trained.
+        self._saved_weights.parameters = list(unpacked_parameters(self._root).values())
+        return snapshot
 
     # Deciding.
 
@@ -191,38 +209,37 @@ class Rewinder:
             return f"`max_rewinds` is {self._settings.max_rewinds}, and they are used up"
         return None
 
-    def _act_on_finite(self, step: int, trouble: Trouble) -> list[RewindEvent | Ending]:
+    def _act_on_finite(self, step: int, trouble: Trouble) -> Verdict | None:
         snapshot = self._snapshots.best_for(trouble.onset)
         good_step = min(snapshot.step + self._snapshots.margin, trouble.onset) - 1
         situation = Situation(self._detector, trouble, snapshot.level, good_step)
         came_straight_back = bool(self.events) and trouble.onset <= self.events[-1].step
         action = situation.action(came_straight_back=came_straight_back, tried_at=self._tried_at)
         if action is Action.WATCH:
-            self._watch(step, trouble, "the loss shows no harm so far")
-        elif action is Action.TRY and snapshot.is_good_for(trouble.onset):
+            return self._watch(step, trouble, "the loss shows no harm so far")
+        if action is Action.TRY and snapshot.is_good_for(trouble.onset):
             self._trial = _Trial(situation)
-        else:
-            return self._rewind_if_possible(step, trouble, situation)
-        return []
+            return None
+        return self._rewind_if_possible(step, trouble, situation)
 
-    def _rewind_if_possible(self, step: int, trouble: Trouble, situation: Situation) -> list[RewindEvent | Ending]:
+    def _rewind_if_possible(self, step: int, trouble: Trouble, situation: Situation) -> Verdict | None:
         """A finite run may well mend itself, so it is stopped only where it has diverged, or the user wants that."""
         obstacle = self._obstacle(trouble)
         if obstacle is None:
             return self._rewind(step, trouble, max_lr=situation.lower_rate(self._settings.lr_factor))
         if obstacle != _NO_SNAPSHOT and (situation.has_diverged or self._settings.max_rewinds == 0):
             return self._rewind(step, trouble, stop_reason=obstacle)
-        self._watch(step, trouble, obstacle)
-        return []
+        return self._watch(step, trouble, obstacle)
 
-    def _watch(self, step: int, trouble: Trouble, why: str) -> None:
+    def _watch(self, step: int, trouble: Trouble, why: str) -> Verdict | None:
         if why not in self._said and self._tried_at is None and not trouble.has_passed:
             self._said.add(why)
             self._say(f"training goes on without a rewind to before step {trouble.onset}, since {why}.")
         latest = trouble.alerts[-1].raised_at or trouble.onset
         if trouble.has_passed or not self._detector.rules.incidents.is_open or step - latest >= _WATCHED_STEPS:
-            self._detector.accept()
             self._forget_trouble()
+            return Verdict(trouble.onset)
+        return None
 
     def _forget_trouble(self) -> None:
         self._trial, self._tried_at = None, None
@@ -233,7 +250,6 @@ class Rewinder:
     def _start_trial(self, trial: _Trial, step: int) -> None:
         snapshot = self._snapshots.best_for(self._detector.healthy_until)
         trial.present = self._take(step)
-        self._detector.trial_loss = None
         try:
             self._snapshots.restore(snapshot)
         except SnapshotError:
@@ -248,38 +264,38 @@ class Rewinder:
                 return
         warn(f"The run ended at step {present.step} while recovery tried older weights, which the model still holds.")
 
-    def _end_trial(self, step: int, trouble: Trouble) -> list[RewindEvent | Ending]:
+    def _end_trial(self, step: int, trouble: Trouble) -> Verdict | None:
         assert self._trial is not None
         assert self._trial.present is not None
         situation, present, loss = self._trial.situation, self._trial.present, self._detector.trial_loss
         self._trial = None
         does_better = situation.snapshot_does_better(loss)
-        if does_better:
-            events = self._rewind_if_possible(step, trouble, situation)
-            if events:
-                return events
+        verdict = self._rewind_if_possible(step, trouble, situation) if does_better else None
+        if verdict is not None and verdict.rewind is not None:
+            return verdict
         try:
             self._snapshots.restore(present)
         except SnapshotError:
             return self._rewind(step, trouble, stop_reason="the weights could not be put back after a trial")
         is_first, self._tried_at = self._tried_at is None, step - 1
         if does_better or loss is None or not is_first:
-            return []
+            return verdict
         good_step = self._snapshots.best_for(trouble.onset).step
         tried = f"the weights of step {good_step} do no better on the present batches (loss {loss:.3g})"
         if situation.may_be_data:
             self._say(f"the data changed at step {trouble.onset}: {tried}. Training goes on.")
-            return [*self._detector.blame_data(trouble.onset)]
+            return Verdict(trouble.onset, blames_data=True)
         self._say(f"training goes on without a rewind, since {tried}.")
-        return []
+        return None
 
     # Going back.
 
     def _rewind(
         self, step: int, trouble: Trouble, *, stop_reason: str | None = None, max_lr: float | None = None
-    ) -> list[RewindEvent | Ending]:
+    ) -> Verdict | None:
         snapshot = self._snapshots.best_for(trouble.onset)
         is_good, restored = snapshot.is_good_for(trouble.onset), True
+        damaged = self._saved_weights.measure()
         try:
             self._snapshots.restore(snapshot)
         except SnapshotError as error:
@@ -292,14 +308,16 @@ class Rewinder:
             elif self.events and snapshot.step <= self.events[-1].to_step:  # the trouble has come back
                 self.rate.multiply(self._settings.lr_factor)
         else:
-            self._is_on = False
-        self._detector.go_back(snapshot.baselines, trouble.onset, step)
+            self.is_on = False
         self._forget_trouble()
         # A snapshot of nearly the same weights would hide that the trouble has come back.
         self._earliest = step + max(self._snapshots.margin, self._settings.every_n_steps // 2)
         snapshot.is_good = is_good
-        # The weights that the onset ran on may be its cause, so a checkpoint of them is spoiled too.
-        first_spoiled = max(trouble.onset, snapshot.step + 1) if is_good else trouble.onset
+        first_spoiled = trouble.onset
+        if restored:
+            first_spoiled = self._saved_weights.first_spoiled(trouble, snapshot.step, damaged)
+        if is_good:
+            first_spoiled = max(first_spoiled, snapshot.step + 1)
         alert = next((each for each in trouble.alerts if each.kind == "non_finite"), trouble.alerts[0])
         event = RewindEvent(
             step=step,
@@ -315,7 +333,7 @@ class Rewinder:
         if event.undoes(alert):
             event = replace(event, alert=with_ending(alert, "undone", step - alert.step))
         self.events.append(event)
-        return [event]
+        return Verdict(trouble.onset, rewind=event, baselines=snapshot.baselines)
 
     def _say(self, text: str) -> None:
         if self._ranks.rank == 0:
@@ -339,7 +357,7 @@ def _modules(named: list[nn.Module], holders: Sequence[Any]) -> list[nn.Module]:
 
 def refuse_unserved(model: Parts, device_type: str) -> None:
     """Raise `SetupError` for a model that recovery cannot restore."""
-    if model.sharding.zero3 or type(model.root).__module__.startswith("deepspeed"):
+    if model.sharding.hides_parameters or deepspeed.defines(model.root):
         unserved = "DeepSpeed"
     elif model.sharding.wrappers:
         unserved = "`FullyShardedDataParallel`, the first FSDP"

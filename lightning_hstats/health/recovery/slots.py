@@ -4,10 +4,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
 from lightning_hstats.errors import SetupError
+from lightning_hstats.model.discovery import deepspeed
+from lightning_hstats.model.discovery.optimizers import without_trainer
 from lightning_hstats.model.discovery.parameters import parameters_of
 
 # These keys of a parameter group belong to the schedule, which goes on. Some optimizers keep state under others.
@@ -19,19 +22,39 @@ class Slot(NamedTuple):
     """One place. Its value is a tensor, a plain value, or dicts, lists and tuples of those."""
 
     read: Callable[[], Any]
-    write: Callable[[Any], None] | None  # None where tensors can only be filled, and not replaced
+    write: Callable[[Any], None]  # is given the tensors that are there, wherever those fit
     waits_for_update: bool = False  # no pass changes it, so it can be copied beside the next ones
+    key: tuple[int, str] | None = None  # of a parameter or a buffer: the id of its module, and its name in that
 
 
 def module_slots(modules: Iterable[nn.Module], but: Collection[int] = ()) -> list[Slot]:
     """List each parameter and buffer once, ``but`` for the tensors with these ids."""
     slots: dict[int, Slot] = {}
     for module in (inner for outer in modules for inner in outer.modules()):
-        parameters = dict(module.named_parameters(recurse=False))
-        for name, tensor in (*parameters.items(), *module.named_buffers(recurse=False)):
-            # A buffer that has changed its shape is a cache, and the module remembers its size elsewhere.
-            slots.setdefault(id(tensor), Slot(partial(getattr, module, name, None), None, name in parameters))
+        for name, parameter in module.named_parameters(recurse=False):
+            read = partial(getattr, module, name, None)
+            write = partial(_keep_parameter, read, f"{type(module).__name__}.{name}")
+            slots.setdefault(id(parameter), Slot(read, write, True, (id(module), name)))
+        for name, buffer in module.named_buffers(recurse=False):
+            sizes = {key: value for key, value in vars(module).items() if type(value) in (int, torch.Size)}
+            write = partial(_set_buffer, module, name, sizes)
+            slots.setdefault(id(buffer), Slot(partial(getattr, module, name, None), write, False, (id(module), name)))
     return [slot for key, slot in slots.items() if key not in but and not nn.parameter.is_lazy(slot.read())]
+
+
+def _keep_parameter(read: Callable[[], Any], name: str, value: Tensor) -> None:
+    """Optimizers and wrappers refer to a parameter, so it can be filled but not replaced."""
+    if value.layout != torch.strided:
+        read().copy_(value)
+    elif value is not read():
+        raise ValueError(f"the parameter {name} has another shape or type than in the snapshot")
+
+
+def _set_buffer(module: nn.Module, name: str, sizes: dict[str, Any], value: Tensor) -> None:
+    """A buffer that has changed its shape is often a cache, whose length the module keeps in an attribute."""
+    if value is not getattr(module, name, None):
+        setattr(module, name, value)
+        vars(module).update(sizes)
 
 
 def attribute_slot(owner: Any, name: str) -> Slot:
@@ -50,7 +73,8 @@ def optimizer_slots(optimizer: Optimizer, modules: Iterable[nn.Module]) -> list[
     known, slots = {id(parameter) for module in modules for parameter in module.parameters()}, []
     for parameter in parameters_of(optimizer):
         if id(parameter) not in known:
-            slots.append(Slot(partial(_itself, parameter), None, True))
+            read = partial(_itself, parameter)
+            slots.append(Slot(read, partial(_keep_parameter, read, "outside the model"), True))
     for each in _with_inner(optimizer):
         slots += [Slot(partial(_state, each, key), partial(_set_state, each, key), True) for key in each.state]
         slots.append(Slot(partial(_itself, None), partial(_drop_other_state, each, set(each.state))))
@@ -70,13 +94,10 @@ def awaits_state(optimizer: Optimizer) -> bool:
     return not any(each.state or isinstance(each, SGD) for each in _with_inner(optimizer))
 
 
-def plain_optimizer(optimizer: Any) -> Optimizer:
-    """Return the optimizer inside the wrappers of Lightning, Fabric and Accelerate, or raise `SetupError`."""
-    while _package(optimizer) in ("lightning", "pytorch_lightning", "lightning_fabric", "accelerate"):
-        if not hasattr(optimizer, "optimizer"):
-            break
-        optimizer = optimizer.optimizer
-    if not isinstance(optimizer, Optimizer) or _package(optimizer) == "deepspeed":
+def restorable(wrapped: Any) -> Optimizer:
+    """Return the optimizer inside a trainer's wrappers, or raise `SetupError`."""
+    optimizer = without_trainer(wrapped)
+    if not isinstance(optimizer, Optimizer) or deepspeed.defines(optimizer):
         raise SetupError(
             f"`recovery` cannot restore a {type(optimizer).__name__}, which keeps weights and state of its own. "
             "Use a `torch.optim.Optimizer` with DDP or FSDP2, or leave `recovery` out."
@@ -93,10 +114,6 @@ def _with_inner(optimizer: Optimizer) -> Iterator[Optimizer]:
                 if isinstance(item, Optimizer) and all(item is not other for other in found):
                     found.append(item)
     yield from {id(each.state): each for each in found if hasattr(each, "state")}.values()
-
-
-def _package(value: Any) -> str:
-    return str(type(value).__module__).partition(".")[0]
 
 
 def _itself(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """The few snapshots that are kept: taking one, choosing one, and restoring it on all ranks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from lightning_hstats.errors import SetupError
 from lightning_hstats.health.recovery import host_memory, slots
 from lightning_hstats.health.recovery.copies import Copy
 from lightning_hstats.health.recovery.decision import Level
+from lightning_hstats.health.recovery.forms import float_parts
 from lightning_hstats.health.recovery.frozen import FrozenWeights
 from lightning_hstats.health.recovery.host_memory import HostMemory, in_words
 from lightning_hstats.health.recovery.slots import Slot
@@ -138,14 +139,27 @@ class Snapshots:
         """Put training back."""
         self.join()
         self._sharding.reshard()  # after a validation, FSDP's root still holds whole weights
-        copies = [*self._shared, *snapshot.copies]  # a frozen weight that had changed is in both
+        copies = [*self._shared, *snapshot.copies]
         with _outside_autograd():
-            for copy in copies:
+            for copy in self._shared:
+                copy.restore(but=_keys(snapshot.copies))  # which hold the frozen weights that had changed
+            for copy in snapshot.copies:
                 copy.restore()
             for parameter in (p for optimizer in self.optimizers for p in parameters_of(optimizer)):
                 if parameter.grad is not None:  # a loop may add the next gradients to these
                     parameter.grad.zero_()
-        self._agree(copies, "restored")
+        self._agree(copies, "restored", self._unrestored(_keys(copies)))
+
+    def _unrestored(self, restored: Collection[Hashable]) -> Exception | None:
+        """Look at what was added after the snapshot. A new cache, or a new average of the weights, may be sound."""
+        modules = self._modules()
+        own = {id(parameter) for parameter in modules[0].parameters()}
+        for slot in slots.module_slots(modules):
+            if slot.key is not None and slot.key not in restored:
+                tensor = slot.read()
+                if id(tensor) in own or any(part.isnan().any() for part in float_parts(tensor)):
+                    return ValueError(f"the tensor {slot.key[1]!r} was added to a module after the snapshot")
+        return None
 
     def describe_memory(self) -> str:
         """Say how much memory the snapshots will take, or raise `SetupError` if that is not free."""
@@ -210,11 +224,15 @@ class Snapshots:
             raise SnapshotError(problem)
         return _Bytes(each, once)
 
-    def _agree(self, copies: Sequence[Copy], done: str) -> None:
-        error = next((copy.error for copy in copies if copy.error), None)
+    def _agree(self, copies: Sequence[Copy], done: str, other_error: Exception | None = None) -> None:
+        error = next((copy.error for copy in copies if copy.error), other_error)
         problem = error and f"A snapshot could not be {done} on rank {self._ranks.rank}: {error!r:.300}."
         if problem := self._ranks.elect(problem):
             raise SnapshotError(problem) from error
+
+
+def _keys(copies: Sequence[Copy]) -> set[Hashable]:
+    return {slot.key for copy in copies for slot in copy.slots}
 
 
 @contextmanager

@@ -45,10 +45,17 @@ FACTS = (
     Signal("trial", merge="max", bad=None),  # 1 where recovery ran the step on earlier weights, to see how they do
     # On the first step after a resume:
     Signal("resumed", merge="max", bad=None),
+    Signal("new_probe", merge="max", bad=None),
     Signal("optimizer_lost", merge="max", bad=None),
     Signal("saved_rate", merge="max", bad=None),  # the rate that the optimizer held when the checkpoint was saved
 )
-RESERVED = frozenset(signal.name for signal in (*BUILT_IN, GAIN, *FACTS))
+# What a diagnosis needs to know about a step's update. These too are only stored.
+OF_UPDATES = (
+    Signal("block_learning_rate", per="block", merge="max", bad=None),  # of the group that holds most of its weights
+    Signal("broken_weights", per="block", merge="max", bad=None),  # 1 if they were not finite before the update
+    Signal("broken_outer_weights", merge="max", bad=None),
+)
+RESERVED = frozenset(signal.name for signal in (*BUILT_IN, GAIN, *FACTS, *OF_UPDATES))
 
 
 def names(signals: tuple[Signal, ...]) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter
@@ -13,18 +13,17 @@ import torch
 from torch import Tensor
 
 from lightning_hstats.errors import WarnOnce
-from lightning_hstats.health.signals.builtin import LARGEST, TYPICAL
+from lightning_hstats.health.signals.builtin import LARGEST, OF_UPDATES, TYPICAL
 from lightning_hstats.model.capture.backlog import Backlog
 from lightning_hstats.model.capture.passes import Pass, Step
 from lightning_hstats.model.discovery.sharding import local_part
-from lightning_hstats.model.discovery.tokens import on_device
+from lightning_hstats.model.discovery.tokens import UNKNOWN_ID, on_device
 from lightning_hstats.records.base import Array
-from lightning_hstats.records.signals import Signal
+from lightning_hstats.records.signals import CHECKSUM_MODULUS, Signal
 
 KEPT_TOKENS = 2**22  # of recent batches, to name and save the culprit: at most 52 MB
 LOG_UNIT = 1e-6  # geometric means add up log1p(x / unit), which is zero where a token is masked out
 _ID_BINS = 2048  # ids that are equal modulo this count as one token
-_PRIME = 65521  # a row's checksum stays below it
 _LEAST_JUMP = 0.01  # of the norm
 
 
@@ -45,9 +44,10 @@ class PassSummary:
         tokens = seen.tokens
         self.epoch, self.batch_idx, self.rows = seen.epoch, seen.batch_idx, list(seen.rows)
         self.size, self.time = tokens.ids.numel(), tokens.ids.shape[1]
+        self.is_partial = seen.is_partial
         self.ids: Tensor | None = tokens.ids
         self.token_mask: Tensor | None = tokens.token_mask
-        self.losses = None if seen.losses is None or tokens.targets is None else (seen.losses, tokens.targets)
+        self.targets, self.losses, self.sources = tokens.targets, seen.losses, seen.sources
         self.signals: dict[str, TokenSummary] = {}
         self.totals: dict[str, Array] = {}  # of the signals of the tokens themselves: a total and its weight
 
@@ -59,6 +59,14 @@ class StepSummary:
     index: int
     passes: list[PassSummary]
     values: dict[str, Any] = field(default_factory=dict)  # numbers; `collect` adds the tensors, as arrays
+    unfinished: dict[str, Callable[[Array], dict[str, Any]]] = field(default_factory=dict)  # see `FinishedOnHost`
+
+
+class FinishedOnHost(NamedTuple):
+    """A small tensor, and what makes values by name of it once it is on the host. That saves a step some launches."""
+
+    tensor: Tensor
+    finish: Callable[[Array], dict[str, Any]]
 
 
 class _Copies(NamedTuple):
@@ -102,10 +110,10 @@ class Collector:
         self._tokens += summary.size
         while self._tokens > KEPT_TOKENS and len(self._with_tokens) > 1:
             oldest = self._with_tokens.popleft()
-            oldest.ids = oldest.token_mask = oldest.losses = None
+            oldest.ids = oldest.token_mask = oldest.targets = oldest.losses = oldest.sources = None
             self._tokens -= oldest.size
 
-    def add_step(self, step: Step, facts: Mapping[str, float]) -> None:
+    def add_step(self, step: Step, facts: Mapping[str, Any]) -> None:
         """Close a step. ``facts`` are stored with its signals."""
         measured = {name: value for name, value in step.signals.items() if self._fits(self._declared[name], value)}
         values = {"learning_rate": step.learning_rate, **facts, **measured}
@@ -115,6 +123,8 @@ class Collector:
         summary = StepSummary(step.index, self._open)
         by_type: dict[torch.dtype, dict[str, Tensor]] = defaultdict(dict)
         for name, value in values.items():
+            if isinstance(value, FinishedOnHost):
+                value, summary.unfinished[name] = value
             if isinstance(value, Tensor):
                 by_type[value.dtype][name] = on_device(local_part(value.detach()), self._device)
             elif value is not None:
@@ -147,8 +157,11 @@ class Collector:
                         summary.signals[name] = TokenSummary(*fields)
         for step, shapes, _ in copies:
             step.values.update(zip(shapes, _split(next(arrays), shapes.values()), strict=True))
+        for step in steps:
+            for name, finish in step.unfinished.items():
+                step.values |= finish(step.values.pop(name))
         if list(block_rows) != list(range(self._blocks)):
-            per_block = [name for name, signal in self._declared.items() if signal.per == "block"]
+            per_block = [signal.name for signal in (*self._declared.values(), *OF_UPDATES) if signal.per == "block"]
             for step, name in ((step, name) for step in steps for name in per_block if name in step.values):
                 by_row = np.full((*np.shape(step.values[name])[:-1], max(block_rows) + 1), np.nan)
                 by_row[..., block_rows] = step.values[name]
@@ -178,13 +191,16 @@ class Collector:
 
     def _summaries(self, passes: list[Pass]) -> dict[str, list[Tensor]]:
         """Reduce passes of one shape together."""
-        fields = attrgetter(
-            "norms", "distances", "tokens.ids", "tokens.token_mask", "tokens.follows", "tokens.position"
-        )
-        norms, jumps, ids, token_mask, follows, position = map(torch.stack, zip(*map(fields, passes), strict=True))
-        # A first token is often huge, and so is the jump away from it. A jump of zero has no logarithm.
-        later = (norms, follows), (torch.maximum(jumps, norms * _LEAST_JUMP), follows & (position > 1))
-        sources = dict(zip((*TYPICAL, LARGEST[-1]), [*later, (norms, token_mask ^ follows)], strict=True))
+        fields = attrgetter("norms", "tokens.ids", "tokens.token_mask", "tokens.follows", "tokens.position")
+        norms, ids, token_mask, follows, position = map(torch.stack, zip(*map(fields, passes), strict=True))
+        if passes[0].is_partial:  # neither a token's neighbours nor a document's first token are known
+            jumps = first_norms = norms, torch.zeros_like(follows)
+        else:
+            # A first token is often huge, and so is the jump away from it. A jump of zero has no logarithm.
+            distances = torch.stack([seen.distances for seen in passes if seen.distances is not None])
+            jumps = torch.maximum(distances, norms * _LEAST_JUMP), follows & (position > 1)
+            first_norms = norms, token_mask ^ follows
+        sources = dict(zip((*TYPICAL, LARGEST[-1]), [(norms, follows), jumps, first_norms], strict=True))
         for name in passes[0].measured:
             if self._declared[name].per == "block" and self._declared[name].merge != "norm_ratio":
                 sources[self._declared[name]] = (
@@ -196,14 +212,16 @@ class Collector:
         reduced = {signal.name: _reduce(signal, values, mask, ids) for signal, (values, mask) in sources.items()}
         for typical, largest in zip(TYPICAL, LARGEST, strict=False):  # a summary holds its peaks too
             reduced[largest.name] = reduced[typical.name]
-        return reduced | _of_ids(ids, token_mask, position)
+        return reduced | _of_ids(
+            ids, token_mask & (ids != UNKNOWN_ID) if passes[0].is_partial else token_mask, position
+        )
 
 
 def _of_ids(ids: Tensor, token_mask: Tensor, position: Tensor) -> dict[str, list[Tensor]]:
     """Return a total and its weight, as ``[passes, 2]``, for each signal of ``[passes, batch, time]`` ids."""
     ids, tokens = ids.long(), token_mask.sum((1, 2))
     met = token_mask.new_zeros(*ids.shape[:2], _ID_BINS + 1).scatter_(2, (ids % _ID_BINS + 1) * token_mask, True)
-    checksums = (ids * (position + 1) * token_mask).sum(2) % _PRIME
+    checksums = (ids * (position + 1) * token_mask).sum(2) % CHECKSUM_MODULUS
     log_ids = ((ids + 1) * token_mask / LOG_UNIT).log1p_()
     totals = {
         "tokens": tokens,

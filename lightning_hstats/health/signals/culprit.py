@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lightning_hstats.functional.layout import IGNORED
 from lightning_hstats.health.signals.collector import PassSummary, StepSummary
 from lightning_hstats.health.signals.window import finish
+from lightning_hstats.model.discovery.row_fields import source_names
+from lightning_hstats.model.discovery.tokens import UNKNOWN_ID
 from lightning_hstats.model.discovery.vocabulary import Vocabulary
-from lightning_hstats.records.signals import Signal
+from lightning_hstats.records.signals import Signal, source_of
 
 _BEFORE, _AFTER = 16, 8  # tokens of text around the culprit
 _SAVED_TOKENS = 2**17  # of one step
@@ -68,15 +71,20 @@ def find(change: Change, step: StepSummary, rank: int, vocabulary: Vocabulary) -
     if not passes:
         return None
     of_tokens, is_own = signal.name in passes[0].signals, signal.merge in ("mean", "max", "min")
-    if layer is not None and of_tokens:
+    if source := source_of(signal.name):
+        spot = _worst_loss(change, passes, source)
+        spot = spot._replace(moved=float(change.moved(np.array(spot.moved))))
+    elif layer is not None and of_tokens:
         is_extreme = signal.merge in ("max", "min") or change.baseline is None
         spot = _worst_token(change, layer, passes) if is_extreme else _worst_pass(change, layer, passes)
     else:
         # A rank's term of a sum says nothing by itself.
         own = np.ravel(step.values.get(signal.name, math.nan) if is_own else change.value)
         moved = float(change.moved(own[layer or 0] if len(own) > 1 else own[0]))
-        spot = _worst_loss(change, passes)._replace(moved=moved)
-    in_batch = of_tokens or signal.name == "loss" or signal.name.endswith("grad_norm")
+        # The token with the highest loss is not the one at which a gradient stopped being finite.
+        has_no_token = change.baseline is None and signal.name != "loss"
+        spot = _Spot(moved, passes[0]) if has_no_token else _worst_loss(change, passes)._replace(moved=moved)
+    in_batch = of_tokens or bool(source) or signal.name == "loss" or signal.name.endswith("grad_norm")
     batches = _saved([spot.summary, *(other for other in passes if other is not spot.summary)]) if in_batch else []
     shared = not of_tokens and not is_own
     return Culprit(rank, spot.moved, _place(spot, vocabulary), batches, in_batch=in_batch, shared=shared)
@@ -85,6 +93,8 @@ def find(change: Change, step: StepSummary, rank: int, vocabulary: Vocabulary) -
 def _place(spot: _Spot, vocabulary: Vocabulary) -> dict[str, Any]:
     summary, position = spot.summary, spot.position
     place: dict[str, Any] = {"host": socket.gethostname(), "epoch": summary.epoch, "batch_idx": summary.batch_idx}
+    if summary.is_partial:
+        return place
     place |= {"sample": spot.sample, "position": position}
     if summary.ids is not None and spot.sample is not None and position is not None:
         row, start = summary.ids[spot.sample].tolist(), max(0, position - _BEFORE)
@@ -120,12 +130,14 @@ def _worst_token(change: Change, layer: int, passes: list[PassSummary]) -> _Spot
     return max(spots, key=lambda spot: spot.moved)
 
 
-def _worst_loss(change: Change, passes: list[PassSummary]) -> _Spot:
+def _worst_loss(change: Change, passes: list[PassSummary], source: str | None = None) -> _Spot:
     """Return the row with the most unusual mean loss and its worst token, if `PositionLoss` has measured them."""
     sign, worst = -1 if change.is_fall else 1, _Spot(-math.inf, passes[0])
     for summary in passes:
-        if summary.losses is not None:
-            losses, counted = summary.losses[0].cpu().double(), summary.losses[1].cpu() >= 0
+        if summary.losses is not None and summary.targets is not None:
+            losses, counted = summary.losses.cpu().double(), summary.targets.cpu() >= 0
+            if source is not None:
+                counted &= torch.as_tensor(summary.sources is not None and source_names(summary.sources) == source)
             losses = torch.where(counted, sign * losses.nan_to_num(math.inf), -math.inf)
             means = (torch.where(counted, losses, 0.0).sum(1) / counted.sum(1)).nan_to_num(-math.inf)
             row = int(means.argmax())
@@ -137,9 +149,14 @@ def _worst_loss(change: Change, passes: list[PassSummary]) -> _Spot:
 def _saved(passes: list[PassSummary]) -> list[dict[str, Any]]:
     batches, room = [], _SAVED_TOKENS
     for summary in passes:
-        if summary.ids is not None and summary.token_mask is not None and room > 0:
+        if summary.ids is not None and summary.token_mask is not None and room > 0 and UNKNOWN_ID not in summary.ids:
             rows = max(1, room // summary.time)
             room -= summary.size
             ids, mask = summary.ids[:rows].tolist(), summary.token_mask[:rows].int().tolist()
             batches.append({"epoch": summary.epoch, "batch_idx": summary.batch_idx, "ids": ids, "mask": mask})
+            if summary.targets is not None:
+                batches[-1]["labels"] = summary.targets[:rows].where(summary.targets[:rows] >= 0, IGNORED).tolist()
+            if summary.sources is not None:
+                by_token = source_names(summary.sources)[:rows].tolist()
+                batches[-1]["sources"] = [row[0] if len(set(row)) == 1 else row for row in by_token]
     return batches

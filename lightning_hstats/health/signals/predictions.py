@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_hstats.functional.chunks import joined
+from lightning_hstats.functional.chunks import concat_chunks
 from lightning_hstats.health.signals.weights import nan_as_inf
 from lightning_hstats.model.probe.probe import Probe
 from lightning_hstats.model.probe.readout import ToLogits
@@ -27,7 +27,8 @@ def measure_predictions(probe: Probe) -> dict[str, Tensor]:
         return (torch.stack([entropy, loss]),)
 
     def measure(to_logits: ToLogits) -> Tensor:
-        return joined((of_rows(to_logits, start) for start in range(0, len(states), rows)), len(states), dim=1)[0]
+        chunks = (of_rows(to_logits, start) for start in range(0, len(states), rows))
+        return concat_chunks(chunks, len(states), dim=1)[0]
 
     values = probe.read(measure)
     if targets is None or not (targets >= 0).any():

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_hstats.functional.grouped_squares import GroupedSquares
-from lightning_hstats.model.discovery.parameters import is_dense
-from lightning_hstats.model.discovery.sharding import Sharding, is_distributed, local_part
+from lightning_hstats.functional.grouped_squares import GroupedSquares, sizes_of
+from lightning_hstats.model.discovery.parameters import are_ordinary, is_dense, local_values, unpacked_parameters
+from lightning_hstats.model.discovery.parts import Parts
+from lightning_hstats.model.discovery.sharding import is_distributed, own_chunk
+from lightning_hstats.torch_private import is_plain
 
 _PER_BLOCK, _PER_PARAMETER = 4096, 256  # sampled values, at least
 _PER_SHAPE = 8  # sampled parameters of one shape in a block; a mixture of experts has hundreds
@@ -21,15 +23,16 @@ _PER_SHAPE = 8  # sampled parameters of one shape in a block; a mixture of exper
 class Weights:
     """The weights of the blocks and of the rest of the model. Nothing here waits for the device."""
 
-    def __init__(self, root: nn.Module, blocks: Sequence[nn.Module], sharding: Sharding, ranks: int) -> None:
-        self._blocks = [list(block.parameters()) for block in blocks]
+    def __init__(self, model: Parts, ranks: int) -> None:
+        root, blocks = model.root, [model.modules[path] for path in model.blocks]
+        self._blocks = [list(unpacked_parameters(block).values()) for block in blocks]
         inside = {id(parameter) for block in self._blocks for parameter in block}
-        self._outer = [parameter for parameter in root.parameters() if id(parameter) not in inside]
-        if sharding.zero3:  # only small parameters stay whole, and their norm is not the block's
+        self._outer = [parameter for parameter in unpacked_parameters(root).values() if id(parameter) not in inside]
+        if model.sharding.hides_parameters:  # only small parameters stay whole, and their norm is not the block's
             self._blocks, self._outer = [[] for _ in blocks], []
-        self._ranks, self._flat_shards = ranks, 1
-        if sharding.wrappers and sharding.wrappers[0].sharding_strategy.name != "NO_SHARD":
-            self._flat_shards = sharding.wrappers[0].world_size
+        self._every = [(group, p) for group, each in enumerate((*self._blocks, self._outer)) for p in each]
+        self._are_ordinary = are_ordinary([parameter for _, parameter in self._every])
+        self._share = partial(model.share, ranks=ranks)
         self._grouped = GroupedSquares(len(blocks) + 1)
         self._trainable: list[bool] = []
         self._sampled: list[nn.Parameter] = []
@@ -39,6 +42,8 @@ class Weights:
         self._gathered: list[tuple[int, Tensor, tuple[Tensor, ...]]] = []
         self._scales: Tensor | None = None  # [blocks, length]: how many values each one stands for
         self._before: Tensor | None = None
+        self._checked_while: list[bool] | None = None  # which parameters were trainable when `_checked` was listed
+        self._checked: list[tuple[int, nn.Parameter]] = []  # each with its block
 
     @torch.no_grad()
     def remember(self) -> None:
@@ -50,18 +55,18 @@ class Weights:
     def update_squares(self) -> Tensor | None:
         """Return ``[2, blocks]`` estimates: the squared update since `remember`, and the squared weights then."""
         before, self._before = self._before, None
-        after = None if before is None else self._sample()
-        if before is None or after is None or self._scales is None or after.shape != before.shape:
+        both = None if before is None else self._sample(before)
+        if before is None or both is None or self._scales is None or len(both) != 2 * len(before):
             return None
-        squares = torch.stack([after.sub_(before), before]).square_().view(2, *self._scales.shape)
+        both[: len(before)].sub_(before)
+        squares = both.square_().view(2, *self._scales.shape)
         return nan_as_inf(squares.mul_(self._scales).sum(2))
 
     @torch.no_grad()
     def squares(self) -> Tensor | None:
         """Return ``[blocks + 1]``: the squared norm of each block's weights and of the rest; NaN where none is held."""
-        groups = enumerate((*self._blocks, self._outer))
         # Frozen weights count too, or thawing them would be a change.
-        held = [(group, p, _values(p)) for group, each in groups for p in each if not is_lazy(p)]
+        held = [(group, p, p if self._are_ordinary else _values(p)) for group, p in self._every if not is_lazy(p)]
         held = [(group, p, values) for group, p, values in held if is_dense(values)]
         if not held:
             return None
@@ -71,23 +76,43 @@ class Weights:
             squares[group].fill_(math.nan)
         return squares
 
-    def _sample(self) -> Tensor | None:
+    @torch.no_grad()
+    def sizes(self) -> tuple[Tensor, list[int]] | None:
+        """Return a value for each parameter that is finite if the parameter is, and the block of each.
+
+        The rest of the model counts as one more block. Frozen parameters are read only the first time.
+        """
+        trainable, checked = [p.requires_grad for _, p in self._every], self._checked
+        if trainable != self._checked_while:
+            dense = [(group, p) for group, p in self._every if not is_lazy(p) and is_dense(_values(p))]
+            self._checked = [(group, p) for group, p in dense if p.requires_grad]
+            checked, self._checked_while = dense if self._checked_while is None else self._checked, trainable
+        if not checked:
+            return None
+        values: list[Tensor] = [p if self._are_ordinary else _values(p) for _, p in checked]
+        return sizes_of(values), [group for group, _ in checked]
+
+    def _sample(self, *more: Tensor) -> Tensor | None:
+        """Return the sampled values, followed by ``more``."""
         trainable = [parameter.requires_grad for block in self._blocks for parameter in block]
         # An optimizer or a wrapper may give a parameter new memory, of which the views know nothing.
-        if trainable != self._trainable or self._addresses != [local_part(p).data_ptr() for p in self._sampled]:
+        if trainable != self._trainable or self._addresses != self._present_addresses():
             self._trainable = trainable
             self._choose()
         if self._scales is None:
             return None
         for index, source, places in self._gathered:
             self._parts[index] = source[places].to(self._scales.device)
-        return torch.cat(self._parts).to(self._scales.dtype)
+        return torch.cat([*self._parts, *(each.to(self._scales.device) for each in more)]).to(self._scales.dtype)
+
+    def _present_addresses(self) -> list[int]:
+        return list(map(Tensor.data_ptr, self._sampled if self._are_ordinary else map(local_values, self._sampled)))
 
     def _choose(self) -> None:
         """Take values at even distances from each parameter: the same ones, however it is sharded."""
         chosen = [self._choose_in(block) for block in self._blocks]
         self._sampled = [parameter for block in chosen for parameter, _, _ in block]
-        self._addresses = [local_part(parameter).data_ptr() for parameter in self._sampled]
+        self._addresses = self._present_addresses()
         self._parts, self._gathered, self._scales, scales = [], [], None, []
         if not self._sampled:
             return
@@ -110,7 +135,7 @@ class Weights:
         """Return some parameters, the places of the sample in this rank's part of each, and what a value stands for."""
         by_shape = defaultdict(list)
         for parameter in block:
-            if parameter.requires_grad and not is_lazy(parameter) and parameter.numel():
+            if parameter.requires_grad and not is_lazy(parameter) and parameter.numel() and _is_readable(parameter):
                 by_shape[_shape(parameter)].append(parameter)
         kept = {shape: alike[:: -(-len(alike) // _PER_SHAPE)] for shape, alike in by_shape.items()}
         count = max(_PER_PARAMETER, _PER_BLOCK // max(1, sum(map(len, kept.values()))))
@@ -124,21 +149,20 @@ class Weights:
             chosen += [(p, _local_places(p, places), scale * self._share(p)) for p in parameters]
         return [each for each in chosen if len(each[1])]
 
-    def _share(self, parameter: Any) -> float:
-        """Return one over the number of ranks that hold the same values of a parameter."""
-        if not is_distributed(parameter):
-            return self._flat_shards / self._ranks
-        sizes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
-        return math.prod(int(size) for size, placement in sizes if not placement.is_replicate()) / self._ranks
-
 
 def nan_as_inf(values: Tensor) -> Tensor:
     """Replace NaN, which in a signal means "not measured", by the infinity that means "not finite"."""
     return values.nan_to_num(math.inf, math.inf, math.inf)
 
 
+def _is_readable(parameter: Tensor) -> bool:
+    """A rank that holds none of a sharded parameter must still choose the same sample as the others."""
+    values = _values(parameter)
+    return is_dense(values) or (is_plain(values) and not values.numel())
+
+
 def _values(parameter: Tensor) -> Tensor:
-    values = local_part(parameter).detach()
+    values = local_values(parameter).detach()
     return torch.view_as_real(values) if values.is_complex() else values
 
 
@@ -160,9 +184,8 @@ def _local_places(parameter: Any, places: Any) -> Any:
     # Where FSDP shards what tensor parallelism has split already, its placement has a `split_factor`.
     for axis, placement in sorted(enumerate(parameter.placements), key=lambda each: hasattr(each[1], "split_factor")):
         if (dim := getattr(placement, "dim", None)) is not None:
-            chunk = -(-sizes[dim] // mesh.size(axis))
-            start = chunk * mesh.get_local_rank(axis)
-            sizes[dim] = max(0, min(chunk, sizes[dim] - start))
-            indices[dim] -= start
+            chunk = own_chunk(sizes[dim], mesh, axis)
+            sizes[dim] = len(chunk)
+            indices[dim] -= chunk.start
             indices = indices[:, (indices[dim] >= 0) & (indices[dim] < sizes[dim])]
     return np.ravel_multi_index(tuple(indices), sizes) if indices.size else places[:0]

@@ -112,7 +112,8 @@ def _terms(signal: Signal, steps: Sequence[StepSummary]) -> Iterator[tuple[int, 
                     tokens.ids if extreme else np.full(len(values), tokens.counts.sum()),
                 )
             elif signal.name == "depth":
-                yield step.index, summary.rows, np.arange(len(summary.rows)), np.ones(len(summary.rows))
+                depths = np.arange(len(summary.rows)) + (summary.rows[0] if summary.is_partial else 0)
+                yield step.index, summary.rows, depths, np.ones(len(summary.rows))
             elif (pair := summary.totals.get(signal.name)) is not None:
                 yield step.index, [0], pair[:1], [1] if signal.merge == "sum" else pair[1:]
 

@@ -9,13 +9,19 @@ from lightning_hstats.functional.devices import on_host
 from lightning_hstats.model.capture.passes import Pass
 
 # A CPU wants the work to stay in its cache; an accelerator wants few launches.
-MOST_VALUES_ON_HOST, MOST_VALUES, MOST_PASSES = 2**18, 2**22, 64
+# 25 steps of GPT-2 small on 16,384 tokens just fit.
+MOST_VALUES_ON_HOST, MOST_VALUES, MOST_PASSES = 2**18, 5 * 2**20, 64
 
 
 class Backlog:
-    """Passes that a monitor has been shown, and has not counted yet."""
+    """Passes that a monitor has been shown, and has not counted yet.
 
-    def __init__(self) -> None:
+    Args:
+        values_per_token: That the monitor works on. By default, one for each layer.
+    """
+
+    def __init__(self, values_per_token: int | None = None) -> None:
+        self._values_per_token = values_per_token
         self._passes: list[Pass] = []
         self._values = 0
 
@@ -23,7 +29,7 @@ class Backlog:
         """Whether it is time to `take` them."""
         if seen.tokens.ids.numel():
             self._passes.append(seen)
-        self._values += seen.tokens.ids.numel() * len(seen.order)
+        self._values += seen.tokens.ids.numel() * (self._values_per_token or len(seen.order))
         most = MOST_VALUES_ON_HOST if on_host(seen.tokens.ids) else MOST_VALUES
         return self._values >= most or len(self._passes) >= MOST_PASSES
 

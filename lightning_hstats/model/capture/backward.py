@@ -1,12 +1,14 @@
 """Hearing of a backward pass just before it starts, under any trainer and in a plain loop.
 
 Torch has no hook for that: one on the logits is called only after the loss's graph has been freed. So for the length
-of a training batch, `torch.autograd.backward`, which `Tensor.backward` calls, is wrapped.
+of a training batch, `torch.autograd.backward`, which `Tensor.backward` calls, is wrapped. Other code may keep a
+wrapper, wrap it again or remove it, so each one works for good, whatever is installed later.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,36 +17,51 @@ from lightning_hstats import torch_private
 
 Listener = Callable[[Sequence[Tensor]], None]  # is given the tensors that the pass starts from, and must not raise
 
-_listeners: list[Listener] = []
-_wrapped: list[Callable[..., None]] = []  # the function that ours stands around, while it does
+
+class _Wrapping(NamedTuple):
+    original: Callable[..., None]
+    wrapper: Callable[..., None]
 
 
 def listen(listener: Listener) -> None:
-    if not _wrapped:
-        _wrapped.append(torch.autograd.backward)
-        torch.autograd.backward = _backward
-    _listeners.append(listener)
+    """Call ``listener`` before each backward pass that this thread starts, until `stop_listening`."""
+    global _latest
+    with _lock:
+        _listeners[listener] = threading.get_ident()
+        if torch.autograd.backward not in _latest:
+            _latest = _wrapping(torch.autograd.backward)
+        torch.autograd.backward = _latest.wrapper
 
 
 def stop_listening(listener: Listener) -> None:
-    if listener in _listeners:
-        _listeners.remove(listener)
-    # If someone has wrapped it again meanwhile, ours must stay beneath theirs.
-    if not _listeners and torch.autograd.backward is _backward:
-        torch.autograd.backward = _wrapped.pop()
+    with _lock:
+        _listeners.pop(listener, None)
+        # If someone has wrapped it again meanwhile, ours must stay beneath theirs.
+        if not _listeners and torch.autograd.backward is _latest.wrapper:
+            torch.autograd.backward = _latest.original
 
 
-@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-@wraps(torch.autograd.backward)
-def _backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-    _announce(tensors)
-    _wrapped[0](tensors, *args, **kwargs)
+def _wrapping(original: Callable[..., None]) -> _Wrapping:
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    @wraps(original)
+    def wrapper(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        _announce(original, tensors)
+        return original(tensors, *args, **kwargs)
+
+    return _Wrapping(original, wrapper)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _announce(tensors: Any) -> None:
-    if torch_private.in_backward():  # reentrant checkpointing starts passes of its own
+def _announce(original: Callable[..., None], tensors: Any) -> None:
+    # An older wrapper may lie beneath the latest, and reentrant checkpointing starts passes of its own.
+    if original is not _latest.original or torch_private.in_backward():
         return
     given = tensors if isinstance(tensors, list | tuple) else [tensors]
-    for listener in list(_listeners):
-        listener([tensor for tensor in given if isinstance(tensor, Tensor)])
+    for listener, thread in list(_listeners.items()):
+        if thread == threading.get_ident():
+            listener([tensor for tensor in given if isinstance(tensor, Tensor)])
+
+
+_lock = threading.RLock()
+_listeners: dict[Listener, int] = {}  # each with its thread
+_latest = _wrapping(torch.autograd.backward)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_hstats import torch_private
 from lightning_hstats.errors import SetupError
 from lightning_hstats.kernels.pairs import Boundaries
 from lightning_hstats.model.capture.example import Example, line_ups
@@ -16,16 +17,18 @@ from lightning_hstats.model.capture.losses.from_head import returned_losses
 from lightning_hstats.model.capture.losses.reader import LossReader, LossRequest, Returned
 from lightning_hstats.model.capture.open_pass import Measure, OpenPass
 from lightning_hstats.model.capture.passes import ModelLoss, Pass
-from lightning_hstats.model.discovery import token_source
+from lightning_hstats.model.discovery import row_fields, token_source
 from lightning_hstats.model.discovery.batches import BatchNotes, BatchReader, ReadBatch
 from lightning_hstats.model.discovery.calls import Call, Forward
 from lightning_hstats.model.discovery.description import FirstPass, LossPlan
-from lightning_hstats.model.discovery.nested import describe, tensors_in
+from lightning_hstats.model.discovery.nested import outline, tensors_in
 from lightning_hstats.model.discovery.parts import Parts
+from lightning_hstats.model.discovery.routes import Routes
+from lightning_hstats.model.discovery.row_fields import RowField
 from lightning_hstats.model.discovery.sharding import local_part
 from lightning_hstats.model.discovery.state_shape import StateShape
 from lightning_hstats.model.discovery.stream import StreamSurvey
-from lightning_hstats.model.discovery.tokens import cut_like, find_ids
+from lightning_hstats.model.discovery.tokens import TokenLayout, Tokens, find_cut, find_ids
 from lightning_hstats.model.discovery.tree import within
 
 
@@ -46,6 +49,8 @@ class _Tokens(NamedTuple):
     shape: StateShape  # of the states
     is_decoder: bool
     has_other_inputs: bool
+    sources: RowField | None = None
+    row_ids: RowField | None = None
 
 
 @dataclass
@@ -72,13 +77,17 @@ class BatchCapture:
     batch_idx: int | None
     finished: list[Pass] = field(default_factory=list)
     example: Example | None = None
+    routes: Routes = field(default_factory=Routes)  # from the head's output to the loss
     _calls: dict[int, Call] = field(default_factory=dict)  # the open ones, by site
     _counts: dict[int, bool] = field(default_factory=dict)  # whether each began as a pass that counts
     _embedded: tuple[Tensor | None, Tensor | None] = (None, None)  # the embedding's latest input and output
     _pass: OpenPass | None = None
+    _holds_part_of_sequence: bool = False
     _skipping: bool = False  # the pass that is running does not count
 
     def take(self, event: Event) -> None:
+        if event.kind not in ("norm", "embed"):
+            self._end_route(event)
         counts = not event.adapter_off and (event.grad_enabled or self.split.name != "train")
         if event.kind == "enter":
             self._enter(event, counts)
@@ -95,6 +104,9 @@ class BatchCapture:
         current.needs_grad |= event.needs_grad
         if event.kind == "block":
             current.add_block(event.site, event.taken, event.given, borrowed=event.borrowed)
+            # Reentrant checkpointing switches gradients off too, inside a function of its own.
+            if not event.grad_enabled and (event.borrowed or not torch_private.is_in_autograd_function()):
+                current.under_no_grad.add(event.site)
         elif event.kind == "norm" and event.taken:
             current.add_input(self.parts.norms[event.site], event.taken, borrowed=event.borrowed)
         elif event.kind == "head":
@@ -103,20 +115,39 @@ class BatchCapture:
             if current.losses is not None:
                 current.losses.add_head_output(event.given, time_first=current.shape.time_first)
             if current.example is not None:
-                time_first = current.shape.time_first
-                current.example.watch_gradient(event.given, time_first=time_first, offset=current.shape.offset)
+                time_first, offset = current.shape.time_first, current.shape.offset
+                current.example.watch_gradient(event.given, of_head=True, time_first=time_first, offset=offset)
+            self._follow_head(current, event)
         elif event.kind == "exit" and event.site == current.site and current.running:
             self._exit(current, event)
+
+    def _follow_head(self, current: OpenPass, event: Event) -> None:
+        """Only inside the model's call: what the step does to the logits afterwards is its own affair."""
+        if current.losses is None or not current.losses.wants_routes or event.borrowed or len(event.given) != 1:
+            return
+        site, head = current.site, self.parts.head or ""
+        if current.running and site is not None and within(head, self.parts.callers[site]):
+            self.routes.follow(event.given[0])
+
+    def _end_route(self, event: Event) -> None:
+        route, current = self.routes.close(), self._pass
+        if route is not None and current is not None and current.losses is not None:
+            if event.kind == "exit" and not event.given and all(each is None for each in event.taken):
+                route.end_at_output()
+            current.losses.add_route(route, time_first=current.shape.time_first)
 
     def before_backward(self, roots: Sequence[Tensor]) -> None:
         if self._pass is not None and self._pass.losses is not None:
             self._pass.losses.before_backward(roots)
+        if self._pass is not None and self._pass.example is not None:
+            self._pass.example.before_backward(roots)
 
     def skip_pass(self) -> None:
         self._pass, self._skipping = None, True
 
     def finish_pass(self) -> None:
         done, self._pass = self._pass, None
+        self.routes.close()
         # A call that never returned has raised, and the user has caught that.
         if done is None or (done.running and done.site is not None):
             return
@@ -143,6 +174,7 @@ class BatchCapture:
             final_norm=self.parts.norms[0] if self.reader.options.final_norm is not None else final_norm,
             losses=done.losses.plan if isinstance(done.losses, FirstPassLosses) else LossPlan(),
             autocast=done.autocast,
+            holds_part_of_sequence=self._holds_part_of_sequence,
         )
 
     def _enter(self, event: Event, counts: bool) -> None:
@@ -177,7 +209,7 @@ class BatchCapture:
         found = self._read_tokens(event, site)
         tokens, shape, table = found.read.tokens, found.shape, self.needs.boundaries
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-        example = self._new_example(found, call) if self.needs.example else None
+        example = self._new_example(found, call, has_cache=event.has_cache) if self.needs.example else None
         opened = OpenPass(
             parts=self.parts,
             tokens=tokens,
@@ -193,13 +225,15 @@ class BatchCapture:
             losses=self._loss_reader(tokens.targets, example, shape, autocast),
             example=example,
             has_other_inputs=found.has_other_inputs,
+            sources=found.sources,
+            row_ids=found.row_ids,
         )
         if self._pass is not None and not is_training:
             _discount_generation(self._pass, opened, tensors_in(self.batch))
         self.finish_pass()
         self._pass = opened
 
-    def _new_example(self, found: _Tokens, call: Call | None) -> Example:
+    def _new_example(self, found: _Tokens, call: Call | None, *, has_cache: bool) -> Example:
         read = found.read
         return Example(
             tokens=read.tokens,
@@ -209,6 +243,7 @@ class BatchCapture:
             is_decoder=found.is_decoder,
             has_other_inputs=found.has_other_inputs,
             follows_a_pass=bool(self.finished) or self._pass is not None,
+            has_cache=has_cache,
             in_eval_mode=[module for module in self.parts.root.modules() if not module.training],
             other_targets=line_ups(read.tokens.ids, read.labels),
         )
@@ -254,19 +289,26 @@ class BatchCapture:
             first.shape if first else token_source.with_virtual_tokens(options[0], embedded, embeddings, event.taken)
         )
         shape = shape or StateShape(time_first=self.parts.time_first)
-        if (found := token_source.match_ids(options, states, shape, self.parts, batch_first=bool(given))) is None:
-            source = f"`batch_fn` gave {describe(given)}" if given else f"The batch is {describe(self.batch)}"
+        self._holds_part_of_sequence |= torch_private.is_in_context_parallel()
+        found = token_source.match_ids(options, states, shape, self.parts, batch_first=bool(given))
+        if found is None and token_source.is_part_of_sequence(options, states):
+            self._holds_part_of_sequence = True
+        if found is None and (self._holds_part_of_sequence or self.parts.stages > 1):
+            unknown = ReadBatch(token_source.unknown_tokens(states), [])
+            return _Tokens(unknown, ids_time_first=False, shape=StateShape(), is_decoder=False, has_other_inputs=False)
+        if found is None:
+            source = f"`batch_fn` gave {outline(given)}" if given else f"The batch is {outline(self.batch)}"
             raise SetupError(
-                f"Cannot tell which tokens the blocks' output of {describe(states)} belongs to. {source}. Pass "
+                f"Cannot tell which tokens the blocks' output of {outline(states)} belongs to. {source}. Pass "
                 "`batch_fn`, returning `Tokens(ids, mask, positions, targets)` with a [batch, time] id for each state."
             )
         ids, ids_time_first, shape = found
-        notes, share = self.split.notes, cut_like(batch, ids)
+        notes, cut = self.split.notes, find_cut(batch, ids)
         read = self.reader.read(
             ids,
             states.device,
             arguments,
-            share,
+            batch if cut is None else cut.of(batch),
             notes,
             given=given,
             time_first=shape.time_first,
@@ -274,7 +316,26 @@ class BatchCapture:
             flex_mask=token_source.flex_mask(self._calls),
         )
         has_other_inputs = decoder is not None or token_source.has_media(batch, arguments, ids)
-        return _Tokens(read, ids_time_first, shape, is_decoder=decoder is not None, has_other_inputs=has_other_inputs)
+        sources, row_ids = self._row_fields(read.tokens, given, slice(None) if cut is None else cut.rows)
+        return _Tokens(read, ids_time_first, shape, decoder is not None, has_other_inputs, sources, row_ids)
+
+    def _row_fields(
+        self, tokens: TokenLayout, given: Tokens | None, share: slice
+    ) -> tuple[RowField | None, RowField | None]:
+        """Return the rows' sources and ids."""
+        fields, notes = row_fields.fields_in(self.batch), self.split.notes
+        self.reader.text_fields.update(name for name, value in fields.items() if value is row_fields.TEXT)
+        fields |= dict.fromkeys(self.reader.text_fields & fields.keys(), row_fields.TEXT)
+        if given is not None and given.sources is not None:
+            sources: RowField | None = row_fields.given_sources(given.sources, tokens)
+        else:
+            sources = row_fields.find_field(fields, row_fields.SOURCE_NAMES, tokens, share)
+        if notes.open and sources is not None:
+            notes.sources = sources.name
+        elif notes.open:  # a tensor of more dimensions is an encoder's input
+            named = (name for name in row_fields.SOURCE_NAMES if name in fields)
+            notes.unused_sources = next((name for name in named if getattr(fields[name], "ndim", 1) == 1), None)
+        return sources, row_fields.find_field(fields, row_fields.ID_NAMES, tokens, share)
 
     def _exit(self, current: OpenPass, event: Event) -> None:
         current.running = False
@@ -285,15 +346,16 @@ class BatchCapture:
 
     def _take_returned(self, current: OpenPass, returned: Returned) -> None:
         """The call that has returned includes the head."""
-        verifies_head = self.needs.may_run_head and (self.split.first is None or self.split.first.losses.relies_on_head)
+        plan = None if self.split.first is None else self.split.first.losses
+        verifies_head = plan is None or plan.is_unproven or (self.needs.may_run_head and plan.relies_on_head)
         if returned.loss is not None and current.call is not None and (current.example or verifies_head):
             value = local_part(returned.loss.detach()).clone()  # a trainer may divide it in place
             current.model_loss = ModelLoss(value, current.call.arguments.get("num_items_in_batch"))
         if current.example is not None:
             current.example.model_loss = current.model_loss
             current.example.returned_losses = returned_losses(returned, current.tokens.ids)
-            offset = current.shape.offset
-            current.example.watch_gradient(returned.logits, time_first=current.ids_time_first, offset=offset)
+            time_first, offset = current.ids_time_first, current.shape.offset
+            current.example.watch_gradient(returned.logits, of_head=False, time_first=time_first, offset=offset)
         if current.losses is not None:
             current.losses.add_returned(returned, time_first=current.ids_time_first)
             states = current.take_last_states() if current.losses.needs_states else None

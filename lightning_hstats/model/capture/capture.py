@@ -12,7 +12,7 @@ from lightning_hstats import torch_private
 from lightning_hstats.model.capture import backward
 from lightning_hstats.model.capture.batch import BatchCapture, Needs, Split
 from lightning_hstats.model.capture.example import Example
-from lightning_hstats.model.capture.hooks import Event, Hooks
+from lightning_hstats.model.capture.hooks import Event, PassHooks
 from lightning_hstats.model.capture.passes import Pass
 from lightning_hstats.model.discovery.batches import BatchReader
 from lightning_hstats.model.discovery.calls import Forward
@@ -21,19 +21,27 @@ from lightning_hstats.model.discovery.parts import Parts
 
 
 class Capture:
-    """Listens to the model between `begin` and `end`. Trouble loses one pass, and goes to ``on_error``."""
+    """Listens to the model between `begin` and `end`. An error loses one pass, and goes to ``on_error``.
+
+    ``on_backward`` is called before each backward pass of a training batch.
+    """
 
     def __init__(
-        self, parts: Parts, reader: BatchReader, on_pass: Callable[[Pass], None], on_error: Callable[[Exception], None]
+        self,
+        parts: Parts,
+        reader: BatchReader,
+        on_pass: Callable[[Pass], None],
+        on_backward: Callable[[], None],
+        on_error: Callable[[Exception], None],
     ) -> None:
-        self.parts, self.reader, self._on_pass, self._on_error = parts, reader, on_pass, on_error
+        self.parts, self.reader = parts, reader
+        self._on_pass, self._on_backward, self._on_error = on_pass, on_backward, on_error
         self.splits: dict[str, Split] = {}
         self.seconds = 0.0  # spent in the hooks
-        self.example: Example | None = None  #: of the batch that has ended, if one was asked for
-        self.on_backward: Callable[[], None] | None = None  #: called before each backward pass of a training batch
         self._forwards = [Forward(parts.modules[path]) for path in parts.callers]
-        self._hooks = Hooks(parts)
+        self._hooks = PassHooks(parts)
         self._batch: BatchCapture | None = None
+        self._leader: Callable[[Event], None] | None = None
 
     @property
     def is_in_batch(self) -> bool:
@@ -56,7 +64,7 @@ class Capture:
             epoch=epoch,
             batch_idx=batch_idx,
         )
-        self._hooks.listener, self.example = self._listen, None
+        self._hooks.listener = self._listen
         backward.stop_listening(self._before_backward)
         if split == "train":
             backward.listen(self._before_backward)
@@ -66,16 +74,27 @@ class Capture:
         if (batch := self._batch) is not None:
             self._guarded(batch, batch.finish_pass)
 
-    def end(self, *, failed: bool = False) -> None:
-        """Stop listening. If the batch has ``failed``, its last pass is not counted."""
+    def end(self, *, failed: bool = False) -> Example | None:
+        """Stop listening, and return the batch's example, if any. If it has ``failed``, its last pass is dropped."""
         if not failed:
             self.flush()
-        if self._batch is not None and self._batch.split.first is not None and self._batch.split.notes.open:
-            self._batch.split.notes.close()
-        if self._batch is not None:
-            self.example = self._batch.example
-        self._batch = self._hooks.listener = None
+        batch, self._batch = self._batch, None
+        self._hooks.listener = None if self._leader is None else self._listen
         backward.stop_listening(self._before_backward)
+        if batch is not None:
+            batch.routes.close()
+        if batch is not None and batch.split.first is not None and batch.split.notes.open:
+            batch.split.notes.close()
+        return None if batch is None else batch.example
+
+    @contextmanager
+    def led_by(self, leader: Callable[[Event], None]) -> Iterator[None]:
+        """Give each event to ``leader`` first, also between batches, so that it can begin and end them."""
+        self._leader, self._hooks.listener = leader, self._listen
+        try:
+            yield
+        finally:
+            self._leader = None
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -91,25 +110,22 @@ class Capture:
         self.end(failed=True)
         self._hooks.remove()
         self.splits.clear()
-        self.example = self.on_backward = None
 
     def _listen(self, event: Event) -> None:
+        if self._leader is not None and not torch_private.in_backward():
+            self._leader(event)
         # Activation checkpointing runs blocks again during backward.
         if (batch := self._batch) is not None and not torch_private.in_backward():
-            began = perf_counter()
             self._guarded(batch, batch.take, event)
-            self.seconds += perf_counter() - began
 
     def _before_backward(self, roots: Sequence[Tensor]) -> None:
         if self._batch is not None and self._hooks.listener is not None:
-            began = perf_counter()
             self._guarded(self._batch, self._batch.before_backward, roots)
-            if self.on_backward is not None:
-                self.on_backward()
-            self.seconds += perf_counter() - began
+            self._guarded(self._batch, self._on_backward)
 
     def _guarded(self, batch: BatchCapture, work: Callable[..., None], *args: Any) -> None:
         listener, self._hooks.listener = self._hooks.listener, None  # our own call of the head is no event
+        began = perf_counter()
         try:
             # Selective checkpointing counts operators, and must find the same ones when it recomputes.
             with torch_private.outside_dispatch_modes(), torch.set_grad_enabled(False):
@@ -123,3 +139,4 @@ class Capture:
             self._on_error(error)
         finally:
             self._hooks.listener = listener
+            self.seconds += perf_counter() - began

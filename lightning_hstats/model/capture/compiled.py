@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from lightning_hstats.model.discovery.calls import Unseen
-from lightning_hstats.model.discovery.sharding import is_distributed
+from lightning_hstats.model.discovery.sharding import gathered
 
 _receivers: dict[int, Callable[[Any], None]] = {}
 _keys = itertools.count()
@@ -56,7 +56,7 @@ def _remembered(value: Any) -> str:
 def _literal(value: Any, tensors: list[Tensor]) -> str:
     """Write ``value`` as a Python literal with ``...`` for each tensor."""
     if isinstance(value, Tensor):
-        tensors.append(value.detach().full_tensor() if is_distributed(value) else value.detach())
+        tensors.append(gathered(value.detach()))
         return "..."
     if isinstance(value, (Enum, torch.dtype, torch.device)):
         return str(_remembered(value))

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from lightning_hstats import torch_private
 from lightning_hstats.functional.layout import IGNORED
+from lightning_hstats.model.capture.losses.used import CORNER, HeadOutput, UsedLogProbs, find_used_log_probs
 from lightning_hstats.model.capture.passes import ModelLoss
 from lightning_hstats.model.discovery.calls import Call
 from lightning_hstats.model.discovery.logits import batch_first
@@ -16,6 +17,7 @@ from lightning_hstats.model.discovery.nested import tensors_in
 from lightning_hstats.model.discovery.tokens import LABEL_NAMES, TokenLayout, on_device
 
 UNCLEAR = IGNORED - 1  # a position has a gradient that singles out no token
+MOST_DROPPED = 4  # positions of a row that a head may be spared, since they have no target
 _MOST_LABELS = 3  # tensors of a batch that are tried as its labels
 _NEARLY = 0.9  # rounding, a z-loss and a soft cap change the entries a little
 
@@ -31,6 +33,7 @@ class Example:
     is_decoder: bool  # of an encoder-decoder
     has_other_inputs: bool  # as in `Pass`
     follows_a_pass: bool  # of the same batch, so the step's loss is not this one's alone
+    has_cache: bool  # the blocks were given a cache of keys and values
     in_eval_mode: list[nn.Module]
     other_targets: Tensor  # [batch, time, others]: each way in which the batch's labels could have been lined up
     losses: Tensor | None = None  # of `tokens.targets`
@@ -38,31 +41,43 @@ class Example:
     model_loss: ModelLoss | None = None
     returned_losses: Tensor | None = None  # as a fused head gave them; zero where it had no label
     step_loss: Tensor | None = None  # as the host gave it, perhaps weighted by the batch's share of the step
-    #: For each set of logits that the backward pass went through: the token that the gradient singles out.
-    #: It is -100 where there is no gradient, or `UNCLEAR`.
-    singled_out: list[Tensor] = field(default_factory=list)
+    head_calls: int = 0
+    head_outputs: list[HeadOutput] = field(default_factory=list)  # until the backward pass
+    used_log_probs: UsedLogProbs | None = None
+    #: For each set of logits that the backward pass went through, by the call of the head, or None for those that the
+    #: model returned: the token that the gradient singles out. It is -100 where there is no gradient, or `UNCLEAR`.
+    singled_out: dict[int | None, Tensor] = field(default_factory=dict)
 
     @property
     def has_labels(self) -> bool:
         """Whether the model itself is given the labels, so that they are what it is trained on."""
         return self.call is not None and any(name in LABEL_NAMES for name in tensors_in(self.call.arguments))
 
-    def watch_gradient(self, chunks: Sequence[Tensor], *, time_first: bool, offset: int | None) -> None:
+    def watch_gradient(self, chunks: Sequence[Tensor], *, of_head: bool, time_first: bool, offset: int | None) -> None:
         """Fill `singled_out` once the backward pass reaches these logits."""
-        rows, time = self.tokens.ids.shape
+        (rows, time), call = self.tokens.ids.shape, self.head_calls if of_head else None
+        self.head_calls += of_head
         if len(chunks) != 1 or type(chunks[0]) is not Tensor or not chunks[0].requires_grad:
             return
+        if of_head and self.used_log_probs is None:
+            corner = chunks[0].detach()[..., :CORNER].flatten(0, -2).clone()
+            self.head_outputs.append(HeadOutput(chunks[0].grad_fn, corner, chunks[0].shape[-1]))
         shaped = batch_first(chunks, rows, time, time_first=time_first, offset=offset)
-        if not shaped or shaped[0].shape[1] != time:
+        if not shaped or not max(time - MOST_DROPPED, time // 2 + 1) <= shaped[0].shape[1] <= time:
             return
 
         def hook(gradient: Tensor | None) -> None:
             if gradient is not None:
                 with torch.no_grad(), torch_private.outside_dispatch_modes():
                     (by_token,) = batch_first([gradient], rows, time, time_first=time_first, offset=offset)
-                    self.singled_out.append(_singled_out(by_token))
+                    self.singled_out[call] = pad(_singled_out(by_token), (0, time - by_token.shape[1]), value=IGNORED)
 
         chunks[0].register_hook(hook)
+
+    def before_backward(self, roots: Sequence[Tensor]) -> None:
+        heads, self.head_outputs = self.head_outputs, []
+        if heads:
+            self.used_log_probs = find_used_log_probs(roots, heads)
 
 
 def _singled_out(gradient: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """This rank's share of the gradient norms of each block."""
 
-import math
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +10,8 @@ from torch.optim import Optimizer
 from lightning_hstats import torch_private
 from lightning_hstats.distributed import summed_over
 from lightning_hstats.functional.grouped_squares import GroupedSquares
-from lightning_hstats.model.discovery.parameters import parameters_of
+from lightning_hstats.model.discovery.optimizers import hides_gradients, nested_optimizers
+from lightning_hstats.model.discovery.parameters import are_ordinary, parameters_of
 from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.model.discovery.sharding import is_distributed
 
@@ -33,62 +33,43 @@ class GradientNorms:
 
     def squares(self, optimizer: Optimizer, scaler: Any) -> Tensor | None:
         """Return ``[blocks + 3]`` values whose sums over all ranks are the unscaled gradients' squared norms."""
-        if of_deepspeed(optimizer) is not None:
+        if hides_gradients(optimizer):
             return None
-        wrappers = self._parts.sharding.wrappers
-        flat_shards = wrappers[0].world_size if wrappers and wrappers[0].sharding_strategy.name != "NO_SHARD" else 1
-        grads: list[Tensor] = []
-        places = []
-        unsummed: dict[tuple[Any, Any], list[int]] = {}
-        for parameter in parameters_of(optimizer):
-            if (grad := parameter.grad) is None:
-                continue
-            shards = flat_shards
-            if is_distributed(grad):
-                if any(placement.is_partial() for placement in grad.placements):
-                    unsummed.setdefault((grad.device_mesh, grad.placements), []).append(len(grads))
-                shards, grad = _shards(grad.device_mesh, grad.placements), grad.to_local()
-            grad = grad.coalesce().values() if grad.is_sparse else grad
-            grads.append(torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad)
-            places.append((self._group_of.get(id(parameter), self._groups - 1), shards / self._ranks))
-        for (mesh, placements), indices in unsummed.items():  # of the norms, under sequence parallelism
-            groups = [mesh.get_group(dim) for dim, placement in enumerate(placements) if placement.is_partial()]
-            total = summed_over(torch.cat([grads[index].flatten() for index in indices]), groups)
-            for index, grad in zip(indices, total.split([grads[index].numel() for index in indices]), strict=True):
-                grads[index] = grad
-        if not grads:
+        trained = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
+        if not trained:
             return None
-        total = self._grouped(grads, places)
+        grads: list[Tensor] = [parameter.grad for parameter in trained]
+        group_of, rest = self._group_of, self._groups - 1
+        groups = [group_of.get(id(parameter), rest) for parameter in trained]
+        if are_ordinary(grads):
+            shares = [self._parts.share(grads[0], self._ranks)] * len(grads)
+        else:
+            shares, grads = [self._parts.share(grad, self._ranks) for grad in grads], _local_values(grads)
+        total = self._grouped(grads, list(zip(groups, shares, strict=True)))
         # A fused optimizer unscales in its own step, and a hand-written loop may not have unscaled yet.
-        if scaler is not None and scaler.is_enabled() and not torch_private.is_unscaled(optimizer, scaler):
+        if scaler is not None and scaler.is_enabled() and not _is_unscaled(optimizer, scaler):
             return total / torch_private.loss_scale(scaler).to(total) ** 2
         return total
 
 
-def of_deepspeed(optimizer: Any) -> Any:
-    """Return DeepSpeed's optimizer, if this is or wraps one. It keeps the gradients to itself, and takes their norm."""
-    wrapped = (optimizer, getattr(optimizer, "optimizer", None))
-    return next((each for each in wrapped if "_global_grad_norm" in getattr(each, "__dict__", ())), None)
+def _local_values(grads: list[Tensor]) -> list[Tensor]:
+    """Return this rank's part of each gradient, as dense real numbers."""
+    values: list[Tensor] = []
+    unsummed: dict[tuple[Any, Any], list[int]] = {}
+    for index, grad in enumerate(grads):
+        if is_distributed(grad):
+            if any(placement.is_partial() for placement in grad.placements):
+                unsummed.setdefault((grad.device_mesh, grad.placements), []).append(index)
+            grad = grad.to_local()
+        grad = grad.coalesce().values() if grad.is_sparse else grad
+        values.append(torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad)
+    for (mesh, placements), indices in unsummed.items():  # of the norms, under sequence parallelism
+        groups = [mesh.get_group(dim) for dim, placement in enumerate(placements) if placement.is_partial()]
+        total = summed_over(torch.cat([values[index].flatten() for index in indices]), groups)
+        for index, grad in zip(indices, total.split([values[index].numel() for index in indices]), strict=True):
+            values[index] = grad
+    return values
 
 
-def has_stepped(optimizer: Any) -> bool:
-    """After a backward pass: whether the update was part of it, as under LOMO, or DeepSpeed through Accelerate."""
-    deepspeed = of_deepspeed(optimizer)
-    if deepspeed is not None:
-        return type(optimizer).__name__ == "DeepSpeedOptimizerWrapper"
-    return all(parameter.grad is None for parameter in parameters_of(optimizer))
-
-
-def deepspeed_norm(optimizer: Any) -> Tensor | None:
-    """Return the unclipped gradient norm of its last update."""
-    norm = optimizer._global_grad_norm
-    return None if norm is None else torch.as_tensor(norm).detach().float().reshape(())
-
-
-def deepspeed_scales_loss(optimizer: Any) -> bool:
-    return bool(getattr(optimizer, "dynamic_loss_scale", False))
-
-
-def _shards(mesh: Any, placements: Any) -> int:
-    sizes = zip(mesh.shape, placements, strict=True)
-    return math.prod(int(size) for size, p in sizes if not p.is_replicate() and not p.is_partial())
+def _is_unscaled(optimizer: Optimizer, scaler: Any) -> bool:
+    return any(torch_private.is_unscaled(each, scaler) for each in nested_optimizers(optimizer))

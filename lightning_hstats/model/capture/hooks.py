@@ -4,6 +4,7 @@ eager:     hook ─────────────────────�
 compiled:  hook ─► one opaque operator ─(when the graph runs)─► the same listener
 """
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -43,10 +44,11 @@ class Event(NamedTuple):
     grad_enabled: bool
     needs_grad: bool  # the output is part of an autograd graph
     adapter_off: bool  # a PEFT adapter is switched off, as for a reference pass
+    has_cache: bool  # a block is given a cache of keys and values, or is told to use one
     borrowed: bool  # the tensors are a compiler's buffers, which it reuses once the listener returns
 
 
-class Hooks:
+class PassHooks:
     """Hooks on the parts of a model until `remove`. They report to `listener`, while that is not None."""
 
     def __init__(self, parts: Parts) -> None:
@@ -54,6 +56,7 @@ class Hooks:
         self.logit_widths = parts.logit_widths
         inner = [module for path in parts.blocks for module in parts.modules[path].modules()]
         self.adapter: Any = next((m for m in inner if isinstance(getattr(m, "disable_adapters", None), bool)), None)
+        self.cache_type = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
         self._attached: list[tuple[nn.Module, _Hook, Any]] = []
         clock = torch.zeros(1, device="cpu")
         places: dict[Kind, Any] = {"enter": parts.callers, "exit": parts.callers, "embed": [parts.embedding]}
@@ -62,7 +65,8 @@ class Hooks:
             for site, path in enumerate(paths):
                 if path is not None and not is_scripted(parts.modules[path]):
                     self._attach(parts.modules[path], _Hook(self, kind, site, clock))
-        torch_private.forget_compiled_graphs()
+        if torch_private.has_compiled_graphs():  # a graph that was compiled before a hook was added never calls it
+            torch.compiler.reset()
 
     def _attach(self, module: nn.Module, hook: "_Hook") -> None:
         if hook.kind in ("enter", "norm"):
@@ -86,15 +90,14 @@ def _is_ours(hook: Any) -> bool:
 
 
 class _Hook:
-    def __init__(self, hooks: Hooks, kind: Kind, site: int, clock: Tensor) -> None:
+    def __init__(self, hooks: PassHooks, kind: Kind, site: int, clock: Tensor) -> None:
         self.hooks, self.kind, self.site = hooks, kind, site
         self.channel = Channel(lambda message: self._report(message, borrowed=True), clock)
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
         compiling = torch.compiler.is_compiling()
-        if torch.compiler.is_exporting() or (
-            not compiling and (self.hooks.listener is None or torch_private.is_tracing())
-        ):
+        is_tracing = not compiling and torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+        if torch.compiler.is_exporting() or is_tracing or (not compiling and self.hooks.listener is None):
             return
         taken: Any = None
         given: Any = None
@@ -114,7 +117,12 @@ class _Hook:
             is_head = self.kind == "head"
             given = logits_in(output, self.hooks.logit_widths) if is_head else state_like(float_tensors(output), taken)
         adapter_off = self.hooks.adapter is not None and bool(self.hooks.adapter.disable_adapters)
-        message = (taken, given, torch.is_grad_enabled(), self.kind != "embed" and _needs_grad(output), adapter_off)
+        needs_grad = self.kind != "embed" and _needs_grad(output)
+        # A compiler that saw the block's number would make another graph for the first block.
+        has_cache = (
+            self.kind == "block" and (compiling or self.site == 0) and _has_cache(args, kwargs, self.hooks.cache_type)
+        )
+        message = (taken, given, torch.is_grad_enabled(), needs_grad, adapter_off, has_cache)
         if compiling:
             self.channel.send(message)
         else:
@@ -123,6 +131,11 @@ class _Hook:
     def _report(self, message: Any, *, borrowed: bool) -> None:
         if self.hooks.listener is not None:
             self.hooks.listener(Event._make((self.kind, self.site, *message, borrowed)))
+
+
+def _has_cache(args: Any, kwargs: Any, cache_type: Any) -> bool:
+    caches = [each for each in (*args, *kwargs.values()) if isinstance(each, cache_type)]
+    return len(caches) > 0 or kwargs.get("use_cache") is True
 
 
 def _needs_grad(output: Any) -> bool:

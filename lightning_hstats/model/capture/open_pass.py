@@ -13,6 +13,7 @@ from lightning_hstats.model.capture.losses.reader import LossReader
 from lightning_hstats.model.capture.passes import ModelLoss, Pass
 from lightning_hstats.model.discovery.calls import Call
 from lightning_hstats.model.discovery.parts import Parts
+from lightning_hstats.model.discovery.row_fields import RowField
 from lightning_hstats.model.discovery.state_shape import StateShape
 from lightning_hstats.model.discovery.stream import Stream, StreamReader, StreamSurvey, candidate_streams
 from lightning_hstats.model.discovery.tokens import TokenLayout
@@ -49,8 +50,11 @@ class OpenPass:
     losses: LossReader | None  # None if none are wanted, or the targets are not known
     example: Example | None
     has_other_inputs: bool
+    sources: RowField | None
+    row_ids: RowField | None
     model_loss: ModelLoss | None = None
     needs_grad: bool = False
+    under_no_grad: set[int] = field(default_factory=set)
     running: bool = True  # more blocks may follow
     _by_stream: dict[Stream, _Measures] = field(default_factory=dict)
 
@@ -120,6 +124,8 @@ class OpenPass:
         device = self.tokens.ids.device  # a model may be spread over several
         measured = {name: torch.stack([values[name].to(device) for values in found.custom]) for name in names}
         scored = None if self.losses is None else self.losses.result()
+        if self.example is not None:
+            self.example.head_outputs = []  # they hold the graph
         if self.example is not None and scored is not None:
             self.example.losses, self.example.other_losses = scored.losses, scored.others
         return Pass(
@@ -136,4 +142,7 @@ class OpenPass:
             log_z=None if scored is None else scored.log_z.to(device),
             model_loss=self.model_loss,
             has_other_inputs=self.has_other_inputs,
+            under_no_grad=frozenset(self.under_no_grad),
+            sources=self.sources,
+            row_ids=self.row_ids,
         )

@@ -1,12 +1,14 @@
 """What monitors are shown. All tensors are detached and on the model's device, and may be kept but not changed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from lightning_hstats.model.discovery.tokens import TokenLayout
+from lightning_hstats.model.discovery.row_fields import RowField
+from lightning_hstats.model.discovery.tokens import UNKNOWN_ID, TokenLayout
 
 
 class ModelLoss(NamedTuple):
@@ -42,7 +44,22 @@ class Pass:
     losses: Tensor | None = None  # [batch, time], nats, where `tokens.targets >= 0`
     log_z: Tensor | None = None  # likewise
     model_loss: ModelLoss | None = None
+    is_partial: bool = False  # of a sequence or of the model; its positions are this rank's own, and it has no pairs
     has_other_inputs: bool = False  # such as an image or an encoder's text, so equal tokens are not equal rows
+    under_no_grad: frozenset[int] = frozenset()  # the blocks for which the user switched gradients off
+    sources: RowField | None = None  # where each token comes from, if the batch says
+    row_ids: RowField | None = None  # the batch's own `id` or `index`
+    step: int | None = None  # of a training pass
+
+    def as_partial(self, stage: int) -> "Pass":
+        """Return it without what only a rank with whole sequences and the whole model can know.
+
+        Args:
+            stage: Of a pipeline. Only the first keeps the ids, so that each token is counted once.
+        """
+        ids = self.tokens.ids if stage == 0 else torch.full_like(self.tokens.ids, UNKNOWN_ID)
+        tokens = replace(self.tokens, ids=ids, targets=None)
+        return replace(self, tokens=tokens, distances=None, segments=None, losses=None, log_z=None, is_partial=True)
 
 
 @dataclass(frozen=True)
@@ -56,5 +73,7 @@ class Step:
     grad_squares: Tensor | None
     loss_scaled: bool  # a loss scaler is at work, so gradients overflow now and then
     learning_rate: float | Tensor | None
-    grad_square: Tensor | None  # this rank's share of the whole squared norm; under DeepSpeed only this is known
+    grad_square: (
+        Tensor | None
+    )  # this rank's share of the whole squared norm; known even if an optimizer hides gradients
     signals: Mapping[str, Tensor | float] = field(default_factory=dict)  # from all monitors' `measure_step`

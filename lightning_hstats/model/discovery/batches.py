@@ -1,6 +1,6 @@
 """Reading the padding, documents and targets of a forward pass from its arguments and its batch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from lightning_hstats.functional.layout import IGNORED, NextTokens, Rows
 from lightning_hstats.kernels.choice import Kernels
 from lightning_hstats.model.discovery import documents, tokens
 from lightning_hstats.model.discovery import targets as labels
-from lightning_hstats.model.discovery.nested import describe, tensors_in
+from lightning_hstats.model.discovery.nested import outline, tensors_in
 from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.model.discovery.tokens import TokenLayout, Tokens, on_device
 
@@ -27,6 +27,8 @@ class BatchNotes:
     open: bool = True  # still in that batch, where waiting for the device is allowed
     padding: str = "none marked"
     unused_mask: str | None = None  # in the batch, where a pass had none that fits
+    sources: str | None = None  # the field that names them
+    unused_sources: str | None = None  # a field that is named like them, and does not fit the rows
     targets: str | None = None
     from_own_ids: bool = False
     shows_shift: bool = False  # some pass had ids that tell shifted labels from unshifted
@@ -70,6 +72,8 @@ class BatchReader:
         self.pad_id = pad_id
         self._pad_ends_text = pad_id is not None and pad_id in (eos_id, options.document_end_id)
         self.masked = False  # the model fills in hidden tokens, instead of predicting the next
+        self.shifts_input = False  # the output at each position predicts that position's own token
+        self.text_fields: set[str] = set()  # named like a source or an id, but seen to hold sentences
         self._whole_rows = lru_cache(maxsize=2)(documents.whole_rows)
 
     def given(self, batch: Any, device: torch.device) -> Tokens | None:
@@ -79,15 +83,15 @@ class BatchReader:
         try:
             result = self.options.batch_fn(batch)
         except Exception as error:
-            raise SetupError(f"`batch_fn` raised {error!r} on a batch of {describe(batch)}.") from error
-        parts = tensors_in(result) if isinstance(result, Tokens) else {}
+            raise SetupError(f"`batch_fn` raised {error!r} on a batch of {outline(batch)}.") from error
+        parts = tensors_in(replace(result, sources=None)) if isinstance(result, Tokens) else {}
         ids = parts.get("ids")
         if ids is None or not tokens.could_be_ids(ids) or any(part.shape != ids.shape for part in parts.values()):
             raise SetupError(
                 "`batch_fn` must return `Tokens` of integer ids, with all tensors shaped [batch, time], "
-                f"but returned {describe(result)}."
+                f"but returned {outline(result)}."
             )
-        return Tokens(**{name: on_device(part, device) for name, part in parts.items()})
+        return Tokens(**{name: on_device(part, device) for name, part in parts.items()}, sources=result.sources)
 
     def read(
         self,
@@ -128,7 +132,7 @@ class BatchReader:
             sources = arguments | {f"batch.{name}".rstrip("."): tensor for name, tensor in others.items()}
             candidates = labels.label_candidates(sources, ids, time_first)
             has_marks = mask is not None or restarts is not None or self._has_special_ids
-            if not (has_marks or notes.open or self.masked) and theirs.device == device:
+            if not (has_marks or notes.open or self.masked or self.shifts_input) and theirs.device == device:
                 shared = labels.shared_targets(theirs, candidates, notes.ruled_out)
                 if shared is not None:
                     whole = TokenLayout(ids, *self._whole_rows(ids.shape, ids.device), shared)
@@ -145,6 +149,8 @@ class BatchReader:
             notes.padding = padding
         rows = Rows(ids, token_mask, restarts, self.options.document_end_id)
         layout = self._laid_out(rows, found, has_mask=mask is not None)
+        if self.shifts_input and (given is None or given.targets is None):
+            layout = tokens.with_own_targets(layout)
         return ReadBatch(layout, list(candidates.values()), None if mask is None else mask.name, told)
 
     @property

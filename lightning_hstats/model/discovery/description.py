@@ -13,10 +13,13 @@ from lightning_hstats.model.discovery.state_shape import StateShape
 from lightning_hstats.model.discovery.stream import Stream
 from lightning_hstats.model.discovery.tokens import TokenLayout
 
-#: Where a pass's logits come from: what the model returns, or the head's output.
-LogitSource = Literal["output", "head"]
+#: Where a pass's logits come from: what the model returns, the head's output, or what its loss makes of that.
+LogitSource = Literal["output", "head", "loss"]
 #: Where its losses come from: the loss's graph, the model's log-probabilities, its logits, or our own call of the head.
 LossSource = Literal["graph", "log_probs", "logits", "head"]
+
+
+CONTEXT_PARALLELISM, PIPELINE_PARALLELISM = "context parallelism", "pipeline parallelism"
 
 
 class GraphPath(NamedTuple):
@@ -36,7 +39,9 @@ class LossPlan:
     returns_logits: bool = False  # of any shape
     overwritten: bool = False  # the model's loss works in place on the logits that it returns
     graph: GraphPath | None = None
-    scale: LogitScale = field(default_factory=LogitScale)  # for our own call of the head
+    scale: LogitScale = field(default_factory=LogitScale)  # for the head's output, from the model's call or ours
+    changes_logits: bool = False  # the model works on the head's output, and does not return the result
+    is_unproven: bool = False  # the head's output is scored, and it was not seen whether the model changes it
     is_verified: bool = False  # that call gave the model's own log-probability of each target
 
     @property
@@ -58,6 +63,7 @@ class FirstPass:
     final_norm: str | None
     losses: LossPlan
     autocast: torch.dtype | None
+    holds_part_of_sequence: bool  # as far as this pass shows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,4 +72,9 @@ class Description:
 
     layers: Layers
     causal: bool = True  # each position sees only those before it
+    latest_seen: int | None = None  # as `Sight.latest`: -1 if the model shifts its own input; None if unknown
+    #: "context parallelism" or "pipeline parallelism": a rank holds only a part of each sequence, or of the model.
+    divided_by: str | None = None
+    has_new_probe: bool = False  # values from before a resume are of another probe
+    has_unproven_logits: bool = False  # only the model's loss can show that the head's output is its logits
     no_losses: str | None = None  # why passes have no per-token losses; empty if that is as the user asked

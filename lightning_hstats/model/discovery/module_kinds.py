@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from lightning_hstats.model.discovery import deepspeed
 from lightning_hstats.model.discovery.tree import children, unwrapped
 
 
@@ -18,7 +19,7 @@ def is_scripted(module: nn.Module) -> bool:
 def parameter_count(module: nn.Module) -> int:
     """A lazy parameter counts as none, since it has no size before its first call."""
     sized = (parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
-    return sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in sized)
+    return sum(map(deepspeed.whole_size, sized))
 
 
 def embedding_rows(module: nn.Module) -> int | None:

@@ -70,7 +70,7 @@ def last_name(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-def describe(value: Any) -> str:
+def outline(value: Any) -> str:
     """Say which tensors a batch or a call holds, for a message."""
     found = [
         f"{name or 'a tensor'} {list(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}"

@@ -22,6 +22,7 @@ class Options:
     head: str | None = None
     batch_fn: Callable[[Any], Tokens] | None = None
     forward_fn: Callable[[nn.Module, Tokens], Tensor] | None = None
+    readout_fn: Callable[[nn.Module, Tensor], Tensor] | None = None
     pad_id: int | None = None
     document_end_id: int | None = None
 
@@ -35,7 +36,7 @@ class Options:
                 )
         if self.probe is True:
             object.__setattr__(self, "probe", None)
-        for name in ("batch_fn", "forward_fn"):
+        for name in ("batch_fn", "forward_fn", "readout_fn"):
             if (value := getattr(self, name)) is not None and not callable(value):
                 raise SetupError(f"`{name}` must be a function, but is {value!r:.60}.")
         for name in ("pad_id", "document_end_id"):

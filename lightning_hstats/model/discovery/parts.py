@@ -1,12 +1,12 @@
 """Finding a model's blocks, embedding, norms and head by structure."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_hstats.errors import SetupError
 from lightning_hstats.model.discovery.module_kinds import (
@@ -17,6 +17,7 @@ from lightning_hstats.model.discovery.module_kinds import (
     is_scripted,
     output_width,
 )
+from lightning_hstats.model.discovery.nested import last_name, outline
 from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.model.discovery.sharding import Sharding, is_distributed
 from lightning_hstats.model.discovery.stacks import choose_blocks, find_stacks
@@ -41,6 +42,13 @@ class Parts:
     position_tables: tuple[int, ...]  # the rows of the other embeddings, which may limit a row's length
     time_first: bool  # torch's own layers, built without `batch_first`
     sharding: Sharding
+    readout_fn: Callable[[nn.Module, Tensor], Tensor] | None = None  # the user's, in place of the norm and the head
+    stage: int = 0  # of a pipeline, which this rank holds
+    stages: int = 1
+
+    def share(self, tensor: Tensor, ranks: int) -> float:
+        """Return one over the number of ranks that hold the same values of a parameter or its gradient as this one."""
+        return self.sharding.shards(tensor) / (ranks // self.stages)
 
     @property
     def root(self) -> nn.Module:
@@ -54,11 +62,25 @@ class Parts:
         width = getattr(unwrapped(self.modules[self.embedding]), "embedding_dim", 0) if self.embedding else 0
         return (size, -(-size // ranks), size // ranks) if self.has_logits and (self.head or size != width) else ()
 
+    def read_out(self, states: Tensor) -> Tensor:
+        """Return the logits that `readout_fn` makes of ``[batch, time, width]`` states."""
+        assert self.readout_fn is not None
+        try:
+            logits = self.readout_fn(unwrapped(self.root), states.clone())  # it may work in place
+        except Exception as error:
+            raise SetupError(f"`readout_fn` raised {error!r:.300} on states of {outline(states)}.") from error
+        if not isinstance(logits, Tensor) or logits.shape[:-1] != states.shape[:-1]:
+            raise SetupError(
+                f"`readout_fn` must return [batch, time, vocabulary] logits, but for states of {outline(states)} it "
+                f"returned {outline(logits)}."
+            )
+        return logits
+
     def compute_device(self) -> torch.device:
         """Return the device on which the blocks run. Under FSDP's CPU offload, their parameters lie elsewhere."""
         if self.sharding.wrappers:
             return torch.device(self.sharding.wrappers[0].compute_device)
-        weight = next(self.modules[self.blocks[0]].parameters(), torch.empty(0))
+        weight = next((each for path in self.blocks for each in self.modules[path].parameters()), torch.empty(0))
         if is_distributed(weight) and weight.device_mesh.device_type != weight.device.type:
             return torch.device(weight.device_mesh.device_type, torch.accelerator.current_device_index())
         return weight.device
@@ -103,15 +125,19 @@ def find_parts(root: nn.Module, options: Options, optimised: Collection[int] = (
         for stack in stacks
         if not any(within(stack[0], block) or within(block, stack[0]) for block in blocks)
     }
-    fences = [*blocks, *(path for path, stack in rivals.items() if len(stack) > 1)]
+    kinds = {type(unwrapped(modules[path])) for path in blocks if children(modules[path])} - {nn.Sequential}
+    alike = [path for path, module in modules.items() if type(unwrapped(module)) in kinds and path not in above]
+    fences = [*blocks, *alike, *(path for path, stack in rivals.items() if len(stack) > 1)]
     outside = {path: unwrapped(m) for path, m in modules.items() if not any(within(path, fence) for fence in fences)}
     head = given(options.head, "head") if options.head is not None else _named_head(outside, above)
     embedding, head = _embedding_and_head(outside, above, head)
+    order = list(modules)
+    if embedding is None and head is None:
+        head = _head_of_bare_table(outside, order[order.index(blocks[-1]) :])
     has_logits = options.head is not None or not _is_encoder(modules, above, blocks[0])
     norms = [path for path, module in outside.items() if is_norm(module) and not is_scripted(module)]
     if options.final_norm is not None:
         norms = [given(options.final_norm, "final_norm")]
-    order = list(modules)
     later = [path for path in norms if order.index(path) > order.index(blocks[-1])]
     first = unwrapped(modules[blocks[0]])
     embedded = embedding_rows(modules[embedding]) if embedding else None
@@ -130,11 +156,12 @@ def find_parts(root: nn.Module, options: Options, optimised: Collection[int] = (
         position_tables=tuple(
             rows
             for path, module in outside.items()
-            if (rows := embedding_rows(module)) and rows != embedded and "rel" not in path.rpartition(".")[2]
+            if (rows := embedding_rows(module)) and rows != embedded and "rel" not in last_name(path)
         ),
         time_first=isinstance(first, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer)
         and not first.self_attn.batch_first,
         sharding=Sharding(root),
+        readout_fn=options.readout_fn,
     )
 
 
@@ -158,6 +185,18 @@ def _embedding_and_head(
             return min(pairs)[-2:]
     embedding = max(next(iter(nearest_first), []), key=tables.__getitem__, default=None)
     return embedding, head
+
+
+def _head_of_bare_table(outside: dict[str, nn.Module], after_blocks: list[str]) -> str | None:
+    """Where the embedding is a bare parameter, the head is the last linear layer of about its shape."""
+    others = (module for module in outside.values() if not hasattr(module, "out_features"))
+    weights = (each for module in others for each in module.parameters(recurse=False))
+    tables = [each.shape for each in weights if not nn.parameter.is_lazy(each) and each.ndim == 2]
+    for path in reversed(after_blocks):
+        inputs, outputs = (getattr(outside.get(path), name, 0) for name in ("in_features", "out_features"))
+        if inputs != outputs and any(width == inputs and is_same_vocabulary(outputs, rows) for rows, width in tables):
+            return path
+    return None
 
 
 def _is_encoder(modules: dict[str, nn.Module], above: list[str], block: str) -> bool:

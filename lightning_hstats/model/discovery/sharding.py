@@ -1,5 +1,6 @@
 """What sharded and tensor-parallel models need."""
 
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any, TypeGuard
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_hstats.distributed import gather_along
+from lightning_hstats.model.discovery import deepspeed
 from lightning_hstats.torch_private import is_fsdp_root
 
 
@@ -22,6 +24,27 @@ def local_part(tensor: Tensor) -> Tensor:
     return part
 
 
+def gathered(tensor: Tensor) -> Tensor:
+    """Return all of a DTensor, and any other tensor as it is. Every rank of its mesh must call it."""
+    whole: Tensor = tensor.full_tensor() if is_distributed(tensor) else tensor
+    return whole
+
+
+def replica_groups(tensor: Tensor) -> list[Any]:
+    """Return the process groups along which a DTensor is replicated."""
+    if not is_distributed(tensor):
+        return []
+    axes = [axis for axis, placement in enumerate(tensor.placements) if placement.is_replicate()]
+    return [tensor.device_mesh.get_group(axis) for axis in axes if tensor.device_mesh.size(axis) > 1]
+
+
+def own_chunk(length: int, mesh: Any, axis: int = 0) -> range:
+    """Return the indices that this rank holds of a dimension that is split along an axis of a mesh."""
+    most = -(-length // mesh.size(axis))
+    start = most * mesh.get_local_rank(axis)
+    return range(length)[start : start + most]
+
+
 def _of_class(root: nn.Module, name: str) -> list[Any]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return [module for module in root.modules() if isinstance(module, getattr(fsdp, name))] if fsdp else []
@@ -33,7 +56,9 @@ class Sharding:
     def __init__(self, root: nn.Module) -> None:
         self.units = _of_class(root, "FSDPModule")
         self.wrappers = _of_class(root, "FullyShardedDataParallel")
-        self.zero3 = any(hasattr(parameter, "ds_id") for parameter in root.parameters())
+        self.hides_parameters = deepspeed.partitions(root)  #: between passes, a rank cannot read even its part
+        is_flat = self.wrappers and self.wrappers[0].sharding_strategy.name != "NO_SHARD"
+        self._flat_shards: int = self.wrappers[0].world_size if is_flat else 1
         self.tensor_mesh: Any = None
         for mesh in {p.device_mesh for p in root.parameters() if is_distributed(p)}:
             names = [name for name in mesh.mesh_dim_names or () if name in ("tensor_parallel", "tp")]
@@ -42,8 +67,13 @@ class Sharding:
         self.tensor_ranks: int = self.tensor_mesh.size() if self.tensor_mesh else 1
 
     @property
+    def swaps_storage(self) -> bool:
+        """Whether a parameter looks like a plain one, but holds a shard or the whole as suits the library."""
+        return bool(self.wrappers) or self.hides_parameters
+
+    @property
     def gathers_parameters(self) -> bool:
-        return bool(self.units or self.wrappers or self.zero3)
+        return bool(self.units) or self.swaps_storage
 
     @property
     def passes_are_collective(self) -> bool:
@@ -60,15 +90,19 @@ class Sharding:
 
     def is_chunk(self, held: int, length: int) -> bool:
         """Whether ``held`` could be this rank's share of a dimension of ``length``."""
-        most = -(-length // self.tensor_ranks)
-        start = most * self.tensor_mesh.get_local_rank() if self.tensor_mesh else 0
-        return self.tensor_mesh is not None and held != length and held == max(0, min(most, length - start))
+        return self.tensor_mesh is not None and held != length and held == len(own_chunk(length, self.tensor_mesh))
+
+    def shards(self, tensor: Tensor) -> int:
+        """Return into how many different parts a parameter or its gradient is split."""
+        if not is_distributed(tensor):
+            return self._flat_shards
+        sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+        return math.prod(int(size) for size, each in sizes if not each.is_replicate() and not each.is_partial())
 
     def whole(self, tensor: Tensor, dim: int, length: int) -> Tensor:
         """A plain tensor with all of ``dim``, of which tensor-parallel ranks may each hold a chunk."""
         if is_distributed(tensor):
-            full: Tensor = tensor.full_tensor()
-            return full
+            return gathered(tensor)
         if self.is_chunk(tensor.shape[dim], length):
             return gather_along(tensor, dim, length, self.tensor_mesh.get_group())
         return tensor

@@ -9,6 +9,7 @@ from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.model.discovery.tree import unwrapped
 from lightning_hstats.model.discovery.vocabulary import Vocabulary
 
+CLOSING_TOKENS = 3  # among which a text has its end: a template may put a line break or two after its end of turn
 _NAMES_AN_ID = re.compile(r"_token_(id|index)$")
 
 
@@ -21,6 +22,11 @@ class SpecialIds:
     pad: int | None
     mask: int | None
     all: frozenset[int]  # also those of roles, images and the like
+
+    @property
+    def ends(self) -> list[int]:
+        """Those with which a text may close."""
+        return sorted(self.all - {self.bos})
 
 
 def find_special_ids(parts: Parts, vocabulary: Vocabulary, options: Options) -> SpecialIds:

@@ -1,5 +1,6 @@
 """Finding the stack of blocks of the model that is being trained."""
 
+import re
 from collections import Counter
 from collections.abc import Collection
 
@@ -19,6 +20,7 @@ _MOST_TOWERS = 3  # more siblings of one kind are blocks, even if each holds a l
 _WRAPPER_SHARE = 0.9  # of a module's parameters: if a list holds more, the module only wraps it
 _LEAST_PARALLEL_LISTS = 4  # attention, its norm, the MLP and its norm
 _MOST_NAMES = 12
+_LOOKS_AHEAD = re.compile(r"mtp|nextn|multi_?token|medusa|eagle|draft", re.IGNORECASE)
 
 
 def find_stacks(modules: dict[str, nn.Module]) -> list[list[str]]:
@@ -119,7 +121,33 @@ def choose_blocks(
         alike = path in largest or (type(unwrapped(module)) in kinds and within(path, best[0]))
         if alike and not any(within(path, fence) for fence in blocks + others):
             blocks.append(path)
-    return blocks
+    return [path for path in blocks if not _predicts_further(modules, path, largest)] or blocks
+
+
+def _predicts_further(modules: dict[str, nn.Module], block: str, stack: list[str]) -> bool:
+    """Whether a block stands behind the trunk, and belongs to a head for multi-token prediction."""
+    own_names = block.removeprefix(next((path for path in ancestors(block) if within(stack[0], path)), ""))
+    if block != stack[0] and _LOOKS_AHEAD.search(own_names + type(unwrapped(modules[block])).__name__):
+        return True
+    paths = list(modules)
+    if block in stack or paths.index(block) < paths.index(stack[-1]):
+        return False
+    # The last blocks of a looped model come before the head, and no layer joins their input with an embedding.
+    later = [
+        path for path in paths[paths.index(stack[-1]) :] if not within(path, stack[-1]) and not within(path, block)
+    ]
+    tables = [(rows, getattr(m, "embedding_dim", 0)) for m in modules.values() if (rows := embedding_rows(m))]
+    blocks = [path for path in later if type(modules[path]) is type(modules[block])]
+    for path in later:
+        layer = unwrapped(modules[path])
+        inputs, outputs = getattr(layer, "in_features", 0), getattr(layer, "out_features", 0)
+        if not outputs or any(within(path, other) for other in blocks):
+            continue
+        is_head = any(is_same_vocabulary(outputs, rows) for rows, _ in tables) and inputs != outputs
+        is_joining = any(inputs == 2 * outputs == 2 * width for _, width in tables) and len(blocks) + 1 < len(stack)
+        if is_joining or (is_head and paths.index(path) < paths.index(block)):
+            return True
+    return False
 
 
 def _closing_norms(modules: dict[str, nn.Module], stack: list[str]) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lightning_hstats.model.discovery.sharding import Sharding, is_distributed
+from lightning_hstats.model.discovery.sharding import Sharding, gathered
 
 _COMPARED = 64  # tokens, to find where the ids lie among virtual tokens
 _NEARLY_BEST = 0.8  # of the best cosine: added positions blur it
@@ -35,7 +35,7 @@ class StateShape:
 
     def by_token(self, states: Tensor, rows: int, time: int, sharding: Sharding) -> Tensor:
         """Return the states of the ids as a plain ``[batch, time, width]`` tensor."""
-        states = states.full_tensor() if is_distributed(states) else states
+        states = gathered(states)
         if states.ndim == 2:
             return states.reshape(rows, time, -1)
         if states.ndim == 4:

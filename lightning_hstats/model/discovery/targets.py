@@ -149,6 +149,13 @@ def next_token_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: se
     return BestTargets(targets, choices, scores, (chosen[:, 1 : time - 1] < 0).any(), named, chosen[:, 0] >= 0)
 
 
+def are_labels_of(ids: Tensor, labels: Tensor) -> bool:
+    """Whether a candidate is seen to line up with ``ids``, shifted or not. Waits for the device."""
+    best = next_token_targets(ids, {"": labels}, set())
+    fits = best is not None and (best.is_own_ids() or bool(best.scores.max() > _LEAST_AGREEMENT))
+    return fits or masked_labels(ids, {"": labels}) is not None
+
+
 def masked_labels(ids: Tensor, candidates: dict[str, Tensor]) -> str | None:
     """The candidate that restores tokens hidden behind one mask id, if there is one. Waits for the device."""
     for name, labels in candidates.items():

@@ -4,13 +4,22 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from lightning_hstats.model.discovery.calls import Call
 from lightning_hstats.model.discovery.nested import last_name, tensors_in
 from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.model.discovery.state_shape import StateShape, find_offset
-from lightning_hstats.model.discovery.tokens import LABEL_NAMES, could_be_ids, find_ids, holds_embeddings
+from lightning_hstats.model.discovery.tokens import (
+    LABEL_NAMES,
+    UNKNOWN_ID,
+    TokenLayout,
+    could_be_ids,
+    find_ids,
+    holds_embeddings,
+)
 from lightning_hstats.model.discovery.tree import within
 
 _DECODER = re.compile(r"^(decoder|dec|tgt|trg|target)_")
@@ -99,6 +108,21 @@ def match_ids(
         if (fitted := shape.fitted(states.shape, rows, time, parts.sharding)) is not None:
             return ids, False, fitted
     return None
+
+
+def is_part_of_sequence(options: list[Tensor | None], states: Tensor) -> bool:
+    """Whether ``states`` are one rank's equal share of some ids, as in a model that divides its sequences itself."""
+    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    tokens = [ids.numel() for ids in options if ids is not None and could_be_ids(ids)]
+    held = states.shape[:-1].numel()
+    return any(held * shares in tokens for shares in range(2, ranks + 1) if ranks % shares == 0)
+
+
+def unknown_tokens(states: Tensor) -> TokenLayout:
+    """Return a layout in which every position of ``states`` counts, and all ids are `UNKNOWN_ID`."""
+    shape = states.shape[:2] if states.ndim > 2 else (1, len(states))
+    position = torch.arange(shape[1], device=states.device).expand(shape)
+    return TokenLayout(torch.full_like(position, UNKNOWN_ID), position >= 0, position > 0, position, None)
 
 
 def with_virtual_tokens(

@@ -1,18 +1,20 @@
 """Which places of a batch are real tokens. Nothing here waits for the device."""
 
 import re
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lightning_hstats.functional.layout import IGNORED
 from lightning_hstats.model.discovery.nested import last_name
 
 MASK_NAME = re.compile(r"(attention|attn|pad|padding|input|src)_mask$|^mask$")
 POSITION_NAME = re.compile(r"(position|pos)_ids$|^positions$|^input_pos$")
 LABEL_NAMES = ("labels", "shift_labels", "targets", "target", "y")
+UNKNOWN_ID = -1  # on a rank that is given states, and not ids
 _LOSS_NAME = re.compile(r"loss|label|target|completion|assistant")
 
 
@@ -25,6 +27,7 @@ class Tokens:
         mask: True at real tokens, and false at padding.
         positions: Position ids. A new document starts where they restart.
         targets: What the output at each position should predict, or -100 where nothing counts.
+        sources: For `DataLoss`, where the data comes from: a name or an integer for each row, or for each token.
 
     Example:
         >>> text = torch.tensor([[5, 6, 7]])
@@ -36,6 +39,7 @@ class Tokens:
     mask: Tensor | None = None
     positions: Tensor | None = None
     targets: Tensor | None = None
+    sources: Any = None
 
 
 @dataclass(frozen=True)
@@ -86,8 +90,20 @@ def holds_embeddings(tensors: dict[str, Tensor]) -> bool:
     return any("emb" in last_name(name) and tensor.ndim == 3 for name, tensor in tensors.items())
 
 
-def cut_like(batch: dict[str, Tensor], ids: Tensor) -> dict[str, Tensor]:
-    """Where ``ids`` are a slice of one of the batch's tensors: the same slice of the others."""
+class Cut(NamedTuple):
+    """Where a pass's ids lie in one of its batch's tensors."""
+
+    shape: torch.Size  # of that tensor
+    rows: slice
+    columns: slice
+
+    def of(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return the same slice of the batch's other tensors."""
+        return {name: t[self.rows, self.columns] if t.shape == self.shape else t for name, t in batch.items()}
+
+
+def find_cut(batch: dict[str, Tensor], ids: Tensor) -> Cut | None:
+    """Return None unless ``ids`` are a part of one of the batch's tensors."""
     rows, time = ids.shape
     for whole in batch.values():
         if whole.ndim != 2 or (whole.dtype, whole.device) != (ids.dtype, ids.device) or whole.stride(0) < 1:
@@ -97,12 +113,9 @@ def cut_like(batch: dict[str, Tensor], ids: Tensor) -> dict[str, Tensor]:
             # One spare column is the label shift, which is worked out from the values.
             columns = slice(column, column + time) if whole.shape[1] - time > 1 else slice(None)
             if rows == len(whole) and columns == slice(None):
-                break
-            return {
-                name: tensor[row : row + rows, columns] if tensor.shape == whole.shape else tensor
-                for name, tensor in batch.items()
-            }
-    return batch
+                return None
+            return Cut(whole.shape, slice(row, row + rows), columns)
+    return None
 
 
 def find_mask(tensors: dict[str, Tensor], ids: Tensor, *, any_name: bool) -> Mask | None:
@@ -155,6 +168,15 @@ def find_positions(tensors: dict[str, Tensor], ids: Tensor) -> tuple[str, Tensor
 def predicted(ids: Tensor, targets: Tensor) -> Tensor:
     """True at each token that is the target of the position before it."""
     return pad(targets[:, :-1] == ids[:, 1:], (1, 0))
+
+
+def with_own_targets(tokens: TokenLayout) -> TokenLayout:
+    """For a model that shifts its own input: make each token that is trained the target of its own position."""
+    if tokens.targets is None:
+        return tokens
+    starts_trained = (tokens.position == 0) & (tokens.targets >= 0)
+    is_trained = predicted(tokens.ids, tokens.targets) | (tokens.targets == tokens.ids) | starts_trained
+    return replace(tokens, targets=torch.where(is_trained & tokens.token_mask, tokens.ids, IGNORED))
 
 
 def between_pads(ids: Tensor, pad_id: int) -> Tensor:

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_hstats.errors import SetupError
+from lightning_hstats.lightning_private import FABRIC_CHILD
 from lightning_hstats.torch_private import is_wrapper_name, registered_children
 
 
@@ -26,7 +27,7 @@ def past_data_parallel(module: nn.Module) -> nn.Module:
     inner = unwrapped(module)
     if isinstance(inner, DistributedDataParallel):
         return past_data_parallel(inner.module)
-    forward_module = registered_children(inner).get("_forward_module")
+    forward_module = registered_children(inner).get(FABRIC_CHILD)
     return module if forward_module is None else past_data_parallel(forward_module)
 
 

@@ -13,6 +13,7 @@ _ENDS_SEGMENT = re.compile(r"""[.!?…。！？]["'”’)\]]*\s*$|\n""")
 _BROKEN = "\ufffd"  # what a part of a character decodes to
 _MAY_END_SEGMENT = re.compile(f"[.!?…。！？\n{_BROKEN}]")
 _DECODED_TOGETHER = 8
+_MOST_PIECES = 2**14
 _LONGEST_PIECE = 16  # tokens in a row that may each end inside a character
 
 
@@ -31,6 +32,7 @@ class Vocabulary:
         self.tokenizer = tokenizer
         self.size = size
         self._takes_tensors = False
+        self._decoded: dict[tuple[int, ...], str] = {}  # the pieces that `each` has asked for
         if tokenizer is not None:
             try:
                 tokenizer.decode([0])
@@ -60,9 +62,9 @@ class Vocabulary:
         while len(texts) < len(ids):
             start = len(texts)
             for stop in range(start + 1, min(start + _LONGEST_PIECE, len(ids)) + 1):
-                alone = self.decode(ids[start:stop])
+                alone = self._piece(ids[start:stop])
                 if _BROKEN not in alone:
-                    before, joined = self.decode(ids[context:start]), self.decode(ids[context:stop])
+                    before, joined = self._piece(ids[context:start]), self._piece(ids[context:stop])
                     added = joined[len(before) :] if context < start and joined.startswith(before) else ""
                     texts += [""] * (stop - start - 1) + [added or alone]
                     context = start
@@ -71,6 +73,14 @@ class Vocabulary:
                 texts.append(self.decode([ids[start]]).strip(_BROKEN) or f"<{ids[start]}>")
                 context = start + 1
         return tuple(texts)
+
+    def _piece(self, ids: Sequence[int]) -> str:
+        key = tuple(ids)
+        if key not in self._decoded:
+            if len(self._decoded) >= _MOST_PIECES:
+                self._decoded.clear()
+            self._decoded[key] = self.decode(ids)
+        return self._decoded[key]
 
     def around(self, ids: Sequence[int], position: int) -> tuple[str, str, str]:
         """Return the text before a token, the whole characters that it is part of, and the text after it."""

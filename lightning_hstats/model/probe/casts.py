@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_hstats.torch_private import TorchDispatchMode, written_tensors
+from lightning_hstats.torch_private import TorchDispatchMode, is_cast, written_tensors
 
 
 class CastOnce(TorchDispatchMode):
@@ -25,7 +25,7 @@ class CastOnce(TorchDispatchMode):
         kwargs = kwargs or {}
         for memory in map(_memory, written_tensors(operator, args, kwargs)):
             self._copies = {key: copy for key, copy in self._copies.items() if memory not in (key[0], _memory(copy))}
-        if operator is not torch.ops.aten._to_copy.default or (memory := _memory(args[0])) not in self._weights:
+        if not is_cast(operator) or (memory := _memory(args[0])) not in self._weights:
             return operator(*args, **kwargs)
         key = (memory, args[0].storage_offset(), args[0].shape, args[0].stride(), args[0].dtype, *kwargs.items())
         if key not in self._copies:

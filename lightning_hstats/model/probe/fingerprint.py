@@ -18,12 +18,10 @@ _CHUNK = 2**22  # values of an array that are read
 def fingerprint(root: nn.Module, sharding: Sharding) -> dict[str, Any]:
     """Return a small value for each piece of a model's state, by name. Reads every tensor, and waits for the device."""
     prints: dict[str, Any] = {}
-    # The first FSDP and ZeRO 3 leave parameters gathered or not, as suits them.
-    weights_move = bool(sharding.wrappers or sharding.zero3)
     buffers = {id(buffer) for buffer in root.buffers()}
     for name, value in model_state.reachable([root]):
         if isinstance(value, Tensor):
-            if not weights_move or id(value) in buffers:
+            if not sharding.swaps_storage or id(value) in buffers:
                 prints[name] = [_checksum(part) for part in torch_private.dense_parts(value)]
         elif isinstance(value, model_state.GENERATORS):
             state = model_state.generator_state(value)
@@ -49,5 +47,5 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _checksum(tensor: Tensor) -> tuple[Any, ...]:
-    data = model_state.as_bytes(tensor.untyped_storage())
+    data = model_state.storage_bytes(tensor.untyped_storage())
     return tensor.shape, tensor.dtype, int(checksum([data], data.device))

@@ -1,18 +1,16 @@
 """FlexAttention in a probe pass, which is not compiled and would otherwise hold a value for each pair of tokens."""
 
 import math
-import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from lightning_hstats import torch_private
 from lightning_hstats.functional.attention import queries_per_chunk
-from lightning_hstats.functional.chunks import joined
+from lightning_hstats.functional.chunks import concat_chunks
 from lightning_hstats.wrapping import wrapped_method
 
 
@@ -21,10 +19,10 @@ def flex_in_chunks() -> Iterator[None]:
     """While this is open, eager FlexAttention and `create_block_mask` work on a few queries at a time."""
     with ExitStack() as stack:
         if (operator := torch_private.eager_flex_attention()) is not None:
-            stack.enter_context(wrapped_method(operator, "math_attention", _attend))
+            stack.enter_context(wrapped_method(operator, "math_attention", _attend, this_thread=True))
         if (masks := torch_private.flex_masks()) is not None:
-            stack.enter_context(wrapped_method(masks, "create_mask", partial(_put_off_mask, threading.get_ident())))
-            stack.enter_context(wrapped_method(masks, torch_private.MASK_TO_BLOCKS, _to_blocks))
+            stack.enter_context(wrapped_method(masks, "create_mask", _put_off_mask, this_thread=True))
+            stack.enter_context(wrapped_method(masks, torch_private.MASK_TO_BLOCKS, _to_blocks, this_thread=True))
         yield
 
 
@@ -36,7 +34,7 @@ def flex_logits(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Iterat
 
 
 def _attend(attend: Callable[..., Sequence[Tensor]], query: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return tuple(joined((attend(*chunk) for chunk in _chunks(query, *rest)), query.shape[2], dim=2))
+    return tuple(concat_chunks((attend(*chunk) for chunk in _chunks(query, *rest)), query.shape[2], dim=2))
 
 
 def _chunks(
@@ -73,10 +71,10 @@ class _UnmadeMask(NamedTuple):
         return self.create(_shifted(self.mask_mod, start), self.rows, self.heads, size, self.keys, self.device)
 
 
-def _put_off_mask(thread: int, create: Callable[..., Tensor], *arguments: Any, **keywords: Any) -> Tensor | _UnmadeMask:
-    """A model that calls `create_mask` itself wants the dense mask, and a loader's thread may outlast the pass."""
+def _put_off_mask(create: Callable[..., Tensor], *arguments: Any, **keywords: Any) -> Tensor | _UnmadeMask:
+    """A model that calls `create_mask` itself wants the dense mask."""
     callers = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)}
-    if threading.get_ident() == thread and (create.__module__, "create_block_mask") in callers:
+    if (create.__module__, "create_block_mask") in callers:
         return _UnmadeMask(create, *arguments, **keywords)
     return create(*arguments, **keywords)
 
@@ -88,5 +86,5 @@ def _to_blocks(convert: Callable[..., Any], mask: Tensor | _UnmadeMask, *argumen
     size = block * queries_per_chunk(mask.rows * mask.heads * mask.keys * block)
     results = (convert(mask.part(start, size), *arguments, **keywords) for start in range(0, mask.queries, size))
     tensors = ([part for part in parts if part is not None] for parts in results)
-    partial_blocks, *full_blocks = joined(tensors, math.ceil(mask.queries / block), dim=2)
+    partial_blocks, *full_blocks = concat_chunks(tensors, math.ceil(mask.queries / block), dim=2)
     return partial_blocks, full_blocks[0] if full_blocks else None

@@ -11,7 +11,7 @@ from lightning_hstats.errors import SetupError
 from lightning_hstats.functional.layout import IGNORED
 from lightning_hstats.model.discovery.batches import BatchNotes, BatchReader
 from lightning_hstats.model.discovery.description import FirstPass
-from lightning_hstats.model.discovery.nested import describe, last_name, leaves, tensors_in, with_tensors
+from lightning_hstats.model.discovery.nested import last_name, leaves, outline, tensors_in, with_tensors
 from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.model.discovery.tokens import POSITION_NAME, Tokens, find_ids
 from lightning_hstats.model.discovery.vocabulary import Vocabulary
@@ -65,7 +65,7 @@ def from_user(
         if limit is not None and int(tensor.max()) >= limit:
             raise SetupError(f"`probe` holds {int(tensor.max())} in `{name}`, where the model takes up to {limit - 1}.")
     if not tokens.token_mask.any():
-        raise SetupError(f"`probe` ({describe(probe)}) has no real token: all of it is padding.")
+        raise SetupError(f"`probe` ({outline(probe)}) has no real token: all of it is padding.")
     if template is not None and template.unsafe and not batch.replays_whole_call and reader.options.forward_fn is None:
         raise SetupError(
             f"`probe` does not say what the model's argument `{template.unsafe[0]}` should be for its tokens. Leave "
@@ -109,7 +109,7 @@ def _from_batch(probe: Any, first: FirstPass, template: Template | None, reader:
     elif (name := find_ids(tensors) or "") in tensors and find_ids(tensors) is not None:
         ids = tensors[name]  # the step makes its own ids, by masking or joining
     else:
-        raise _unlike(describe(probe), first)
+        raise _unlike(outline(probe), first)
     time = first.tokens.ids.shape[1]
     for name, value in arguments.items():
         per_token = name in seen and seen[name].ndim == 2 and seen[name].shape[1] - time in (0, 1)
@@ -129,13 +129,13 @@ def _from_batch(probe: Any, first: FirstPass, template: Template | None, reader:
 
 def _check_like(name: str, tensor: Tensor, seen: Tensor, first: FirstPass) -> None:
     if tensor.ndim != seen.ndim or (tensor.is_floating_point() and not seen.is_floating_point()):
-        raise _unlike(describe({name or "a tensor": tensor}), first)
+        raise _unlike(outline({name or "a tensor": tensor}), first)
 
 
 def _unlike(found: str, first: FirstPass) -> SetupError:
     return SetupError(
         f"`probe` must be one batch of integer ids with two dimensions, [batch, time], shaped like a training batch "
-        f"({describe(first.batch)}), but is {found}."
+        f"({outline(first.batch)}), but is {found}."
     )
 
 

@@ -1,19 +1,20 @@
 """The conditions under which a user's modules are run, and which leave no trace on training."""
 
-import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import BaseTorchFunctionMode
 
 from lightning_hstats.model.discovery.module_kinds import is_scripted
 from lightning_hstats.model.discovery.sharding import Sharding
 from lightning_hstats.model.probe.flex import flex_in_chunks
+from lightning_hstats.model.probe.randomness import OwnRandomness
 from lightning_hstats.model.probe.transaction import transaction
-from lightning_hstats.torch_private import parameter_table
+from lightning_hstats.process_wide import shared
+from lightning_hstats.torch_private import has_compiled_graphs, parameter_table
 
 
 @contextmanager
@@ -23,12 +24,15 @@ def isolated(modules: Sequence[nn.Module], sharding: Sharding, device: torch.dev
         inner = [each for module in modules for each in module.modules()]
         tables = (parameter_table(each).values() for each in inner)
         devices = {device, *(parameter.device for table in tables for parameter in table if parameter is not None)}
-        stack.enter_context(_fixed_randomness([each for each in devices if each.type not in ("cpu", "meta")]))
-        stack.enter_context(transaction([*modules, *inputs], sharding))
+        randomness = stack.enter_context(OwnRandomness(devices))
+        stack.enter_context(transaction([*modules, *inputs], sharding, before_operator=randomness.before_operator))
         stack.enter_context(torch.no_grad())
         # Weights cast without gradients would stay in autocast's cache, and be used for training.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
+        if any(isinstance(module, nn.MultiheadAttention) for module in inner):
+            # Torch's own encoder has a fast path that passes our hooks by. Any mode keeps this thread off it.
+            stack.enter_context(BaseTorchFunctionMode())
         stack.callback(_restore_modes, [(module, module.training) for module in inner])
         for module in inner:
             _set_training(module, False)
@@ -42,13 +46,11 @@ def exact_and_eager(device: torch.device, autocast: torch.dtype | None) -> Itera
     """Run uncompiled and in the weights' own precision, or under ``autocast`` for kernels that take no float32."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(_full_precision())
+        stack.enter_context(_full_precision(device.type))
         stack.enter_context(torch.autocast(device.type, autocast, enabled=autocast is not None, cache_enabled=False))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code would skip the probe's hooks
+        if has_compiled_graphs():  # they would skip the probe's hooks
+            stack.enter_context(_uncompiled())
         stack.enter_context(flex_in_chunks())
-        # On its fast path torch's own encoder passes nested tensors between its layers.
-        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        torch.backends.mha.set_fastpath_enabled(False)
         yield
 
 
@@ -61,7 +63,7 @@ def call_on_its_device(module: nn.Module, states: Tensor, sharding: Sharding) ->
 
 
 def set_modes(root: nn.Module, in_eval_mode: Sequence[nn.Module]) -> None:
-    """Inside `isolated`: put all other modules into training mode."""
+    """Inside `isolated`, and only after the last training step: put all other modules into training mode."""
     evaluating = set(map(id, in_eval_mode))
     for module in root.modules():
         _set_training(module, id(module) not in evaluating)
@@ -84,31 +86,21 @@ def _ignore(*_args: Any, **_kwargs: Any) -> None:
     pass
 
 
+@shared
 @contextmanager
-def _fixed_randomness(accelerators: list[torch.device]) -> Iterator[None]:
-    """The same random numbers each time, and training's own put back afterwards."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    cpu_state = torch.get_rng_state()
-    states = {device: torch.get_device_module(device).get_rng_state(device) for device in accelerators}
-    try:
-        random.seed(0)
-        np.random.seed(0)
-        torch.default_generator.manual_seed(0)
-        for device in accelerators:
-            torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(0).get_state(), device)
+def _uncompiled() -> Iterator[None]:
+    with torch.compiler.set_stance("force_eager"):
         yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(cpu_state)
-        for device, state in states.items():
-            torch.get_device_module(device).set_rng_state(state, device)
 
 
+@shared
 @contextmanager
-def _full_precision() -> Iterator[None]:
+def _full_precision(device_type: str) -> Iterator[None]:
     """Float32 matrix products in float32. Torch has two switches for this, and refuses to read a mix of them."""
-    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+    on_gpu, on_cpu = backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+    if (on_gpu if device_type == "cuda" else on_cpu).fp32_precision in ("ieee", "none"):
+        yield
+        return
     each = [backend.fp32_precision for backend in backends]
     try:
         overall = torch.get_float32_matmul_precision()

@@ -15,11 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_hstats.torch_private import MEMBER_TABLES
+
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 CONTAINERS = (dict, list, set, deque, bytearray)
 _PLAIN_CONTAINERS = frozenset({OrderedDict, *CONTAINERS})
 _MOST_ITEMS = 512  # entered in one container, the latest first: a longer one is a log or a data set
-_FIXED = (type(None), int, float, complex, str, bytes, Enum, type, ModuleType, FunctionType, BuiltinFunctionType)
+_FIXED = (type(None), int, float, complex, str, bytes, Enum, type, ModuleType, FunctionType)
 # Their objects are the machinery around a model. Undoing what another thread did to them would do harm.
 _MACHINERY = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_hstats", "deepspeed"}
 _MACHINERY |= {"datasets", "pandas", "tokenizers", "tensorboard", "wandb", "tqdm", "matplotlib"}
@@ -50,7 +52,7 @@ def reachable(roots: Iterable[Any], empty: list[Any] | None = None) -> Iterator[
             if kind in _PLAIN_CONTAINERS and not item:
                 empty.append(item)
             elif not is_fixed(kind):
-                hidden = key in ("", "_modules", "_parameters", "_buffers")
+                hidden = key in ("", *MEMBER_TABLES)
                 queue.append((name if hidden else f"{name}.{key}" if name else str(key), item))
 
 
@@ -78,7 +80,7 @@ def _contents(value: Any) -> Iterable[tuple[Any, Any]]:
         return [*([] if is_wrapper else [("", vars(value))]), *value.named_children()]
     if isinstance(value, Tensor):
         return [("grad", value.grad)] if value.is_leaf else ()
-    if isinstance(value, MethodType):
+    if isinstance(value, MethodType | BuiltinFunctionType):
         return [("", value.__self__)]
     if isinstance(value, partial):
         return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
@@ -131,6 +133,6 @@ def set_generator_state(generator: Any, state: Any) -> None:
         (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
 
-def as_bytes(storage: torch.UntypedStorage) -> Tensor:
+def storage_bytes(storage: torch.UntypedStorage) -> Tensor:
     """Return a view of a whole storage, through which it can be copied whatever the tensors on it look like."""
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from copy import copy
 from typing import Any, TypeVar
 
 import torch
@@ -39,9 +40,15 @@ class Probe:
     def __init__(self, working: WorkingProbe | None = None, problem: str | None = None) -> None:
         self._working, self.problem = working, problem
         self.lost = False  # a pass has failed after the start
-        self.readout_lost = False  # the readout has turned out not to give the model's logits
+        self._has_readout = True
         self._checking = False
         self._states: States | None = None
+
+    def without_readout(self) -> "Probe":
+        """Return the same probe, for a model whose readout has turned out not to give its logits."""
+        probe = copy(self)
+        probe._has_readout = False
+        return probe
 
     @property
     def usable(self) -> bool:
@@ -49,10 +56,10 @@ class Probe:
 
     @property
     def can_read(self) -> bool:
-        """Whether `read` can turn states into logits."""
-        if self._working is None or self.lost or self.readout_lost:
+        """Whether `read` can turn states into the model's own logits."""
+        if self._working is None or self.lost or not self._has_readout:
             return False
-        return self._working.readout.method is not None
+        return self._working.readout.method is not None and self._working.readout.gap is None
 
     @property
     def batch(self) -> ProbeBatch | None:
@@ -64,9 +71,15 @@ class Probe:
         return self._working.runner if self._working is not None and not self.lost else None
 
     @property
+    def passes_are_collective(self) -> bool:
+        """Whether a pass waits for other ranks."""
+        working = self._working
+        return working is not None and (working.communicates or working.runner.parts.sharding.passes_are_collective)
+
+    @property
     def is_readout_verified(self) -> bool:
         """False while only the training loss can tell whether the final norm and the head give the model's logits."""
-        return self._working is None or self._working.readout.is_verified
+        return self._working is None or not self._has_readout or self._working.readout.is_verified
 
     @contextmanager
     def checking(self) -> Iterator[None]:
@@ -138,14 +151,15 @@ class Probe:
 
             def nudge(_module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
                 for states in map(local_part, state_like(float_tensors(output), first_states(args, kwargs))):
-                    noise = torch.rand_like(states, dtype=torch.float32) - 0.5
+                    generator = torch.Generator(states.device).manual_seed(0)
+                    noise = torch.rand(states.shape, generator=generator, device=states.device) - 0.5
                     states.copy_(states.float() * (1 + 2 * torch.finfo(narrow).eps * noise))
 
             return runner.states(working.batch, [(runner.parts.blocks[self.states().order[0]], nudge)]).states
 
     def read(self, work: Callable[[ToLogits], T]) -> T:
         """Run ``work`` with a function from ``[rows, width]`` states to the logits that the model makes of them."""
-        if self.readout_lost:
+        if not self._has_readout:
             raise NoProbe
         with self._in_use() as working:
             return working.readout.read(work)

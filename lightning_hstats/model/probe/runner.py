@@ -1,8 +1,9 @@
 """One extra forward pass through a user's model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from inspect import signature
 from typing import Any, NamedTuple
 
@@ -11,18 +12,22 @@ from torch import Tensor, nn
 
 from lightning_hstats.errors import SetupError
 from lightning_hstats.model.discovery.description import FirstPass
-from lightning_hstats.model.discovery.logits import batch_first, logits_in
+from lightning_hstats.model.discovery.logits import batch_first, logits_in, loss_in
 from lightning_hstats.model.discovery.module_kinds import is_scripted
 from lightning_hstats.model.discovery.nested import tensors_in
 from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.model.discovery.parts import Parts
+from lightning_hstats.model.discovery.routes import Route, Routes
 from lightning_hstats.model.discovery.sharding import TensorParallelLayout, is_distributed
 from lightning_hstats.model.discovery.stream import StreamReader, first_states, float_tensors, state_like
-from lightning_hstats.model.discovery.tokens import Tokens
+from lightning_hstats.model.discovery.tokens import LABEL_NAMES, Tokens
 from lightning_hstats.model.discovery.tree import unwrapped
 from lightning_hstats.model.probe.batch import ProbeBatch
 from lightning_hstats.model.probe.isolation import exact_and_eager, isolated, set_modes
 from lightning_hstats.model.probe.template import Template
+from lightning_hstats.torch_private import has_paired_hooks
+from lightning_hstats.transformers_private import UNCAST_FORWARD
+from lightning_hstats.wrapping import wrapped_method
 
 Hooks = Sequence[tuple[str, Callable[..., Any]]]  # hooks, each with its module's path
 
@@ -48,11 +53,13 @@ class PassOptions:
     drop_labels: bool = True
     reshape: bool = True  # the model takes calls with other numbers of rows and tokens
     autocast: torch.dtype | None = None  # only for kernels that take no float32
-    in_eval_mode: Sequence[nn.Module] | None = None  # the other modules then run in training mode; None for all
+    #: The other modules run in training mode, which is only safe after the last step. None stands for all modules.
+    in_eval_mode: Sequence[nn.Module] | None = None
+    without_cache: bool = False  # transformers drops its cache in training alone, if it checkpoints activations
 
 
-class _EndOfPass(BaseException):
-    """Leaves a pass before its head. It is no `Exception`, so that the model does not catch it."""
+class _EndOfPass(Exception):
+    """Leaves a pass before its head. Torch runs ``always_call`` hooks only for an `Exception`."""
 
 
 @dataclass(frozen=True)
@@ -86,8 +93,8 @@ class Runner:
             if self.pass_options.in_eval_mode is not None:
                 set_modes(root, self.pass_options.in_eval_mode)
             for attributes in map(vars, root.modules()):
-                if "_original_forward" in attributes:  # Accelerate has put autocast around the forward itself
-                    attributes["forward"] = attributes["_original_forward"]
+                if UNCAST_FORWARD in attributes:  # Accelerate has put autocast around the forward itself
+                    attributes["forward"] = attributes[UNCAST_FORWARD]
             try:
                 yield
                 failed = False
@@ -102,17 +109,32 @@ class Runner:
         logits: bool,
         around: AbstractContextManager[Any] | None = None,
         pre_hooks: Hooks = (),
+        routes: list[Route] | None = None,
     ) -> Tensor | None:
         """Run one pass with hooks, and with ``around`` entered for the call. Returns the logits if asked.
 
         A forward hook with a parameter named ``kwargs`` is given the keyword arguments too.
+
+        Args:
+            routes: With ``logits``, it gets the route of each of the head's outputs.
         """
-        parts, head_outputs, blocks_ran = self.parts, [], list[bool]()
+        parts, head_outputs, blocks_ran, ended = self.parts, [], list[bool](), list[bool]()
 
         def before_head(*_: Any) -> None:
             if blocks_ran:
+                ended.append(True)
                 raise _EndOfPass  # the head's output is the largest tensor of a pass
 
+        follows_head = routes is not None or not self.first.losses.returns_logits
+        follower, routes = Routes(), [] if routes is None else routes
+
+        def after_head(_module: nn.Module, _args: Any, output: Any) -> None:
+            follower.close()
+            head_outputs.append(output.clone() if self.first.losses.overwritten else output.detach())
+            if follows_head:
+                routes.append(follower.follow(output))
+
+        may_end_early = self._may_end_at_head()
         head = parts.modules[parts.head] if parts.head and not is_scripted(parts.modules[parts.head]) else None
         with self.using_model(tensors_in(batch.tokens), batch.arguments), ExitStack() as stack:
             for path, hook in hooks:
@@ -121,11 +143,8 @@ class Runner:
             for path, pre_hook in pre_hooks:
                 stack.enter_context(parts.modules[path].register_forward_pre_hook(pre_hook))
             if head is not None and logits:
-                keep = torch.clone if self.first.losses.overwritten else torch.detach
-                stack.enter_context(
-                    head.register_forward_hook(lambda _m, _a, output: head_outputs.append(keep(output)))
-                )
-            elif head is not None and not parts.sharding.passes_are_collective and self._ends_at_head:
+                stack.enter_context(head.register_forward_hook(after_head))
+            elif head is not None and may_end_early:
                 last = parts.modules[parts.blocks[self.first.order[-1]]]
                 stack.enter_context(last.register_forward_hook(lambda *_: blocks_ran.append(True)))
                 stack.enter_context(head.register_forward_pre_hook(before_head))
@@ -133,14 +152,21 @@ class Runner:
                 if plan.relies_on_head and not plan.head_calls and self.hookable_norm:  # a fused loss comes next
                     stack.enter_context(parts.modules[self.hookable_norm].register_forward_hook(before_head))
             output = None
-            with suppress(_EndOfPass), around or nullcontext():
-                output = self._call(batch)
+            try:
+                with around or nullcontext(), self._as_in_training(batch), follower:
+                    output = self._call(batch)
+            except Exception:  # the model may have turned `_EndOfPass` into an error of its own
+                if not ended:
+                    raise
             if not logits:
                 return None
             is_overwritten = self.first.losses.overwritten and (
                 batch.replays_whole_call or not self.pass_options.drop_labels
             )
-            chunks = head_outputs if is_overwritten else logits_in(output, parts.logit_widths) or head_outputs
+            if routes and loss_in(output) is None:
+                routes[-1].end_at_output()
+            returned = logits_in(output, parts.logit_widths)
+            chunks = head_outputs if is_overwritten else returned or _changed_logits(routes) or head_outputs
             chunks = [parts.sharding.whole(chunk, -1, parts.vocab_size or 0) for chunk in chunks]
             return _joined([chunk.to(self.device) for chunk in chunks], len(batch.tokens.ids))
 
@@ -150,10 +176,27 @@ class Runner:
         norm = self.first.final_norm
         return None if norm is None or is_scripted(self.parts.modules[norm]) else norm
 
-    @property
-    def _ends_at_head(self) -> bool:
-        """A looped model may call its head between the loops."""
-        return len(set(self.first.order)) == len(self.first.order)
+    def _may_end_at_head(self) -> bool:
+        """Not if the model calls its head between loops, or if a sharding or a hook has work left after the head."""
+        parts = self.parts
+        if parts.sharding.passes_are_collective or len(set(self.first.order)) != len(self.first.order):
+            return False
+        return not any(
+            has_paired_hooks(parts.modules[path]) for path in (*parts.callers, parts.head) if path is not None
+        )
+
+    @contextmanager
+    def _as_in_training(self, batch: ProbeBatch) -> Iterator[None]:
+        """Pass the arguments whose default follows the mode, to each module above the blocks that takes them."""
+        keywords = {"use_cache": False} if self.pass_options.without_cache else {}
+        has_labels = any(batch.arguments.get(name) is not None for name in LABEL_NAMES)
+        if batch.replays_whole_call and has_labels and self.first.losses.relies_on_head:
+            keywords["skip_logits"] = True  # in eval mode, Liger's fused loss would make all logits
+        with ExitStack() as stack:
+            for module in (unwrapped(self.parts.modules[path]) for path in self.parts.callers if keywords):
+                names = list(signature(module.forward).parameters)
+                stack.enter_context(wrapped_method(module, "forward", partial(_call_with, keywords, names)))
+            yield
 
     def logits_by_token(self, logits: Tensor | None, batch: ProbeBatch) -> Tensor | None:
         """Return a pass's logits as ``[batch, time, vocabulary]``, or None if it made them for only some tokens."""
@@ -199,6 +242,7 @@ class Runner:
         logits: bool = False,
         around: AbstractContextManager[Any] | None = None,
         pre_hooks: Hooks = (),
+        routes: list[Route] | None = None,
     ) -> PassResult:
         """Run one pass, and keep the residual stream at the batch's tokens."""
         parts, (rows, time) = self.parts, batch.tokens.ids.shape
@@ -226,7 +270,7 @@ class Runner:
         takers = [*parts.norms, *filter(None, [parts.head])] if self.first.stream.kind == "next input" else []
         keeping = [(path, after(block)) for block, path in enumerate(parts.blocks)]
         pre_hooks = [*pre_hooks, *((path, before_norm) for path in takers)]
-        returned = self.run(batch, [*hooks, *keeping], logits=logits, around=around, pre_hooks=pre_hooks)
+        returned = self.run(batch, [*hooks, *keeping], logits=logits, around=around, pre_hooks=pre_hooks, routes=routes)
         if not values:
             raise SetupError("The probe pass ran none of the blocks. Pass a `forward_fn` that calls the watched model.")
         return PassResult(States(torch.stack(values), tuple(order)), returned, layouts[-1])
@@ -240,6 +284,20 @@ class Runner:
         return (
             TensorParallelLayout(sharding.tensor_mesh, None, sharding.tensor_ranks) if split else TensorParallelLayout()
         )
+
+
+def _call_with(
+    keywords: dict[str, Any], names: list[str], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call ``forward``, whose parameters are ``names``, with those ``keywords`` that it takes."""
+    taken = {name: value for name, value in keywords.items() if name in names[len(args) :]}
+    return forward(*args, **kwargs | taken)
+
+
+def _changed_logits(routes: list[Route]) -> list[Tensor]:
+    """Return what a model that returns no logits has made of its head's outputs, if it has changed them."""
+    found = (route.logits() for route in routes if route.is_changed)
+    return [logits for logits in found if logits is not None]
 
 
 def _joined(chunks: list[Tensor], rows: int) -> Tensor | None:

@@ -16,13 +16,16 @@ from lightning_hstats import torch_private
 from lightning_hstats.functional.devices import on_host
 from lightning_hstats.model.discovery.sharding import Sharding
 from lightning_hstats.model.probe import model_state
-from lightning_hstats.model.probe.model_state import as_bytes
+from lightning_hstats.model.probe.model_state import storage_bytes
+from lightning_hstats.process_wide import shared
 
 _COPIED_BYTES = 64 << 20  # of buffers and arrays, which a custom kernel or NumPy can write to unseen
 
 
 @contextmanager
-def transaction(roots: Iterable[Any], sharding: Sharding, *, host_bytes: int = 0) -> Iterator[None]:
+def transaction(
+    roots: Iterable[Any], sharding: Sharding, *, host_bytes: int = 0, before_operator: Callable[..., None] | None = None
+) -> Iterator[None]:
     """Put back, on leaving and also after an exception, all state that can be reached from ``roots``.
 
     Containers and attributes are copied shallowly. A tensor is copied only just before an operator writes to it, so a
@@ -32,9 +35,10 @@ def transaction(roots: Iterable[Any], sharding: Sharding, *, host_bytes: int = 0
         roots: Modules, and any other objects to protect.
         sharding: Of the model. A strategy that gathers parameters is left to rebind them.
         host_bytes: Up to this many bytes of any tensors, weights too, are copied to the host beforehand.
+        before_operator: Is given each torch operator, with its arguments and keywords, before it runs.
     """
     with ExitStack() as undo:
-        guard = _WriteGuard()
+        guard = _WriteGuard(before_operator)
         with torch.inference_mode(False), torch_private.outside_dispatch_modes(), _without_collection():
             _Snapshot(undo.callback, guard, sharding.gathers_parameters, host_bytes).take(roots)
         undo.callback(guard.restore)
@@ -42,6 +46,7 @@ def transaction(roots: Iterable[Any], sharding: Sharding, *, host_bytes: int = 0
             yield
 
 
+@shared
 @contextmanager
 def _without_collection() -> Iterator[None]:
     """A snapshot's many small objects would be taken for long-lived ones, and set off full garbage collections."""
@@ -59,12 +64,15 @@ class _WriteGuard(torch_private.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, before_operator: Callable[..., None] | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._before_operator = before_operator
         self.watched: dict[int, torch.UntypedStorage] = {}
         self._copies: list[tuple[torch.UntypedStorage, Tensor]] = []
 
     def __torch_dispatch__(self, operator: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if self._before_operator is not None:
+            self._before_operator(operator, args, kwargs or {})
         for tensor in torch_private.written_tensors(operator, args, kwargs or {}):
             for part in torch_private.dense_parts(tensor):
                 self.copy(part.untyped_storage())
@@ -72,12 +80,12 @@ class _WriteGuard(torch_private.TorchDispatchMode):
 
     def copy(self, storage: torch.UntypedStorage, device: str | None = None) -> None:
         if self.watched.pop(id(storage), None) is not None:
-            self._copies.append((storage, as_bytes(storage).to(device, copy=True)))
+            self._copies.append((storage, storage_bytes(storage).to(device, copy=True)))
 
     def restore(self) -> None:
         with torch_private.outside_dispatch_modes():
             for storage, saved in self._copies:
-                now = as_bytes(storage)[: len(saved)]
+                now = storage_bytes(storage)[: len(saved)]
                 # A storage that FSDP has freed is empty. One on the host may be a read-only mapping of a file.
                 if len(now) == len(saved) and not (on_host(now) and torch.equal(now, saved)):
                     now.copy_(saved)

@@ -7,11 +7,15 @@ from dataclasses import dataclass, replace
 import torch
 
 from lightning_hstats.errors import SetupError
+from lightning_hstats.model.discovery.description import LossPlan
 from lightning_hstats.model.discovery.parts import Parts
+from lightning_hstats.model.discovery.routes import Route
 from lightning_hstats.model.probe.batch import ProbeBatch
+from lightning_hstats.model.probe.exchanges import Exchanges
 from lightning_hstats.model.probe.fingerprint import changed, fingerprint
 from lightning_hstats.model.probe.readout import Readout, find_readout
 from lightning_hstats.model.probe.runner import PassOptions, Runner, States
+from lightning_hstats.model.probe.sight import Sight, find_sight
 from lightning_hstats.model.probe.transaction import transaction
 
 _HOST_BYTES = 512 << 20  # of the model's tensors, from which even a write that is found only afterwards is undone
@@ -22,6 +26,10 @@ class LeavesTrace(Exception):
     """A pass changes state that the transaction cannot restore."""
 
 
+class DividesSequences(Exception):
+    """The model's attention spans several ranks, each of which holds a part of a sequence."""
+
+
 @dataclass(frozen=True)
 class WorkingProbe:
     """A probe that has been seen to work."""
@@ -29,14 +37,15 @@ class WorkingProbe:
     runner: Runner
     batch: ProbeBatch
     readout: Readout
-    causal: bool
+    sight: Sight
+    communicates: bool  # a pass waits for other ranks
 
 
 def try_probe(runner: Runner, batches: Sequence[ProbeBatch]) -> WorkingProbe:
     """Return the first of ``batches`` that the model takes, with the most shortcuts that it allows.
 
     Every call that is tried is consistent in itself, so a model that refuses one does so by a Python exception.
-    Raises `LeavesTrace`, or `SetupError` if the model takes none.
+    Raises `LeavesTrace`, `DividesSequences`, or `SetupError` if the model takes none.
     """
     failures = []
     for autocast in dict.fromkeys([None, runner.first.autocast]):
@@ -45,7 +54,7 @@ def try_probe(runner: Runner, batches: Sequence[ProbeBatch]) -> WorkingProbe:
                 tried = replace(runner, pass_options=PassOptions(drop_labels, not batch.replays_whole_call, autocast))
                 try:
                     return _tried(tried, batch)
-                except (SetupError, LeavesTrace):
+                except (SetupError, LeavesTrace, DividesSequences):
                     raise
                 except Exception as error:
                     failures.append(error)
@@ -56,16 +65,35 @@ def try_probe(runner: Runner, batches: Sequence[ProbeBatch]) -> WorkingProbe:
 
 
 def _tried(runner: Runner, batch: ProbeBatch) -> WorkingProbe:
+    exchanges = Exchanges(runner.parts)
     with _leaving_no_trace(runner.parts):
-        states = runner.states(batch).states
+        states = runner.states(batch, around=exchanges.watching()).states
+    if runner.on_any_rank(exchanges.divides_sequences):
+        raise DividesSequences
     if _moved(states, runner.states(batch).states):
         raise LeavesTrace("state outside its modules, such as a closure or a global: two equal passes differed")
     sample = _first_tokens(batch, runner, rows=1)
     with _leaving_no_trace(runner.parts):  # this pass also runs the head, and what follows it
+        if runner.on_any_rank(runner.first.losses.is_unproven):
+            runner = replace(runner, first=replace(runner.first, losses=_with_route(runner, sample)))
         readout = find_readout(runner, batch, sample)
-    return WorkingProbe(
-        runner, batch, readout, batch.replays_whole_call or _is_causal(runner, _first_tokens(batch, runner, rows=2))
+    sight = Sight() if batch.replays_whole_call else find_sight(runner, _first_tokens(batch, runner, rows=2))
+    return WorkingProbe(runner, batch, readout, sight, runner.on_any_rank(exchanges.communicates))
+
+
+def _with_route(runner: Runner, sample: ProbeBatch) -> LossPlan:
+    """A compiled pass hides what lies between the head and the loss, and an eager one shows it."""
+    plan, routes = runner.first.losses, list[Route]()
+    replace(runner, pass_options=replace(runner.pass_options, drop_labels=False)).run(
+        sample, logits=True, routes=routes
     )
+    if not plan.is_unproven or not routes or not routes[0].has_end:
+        return plan
+    scale, plan = routes[0].scale, replace(plan, changes_logits=routes[0].is_changed, is_unproven=False)
+    is_sharded = runner.parts.sharding.gathers_parameters
+    if scale is not None and not (is_sharded and any(operation.tensors for operation in scale.operations)):
+        return replace(plan, scale=scale)
+    return replace(plan, source=None if runner.parts.readout_fn is None else "head", logits=None)
 
 
 @contextmanager
@@ -96,22 +124,3 @@ def _first_tokens(batch: ProbeBatch, runner: Runner, rows: int) -> ProbeBatch:
     row = int(token_mask.sum(1).argmax())
     length = int(token_mask[row].nonzero()[:8][-1]) + 1
     return batch.sliced([row] * rows, -(-length // unit) * unit)
-
-
-def _is_causal(runner: Runner, sample: ProbeBatch) -> bool:
-    """Change the last token of one of two equal rows, and see which states move."""
-    token_mask = sample.tokens.token_mask[0]
-    count = int(token_mask.sum())
-    if runner.on_any_rank(count < 2):
-        return True
-    ids, place = sample.tokens.ids.clone(), int(token_mask.nonzero()[-1])
-    ids[0, place] = int(ids[0, place] == 0)
-    arguments = {name: t for name, t in sample.arguments.items() if not runner.template or name != runner.template.ids}
-    before, after = (
-        runner.states(ProbeBatch(replace(sample.tokens, ids=each), arguments)).states.values[-1]
-        for each in (sample.tokens.ids, ids)
-    )
-    moved = (after.float() - before.float()).norm(dim=-1)
-    # Experts that batch their tokens round differently when one token changes.
-    rounding = 8 * torch.finfo(before.dtype).eps * before.float().norm(dim=-1)[: count - 1]
-    return not bool((moved[: count - 1] > rounding + 1e-4 * moved[count - 1]).any())

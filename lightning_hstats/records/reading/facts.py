@@ -1,21 +1,22 @@
-"""The facts that a verdict rests on, and gathering them from stored records."""
+"""The facts that a verdict rests on, gathered in one way from a live run's records and from stored ones."""
 
 import time
+from array import array
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from lightning_hstats.records.alerts import ARMED_AT, Alert, Incident, Signals
-from lightning_hstats.records.base import Array, End, Start
-from lightning_hstats.records.findings import Checked, Finding
+from lightning_hstats.records.base import Array, End, Record, Start
 from lightning_hstats.records.jumps import Jumps
 from lightning_hstats.records.loss import LossCurve
 from lightning_hstats.records.reading.endings import InferredEndings
 from lightning_hstats.records.reading.non_finite import NonFiniteLog
+from lightning_hstats.records.reading.outcomes import Outcomes
 from lightning_hstats.records.reading.runs import History, Run
-from lightning_hstats.records.rewinds import RewindEvent
+from lightning_hstats.records.reading.validation import Validation
 from lightning_hstats.records.storage.fields import fields
-from lightning_hstats.records.views.signals import declarations
 
 GROSS_RULES, ALL_RULES = 1, 2  # values of `Signals.judged`
 
@@ -24,62 +25,98 @@ _LEAST_SILENCE = 120.0  # seconds: clocks disagree, and an object store gets rec
 _LISTED_SPANS = 4
 
 
+#: What `StepLog` takes of each kind of record. A long run has too many to keep or to decode them whole.
+STEP_FIELDS: dict[type[Record], tuple[str, ...]] = {
+    Signals: ("steps", "judged", "ignored", "per_step.loss", "per_layer.norm"),
+    LossCurve: ("split", "non_finite"),
+    Jumps: ("norm.non_finite",),
+}
+
+
+class StepLog:
+    """Which steps were judged, by which rules, and where values were not finite. It keeps 13 bytes for each step."""
+
+    def __init__(self) -> None:
+        self.non_finite = NonFiniteLog()
+        self.ignored: set[str] = set()  #: the kinds and signals that could raise no alert
+        self._steps, self._rules, self._losses = array("q"), array("b"), array("f")
+
+    def add(self, kind: type[Record], step: int, *values: Any) -> None:
+        """Take the `STEP_FIELDS` of the next record, in step order."""
+        if kind is LossCurve:
+            self.non_finite.add_loss_curve(step, *values)
+        elif kind is Jumps:
+            self.non_finite.add_jumps(step, *values)
+        else:
+            steps, rules, ignored, loss, norms = values
+            if rules is None:  # 0.1.0 did not store them
+                rules = np.where(len(self._steps) + 1 + np.arange(len(steps)) >= ARMED_AT, ALL_RULES, GROSS_RULES)
+            self._steps.extend(steps.astype(int).tolist())
+            self._rules.extend(rules.astype(int).tolist())
+            self._losses.extend([np.nan] * len(steps) if loss is None else loss.tolist())
+            self.ignored.update(ignored or ())
+            self.non_finite.add_signals(steps, loss, norms)
+
+    def judged(self, least_rules: int = GROSS_RULES) -> Array:
+        """Return the steps to which at least these rules were applied."""
+        return np.array(self._steps)[np.array(self._rules) >= least_rules]
+
+    def mean_loss(self, first: int, last: int) -> float:
+        """Return the mean of the steps' own losses from step ``first`` to ``last``, or NaN."""
+        steps = np.array(self._steps)
+        losses = np.array(self._losses)[(steps >= first) & (steps <= last)]
+        return float(losses.mean()) if losses.size else np.nan
+
+    def describe_judged(self) -> str:
+        judged, in_full = self.judged(), self.judged(ALL_RULES)
+        if judged.size == in_full.size:
+            return _spans(judged)
+        in_part = f"({_spans(np.setdiff1d(judged, in_full))} only in part)" if in_full.size else "in part"
+        return f"{_spans(judged)} {in_part}"
+
+    def describe_missed(self, first: int, last: int) -> str:
+        """Name the steps from ``first`` to ``last`` that were not judged, if there are any and others were."""
+        judged = self.judged()
+        if not judged.size:
+            return ""
+        missed = np.setdiff1d(np.arange(first, last + 1), judged)
+        return _spans(missed) if missed.size else ""
+
+
 @dataclass(kw_only=True)
 class RunFacts:
     """What is known of a run, whether it was read back or is just ending."""
 
-    trained: bool = True
-    last_step: int = 0
-    end: End | None = None
+    outcomes: Outcomes
+    steps: StepLog
+    alerts: list[Alert]  # with their endings
+    last_step: int
+    end: End | None
+    validation: dict[str, Validation]
+    missed: str = ""  # the steps that were trained and not judged, in words
+    # Only the stored run knows these.
     silent: bool = False
     earlier_failures: list[End] = field(default_factory=list)  # of branches that were resumed
-    alerts: list[Alert] = field(default_factory=list)  # with their endings
     abandoned_alerts: int = 0
-    labels: dict[str, str] = field(default_factory=dict)  # by signal
-    recovery_events: list[RewindEvent] = field(default_factory=list)
-    gave_up: RewindEvent | None = None  # unless the run was resumed afterwards
-    non_finite: NonFiniteLog = field(default_factory=NonFiniteLog)
-    findings: list[Finding] = field(default_factory=list)
-    checks: Checked = field(default_factory=lambda: Checked(step=0))
-    any_judged: bool = False
-    all_rules_applied: bool = False
-    judged: str = ""  # which steps, in words
-    missed: str = ""  # the steps that were trained and not judged, in words
-    ignored: tuple[str, ...] = ()
     unreadable: bool = False  # some records
 
 
 def facts_of(history: History) -> RunFacts:
-    """Gather the facts of a run, or of a branch that it abandoned."""
-    steps, rules = _rules_by_step(history)
-    judged = steps[rules >= GROSS_RULES]
-    ignored = {name for _, names in fields(history.of(Signals), "ignored") for name in names or ()}
+    """Read the facts of a stored run, or of a branch that it abandoned."""
     facts = RunFacts(
-        trained=history.trained,
+        outcomes=history,
+        steps=_read_steps(history),
+        alerts=list(map(InferredEndings(history).fill_in, history.alerts)),
         last_step=max((entry.step for entry in history.entries), default=0),
         end=history.end,
-        alerts=list(map(InferredEndings(history).fill_in, history.alerts)),
-        labels={name: signal.label for name, signal in declarations([history.snapshots(Signals)]).items()},
-        recovery_events=history.recovery_events,
-        gave_up=history.gave_up,
-        non_finite=_non_finite(history, set(steps.tolist())),
-        findings=history.findings,
-        checks=history.checks,
-        any_judged=bool(judged.size),
-        all_rules_applied=bool((rules == ALL_RULES).any()),
-        judged=_spans(judged),
-        ignored=tuple(sorted(ignored)),
+        validation=history.validation,
     )
-    in_part = steps[rules == GROSS_RULES]
-    if in_part.size:
-        facts.judged += f" ({_spans(in_part)} only in part)" if facts.all_rules_applied else " in part"
     if isinstance(history, Run):
+        facts.missed = _missed(history, facts.steps)
         facts.silent = time.time() > silent_from(history)
         facts.earlier_failures = history.earlier_failures
         facts.abandoned_alerts = sum(len(branch.of(Incident)) for branch in history.abandoned.values())
         facts.unreadable = bool(history.skipped)
-        missed = _missed(history, judged)
-        facts.missed = _spans(missed) if missed.size else ""
     return facts
 
 
@@ -95,46 +132,32 @@ def silent_from(run: Run) -> float:
     return run.last_time + max(_OVERDUE * longest_pause, _LEAST_SILENCE)
 
 
-def _rules_by_step(history: History) -> tuple[Array, Array]:
-    """Return the steps that have signals, and which rules were applied to each."""
-    all_steps, all_rules, count = [np.empty(0, int)], [np.empty(0, int)], 0
-    for _, steps, rules in fields(history.of(Signals), "steps", "judged"):
-        if rules is None:  # 0.1.0 did not store them
-            rules = np.where(count + 1 + np.arange(len(steps)) >= ARMED_AT, ALL_RULES, GROSS_RULES)
-        all_steps.append(steps)
-        all_rules.append(rules)
-        count += len(steps)
-    return np.concatenate(all_steps), np.concatenate(all_rules)
-
-
-def _non_finite(history: History, steps_with_signals: set[int]) -> NonFiniteLog:
-    # The windows that signals cover add nothing, and a long run has many.
-    curves = [e for e in history.of(LossCurve) if e.series != "train" or e.step not in steps_with_signals]
-    jumps = [entry for entry in history.of(Jumps) if entry.step not in steps_with_signals]
-    rows = fields(history.of(Signals), "steps", "per_step.loss", "per_layer.norm")
-    rows += fields(curves, "split", "non_finite") + fields(jumps, "norm.non_finite")
-    log = NonFiniteLog()
-    for entry, *values in sorted(rows, key=lambda row: row[0].step):
-        if entry.kind == Signals.KIND:
-            log.add_signals(*values)
-        elif entry.kind == LossCurve.KIND:
-            log.add_loss_curve(entry.step, *values)
-        else:
-            log.add_jumps(entry.step, *values)
+def _read_steps(history: History) -> StepLog:
+    signals = fields(history.of(Signals), *STEP_FIELDS[Signals])
+    rows: list[tuple[Any, ...]] = [(Signals, *row) for row in signals]
+    # The training windows that signals cover add nothing, and a long run has many.
+    covered = {step for _, steps, *_ in signals for step in steps.tolist()}
+    for kind in (LossCurve, Jumps):
+        needed = [entry for entry in history.of(kind) if entry.series not in ("", "train") or entry.step not in covered]
+        rows += [(kind, *row) for row in fields(needed, *STEP_FIELDS[kind])]
+    log = StepLog()
+    for kind, entry, *values in sorted(rows, key=lambda row: row[1].step):
+        log.add(kind, entry.step, *values)
     return log
 
 
-def _missed(run: Run, judged: Array) -> Array:
-    """Find the steps that were trained and not judged. A live run's last few are only waiting."""
+def _missed(run: Run, steps: StepLog) -> str:
+    """Name the steps that were trained and not judged. A live run's last few are only waiting."""
     fits = {branch: start for branch, start in run.branches.items() if start.stage == "fit"}
     trained = [entry for entry in run.entries if entry.origin.branch in fits and entry.kind != Start.KIND]
+    judged = steps.judged()
     if not trained or not judged.size:
-        return np.empty(0)
+        return ""
     last, windows = trained[-1].step, run.of(Signals)
     period = np.diff([judged[0] - 1, *(entry.step for entry in windows)]).max()
     if run.status == "open" and windows[-1].origin == trained[-1].origin and last - judged[-1] <= period:
         last = int(judged[-1])
-    return np.setdiff1d(np.arange(min(start.step for start in fits.values()), last + 1), judged)
+    return steps.describe_missed(min(start.step for start in fits.values()), last)
 
 
 def _spans(steps: Array) -> str:

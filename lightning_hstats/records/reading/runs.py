@@ -7,26 +7,28 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import inf
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from lightning_hstats.errors import SetupError
+from lightning_hstats.errors import SetupError, without_credentials
 from lightning_hstats.figures.style import BLUE, distinct_colour
-from lightning_hstats.records.alerts import Alert, Ending, Incident, Signals
-from lightning_hstats.records.base import Array, Chart, End, Record, Start
+from lightning_hstats.records.alerts import Incident, Signals
+from lightning_hstats.records.base import Array, Chart, End, Record, Saved, Start
+from lightning_hstats.records.data import DataWindow, Row, TokenCounts, worst_rows
 from lightning_hstats.records.decoding import Decoding
-from lightning_hstats.records.findings import Checked, Finding, Found
 from lightning_hstats.records.jsd import JSDSnapshot
 from lightning_hstats.records.jumps import Jumps
-from lightning_hstats.records.layers import Layers
+from lightning_hstats.records.layers import RowCalls
 from lightning_hstats.records.loss import LossCurve
 from lightning_hstats.records.reading import restarts, sweeps, tables
 from lightning_hstats.records.reading.names import numbered, short_names
 from lightning_hstats.records.reading.objective import has_other_objective
-from lightning_hstats.records.rewinds import RewindEvent, Rewound, as_ended
+from lightning_hstats.records.reading.outcomes import Outcomes
+from lightning_hstats.records.reading.validation import Validation, ValidationLog
+from lightning_hstats.records.rewinds import Rewound
 from lightning_hstats.records.storage.events import Entry, LogDirectory, ScannedFile
-from lightning_hstats.records.storage.fields import field, fields
+from lightning_hstats.records.storage.fields import WHOLE, field, fields
 from lightning_hstats.records.trajectories import Paths
 from lightning_hstats.records.views.cards import RunRecords
 from lightning_hstats.records.views.catalogue import VIEWS, plotly_figures
@@ -61,7 +63,7 @@ class Records(Sequence[R]):
         return f"<{len(self)} records, steps {self._entries[0].step} to {self._entries[-1].step}>" if self else "[]"
 
 
-class History:
+class History(Outcomes):
     """Records by kind, in step order.
 
     Attributes:
@@ -77,6 +79,7 @@ class History:
         self.charts: Sequence[Chart] = Records(self.of(Chart))
         self.jumps: Sequence[Jumps] = Records(self.of(Jumps))
         self.losses: Sequence[LossCurve] = Records(self.of(LossCurve))
+        self.data: Sequence[DataWindow] = Records(self.of(DataWindow))
         self.jsd: Sequence[JSDSnapshot] = Records(self.of(JSDSnapshot))
         self.signals: Sequence[Signals] = Records(self.of(Signals))
         self.paths: Sequence[Paths] = Records(self.of(Paths))
@@ -85,6 +88,9 @@ class History:
     def of(self, kind: type[Record]) -> list[Entry]:
         """Where the records of one kind are."""
         return self._by_kind.get(kind.KIND, [])
+
+    def values(self, kind: type[Record], path: str = WHOLE) -> list[tuple[str, Any]]:
+        return [(entry.origin.branch, value) for entry, value in fields(self.of(kind), path)]
 
     def snapshots(self, kind: type[Record], *, key: str = "", name: str = "", colour: str = BLUE) -> RunRecords:
         """Give one kind's records as figures take them."""
@@ -102,12 +108,6 @@ class History:
             has_other_objective=kind is LossCurve and self.has_other_objective,
         )
 
-    @cached_property
-    def trained(self) -> bool:
-        """False for a model that was only validated, tested or inspected."""
-        stages = set(field(self.of(Start), "stage"))
-        return "fit" in stages or not stages
-
     @property
     def has_steps(self) -> bool:
         """False for one inspected model, whose step 0 says nothing about its training."""
@@ -119,68 +119,38 @@ class History:
         return has_other_objective(self.of(LossCurve), self.of(Signals))
 
     @cached_property
-    def _layers(self) -> Layers:
+    def validation(self) -> dict[str, Validation]:
+        """By split, how the sets stand that were evaluated in the fit. One beside it may have been of other weights."""
+        beside = {branch for branch, stage in self.values(Start, "stage") if stage != "fit"}
+        curves = [entry for entry in self.of(LossCurve) if entry.origin.branch not in beside]
+        evaluations = [entry for entry in curves if entry.series != "train"]
+        if not evaluations:
+            return {}
+        log = ValidationLog()
+        for entry, mean in fields([entry for entry in curves if entry.series == "train"], "mean"):
+            log.add_training(entry.step, mean)
+        entries = [*evaluations, *self.of(Saved), *self.of(Rewound)]
+        for record in field(sorted(entries, key=lambda entry: (entry.step, entry.time))):
+            log.add(record)
+        return log.judge(has_other_objective=self.has_other_objective, data_changed=self.data_changed)
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """The rows whose loss was highest compared with the rows around them in training, worst first."""
+        return worst_rows(row for rows in field(self.of(DataWindow), "rows") for row in rows)
+
+    @cached_property
+    def counts(self) -> TokenCounts:
+        """How many tokens were trained or padding, and how many rows had no target or were cut off."""
+        return sum(field(self.of(DataWindow), "counts"), TokenCounts())
+
+    @cached_property
+    def _layers(self) -> RowCalls:
         return next(iter(field(self.of(Jumps)[-1:] or self.of(Signals)[-1:], "layers")), None)
-
-    @cached_property
-    def findings(self) -> list[Finding]:
-        """The mistakes that `Checks` has proved, in step order. One that a resume proves again is listed once."""
-        first: dict[object, Finding] = {}
-        for finding in field(self.of(Found), "finding"):
-            first.setdefault((finding.check, finding.severity, finding.layer, finding.parameters), finding)
-        return list(first.values())
-
-    @cached_property
-    def checks(self) -> Checked:
-        """The checks without a finding: ``passed`` names those that were made, and ``not_made`` says why not."""
-        passed: dict[str, None] = {}
-        not_made: dict[str, str] = {}
-        # Each start has its own latest word. What passed before a resume stands, if it could not be tried after it.
-        latest = {entry.origin.branch: entry for entry in self.of(Checked)}
-        for record in field(latest.values()):
-            passed |= dict.fromkeys(record.passed)
-            not_made |= record.not_made
-        found = {finding.check for finding in self.findings}
-        return Checked(
-            step=max((entry.step for entry in latest.values()), default=0),
-            passed=tuple(name for name in passed if name not in found),
-            not_made={name: why for name, why in not_made.items() if name not in found and name not in passed},
-        )
 
     @cached_property
     def incidents(self) -> list[Incident]:
         return [replace(each, alert=self.as_ended(each.alert)) for each in field(self.of(Incident))]
-
-    @cached_property
-    def endings(self) -> list[Ending]:
-        return field(self.of(Ending))
-
-    def as_ended(self, alert: Alert) -> Alert:
-        """Return a stored alert with how it ended, and the advice that follows from that."""
-        return as_ended(alert, self.endings, self.recovery_events)
-
-    @property
-    def alerts(self) -> list[Alert]:
-        return sorted(map(self.as_ended, field(self.of(Incident), "alert")), key=lambda alert: alert.step)
-
-    @cached_property
-    def recovery_events(self) -> list[RewindEvent]:
-        """All that recovery did: the `rewinds`, and each time that it gave up."""
-        return field(self.of(Rewound), "event")
-
-    @property
-    def rewinds(self) -> list[RewindEvent]:
-        """The rewinds after which training went on."""
-        return [event for event in self.recovery_events if event.stop_reason is None]
-
-    @property
-    def gave_up(self) -> RewindEvent | None:
-        """The rewind at which recovery stopped training, with its `stop_reason`, unless training was resumed."""
-        fits = [entry for entry, stage in fields(self.of(Start), "stage") if stage == "fit"]
-        for entry, event in fields(self.of(Rewound)[-1:], "event"):
-            if event.stop_reason and (not fits or fits[-1].origin == entry.origin):
-                return cast(RewindEvent, event)
-        return None
 
     @cached_property
     def scalars(self) -> dict[str, tuple[Array, Array]]:
@@ -201,7 +171,7 @@ class History:
             values: "scalars" for a row per step and a column per tag. "blocks" for a row per step and block, with
                 every block's jumps, norms and mean JSD. "signals" for a row per step, with a column per signal and,
                 as in ``norm/block_3``, per block; and the step's ``tokens`` and ``epoch``. "findings" for a row per
-                finding.
+                finding. "rows" for the worst rows of the data, worst first.
         """
         if values == "scalars":
             return tables.scalars(self._records())
@@ -211,13 +181,15 @@ class History:
             return tables.signals(field(self.of(Signals)))
         if values == "findings":
             return tables.findings(self.findings)
-        raise SetupError(f"`values` takes 'scalars', 'blocks', 'signals' or 'findings', but is {values!r:.60}.")
+        if values == "rows":
+            return tables.rows(self.rows)
+        raise SetupError(f"`values` takes 'scalars', 'blocks', 'signals', 'findings' or 'rows', but is {values!r:.60}.")
 
     def figures(self, view: str, **choices: object) -> list[Any]:
         """Draw a view of the tab as Plotly figures.
 
         Args:
-            view: "signals", "jumps", "loss", "layers", "trajectories", "decoding" or "charts".
+            view: "signals", "jumps", "loss", "data", "layers", "trajectories", "decoding" or "charts".
             choices: The view's controls, such as ``step=499``, ``block=3`` or ``split="val"``.
         """
         return _figures({"": self}, view, choices)
@@ -316,7 +288,7 @@ class Runs(dict[str, Run]):
         for (key, run), differing in zip(self.items(), self.hyperparameters.values(), strict=True):
             row = f"  {key}" if run.label == run.key else f"  {key} ({run.label})"
             row += f": {run.status}, {len(run.of(Incident))} alerts"
-            rows.append(f"{row}; {sweeps.in_words(differing, _LISTED_HYPERPARAMETERS)}" if differing else row)
+            rows.append(f"{row}; {sweeps.short_list(differing, _LISTED_HYPERPARAMETERS)}" if differing else row)
         if len(rows) > _LISTED_RUNS:
             rows = [*rows[:_LISTED_RUNS], "  …"]
         return "\n".join([f"<{len(self)} runs>", *rows])
@@ -354,7 +326,7 @@ def read_run(logdir: str | os.PathLike[str], *, name: str | None = None, run_id:
         kind = "forks of one run" if len({(run.run_id, run.name) for run in chosen}) == 1 else "unrelated runs"
         trouble = f"{len(chosen)} {kind}" if chosen else f"no run with name={name!r}, run_id={run_id!r}"
         advice = "Pass one run's directory, or its `name` and `run_id`, or use `read_runs`"
-        raise SetupError(f"{logdir} holds {trouble}. {advice}:{found}")
+        raise SetupError(f"{without_credentials(str(logdir))} holds {trouble}. {advice}:{found}")
     return chosen[0]
 
 
@@ -377,17 +349,16 @@ def join_runs(files: Sequence[ScannedFile]) -> list[Run]:
 def no_runs(directory: LogDirectory) -> str:
     """Why a directory gave no run, and how to get one."""
     if not directory.fs.exists(directory.root):
-        return f"{directory.root} does not exist. Pass the directory that the Trainer logs to."
+        return f"{directory.name} does not exist. Pass the directory that the Trainer logs to."
     skipped = [message for file in directory.files for message in file.skipped]
     advice = "Train with `Trainer(callbacks=[HStats()])`, or try `lightning-hstats demo`."
-    return " ".join([f"No HStats runs were found in {directory.root}.", *(skipped[:3] or [advice])])
+    return " ".join([f"No HStats runs were found in {directory.name}.", *(skipped[:3] or [advice])])
 
 
 def _figures(runs: dict[str, History], view: str, choices: dict[str, Any]) -> list[Any]:
-    kinds = {name: kind for kind, each in VIEWS.items() for name in (kind.KIND, each.name)}
+    kinds = {each.name: kind for kind, each in VIEWS.items()}
     if view not in kinds:
-        views = ", ".join(repr(each.name) for each in VIEWS.values())
-        raise SetupError(f"`view` takes one of {views}, but is {view!r:.60}.")
+        raise SetupError(f"`view` takes one of {', '.join(map(repr, kinds))}, but is {view!r:.60}.")
     every = [
         run.snapshots(kinds[view], key=name, name=name, colour=distinct_colour(index))
         for index, (name, run) in enumerate(runs.items())

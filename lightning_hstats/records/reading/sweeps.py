@@ -25,10 +25,10 @@ def differences(runs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     return [{key: run[key] for key in keys if key in run} for run in runs]
 
 
-def in_words(hyperparameters: Mapping[str, Any], most: int) -> str:
+def short_list(hyperparameters: Mapping[str, Any], most: int) -> str:
     """List the first few.
 
-    >>> in_words({"lr": 3e-4, "optim": "sgd", "seed": 1}, 2)
+    >>> short_list({"lr": 3e-4, "optim": "sgd", "seed": 1}, 2)
     'lr=0.0003, optim=sgd, and 1 more'
     """
     words = [f"{key}={value}" for key, value in hyperparameters.items()]

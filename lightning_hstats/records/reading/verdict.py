@@ -6,15 +6,23 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-from lightning_hstats.figures.style import counted, number
-from lightning_hstats.records.alerts import ARMED_AT, Alert, plain
-from lightning_hstats.records.reading.facts import RunFacts, facts_of
+from lightning_hstats.figures.style import counted, number, visible
+from lightning_hstats.records.alerts import ARMED_AT, Alert
+from lightning_hstats.records.reading.facts import ALL_RULES, RunFacts, facts_of
 from lightning_hstats.records.reading.non_finite import LOSS
+from lightning_hstats.records.reading.outcomes import Outcomes
 from lightning_hstats.records.reading.runs import History
 from lightning_hstats.records.views.signals import LABELS
 
 _SETTLED = ("passed", "undone", "data")  # the endings of an alert after which a run is sound
+_DATA_RESTART = "data_position"  # an alert names this signal only if the resume has lost nothing else
 _NAMED_FINDINGS = 2  # of one severity, with their sentences; the others are only listed
+_NAMED_SETS = 2  # of validation, likewise
+_ROUNDED_FACTOR = 1.5  # from which one decimal is enough
+_PATTERNS: dict[str | None, str] = {
+    "overfitting": " It looks like overfitting: it fell at first, and the training loss has kept falling.",
+    "forgetting": " It looks like forgetting: it never improved, while a harder validation set did.",
+}
 # What an alert about a resume names instead of a signal.
 _RESUMED = {"optimizer_state": "optimizer's state", "data_position": "place in the data"}
 
@@ -28,10 +36,11 @@ class Rank(IntEnum):
     UNSTABLE = 3
     ERROR = 4
     SILENT = 5  # the first that is amber
-    WARNING = 6
-    RECOVERED = 7
-    UNSURE = 8
-    FINE = 9  # green
+    VALIDATION = 6
+    WARNING = 7
+    RECOVERED = 8
+    UNSURE = 9
+    FINE = 10  # green
 
 
 class Sentence(NamedTuple):
@@ -65,45 +74,46 @@ def verdict_of(facts: RunFacts) -> Verdict:
         *_about_values(facts),
         *_about_the_end(facts),
         *_about_alerts(facts),
-        *_about_recovery(facts),
+        *_about_recovery(facts.outcomes),
+        *_about_validation(facts),
         *_about_findings(facts),
         *_doubts(facts),
     ]
     sentences.sort(key=lambda sentence: sentence.rank)
     rank = sentences[0].rank if sentences else Rank.FINE
     said = [sentence.text for sentence in sentences] or ["No alerts."]
-    if facts.end is not None and facts.end.status == "stopped" and facts.gave_up is None:
+    if facts.end is not None and facts.end.status == "stopped" and facts.outcomes.gave_up is None:
         said.append(f"Stopped early, after step {facts.last_step:,}.")
     if facts.abandoned_alerts:
         said.append(f"{facts.abandoned_alerts:,} abandoned by a rollback.")
     brief = text = " ".join(said)
-    if facts.checks.passed:
-        passed = f"{counted(len(facts.checks.passed), 'check')} passed"
-        brief, text = f"{brief} {passed}.", f"{brief} {passed}: {', '.join(facts.checks.passed)}."
+    if checks := facts.outcomes.checks.passed:
+        passed = f"{counted(len(checks), 'check')} passed"
+        brief, text = f"{brief} {passed}.", f"{brief} {passed}: {', '.join(checks)}."
     worst = max(facts.alerts, key=severity, default=None)
     return Verdict(
         level=_level(rank),
         status=_status(facts, rank),
-        brief=plain(brief),
-        text=plain(text),
+        brief=visible(brief),
+        text=visible(text),
         order=(rank, -_size(worst) if worst else 0.0),
         worst=worst,
-        judged=facts.judged,
-        non_finite_since=facts.non_finite.ongoing(facts.recovery_events).get(LOSS),
+        judged=facts.steps.describe_judged(),
+        non_finite_since=facts.steps.non_finite.ongoing(facts.outcomes.recovery_events).get(LOSS),
         silent=facts.silent,
     )
 
 
 def severity(alert: Alert) -> tuple[int, float, int]:
     """Rank an alert. Of those that last, the first is worst, since the trouble began there; of others, the largest."""
-    if alert.ended == "lasted":
+    if alert.ended == "lasted" and not has_settled(alert):
         return 2, 0.0, -alert.step
     return (0 if has_settled(alert) else 1), _size(alert), -alert.step
 
 
 def has_settled(alert: Alert) -> bool:
-    """Tell whether an alert has passed, was undone or was a change of data."""
-    return alert.ended in _SETTLED
+    """Tell whether an alert has passed, was undone or was a change of data, as a restart of the data is too."""
+    return alert.ended in _SETTLED or alert.signal == _DATA_RESTART
 
 
 def _size(alert: Alert) -> float:
@@ -123,19 +133,21 @@ def _level(rank: Rank) -> str:
 
 
 def _status(facts: RunFacts, rank: Rank) -> str:
-    if facts.alerts or any(finding.severity == "error" for finding in facts.findings):
+    if facts.alerts or any(finding.severity == "error" for finding in facts.outcomes.findings):
+        return "alerts"
+    if any(each.is_worse for each in facts.validation.values()):
         return "alerts"
     if facts.unreadable:
         return "incomplete"
-    if not facts.any_judged:
+    if not facts.steps.judged().size:
         return "unwatched"
-    if rank <= Rank.SILENT or facts.missed or facts.non_finite.first is not None:
+    if rank <= Rank.SILENT or facts.missed or facts.steps.non_finite.first is not None:
         return "incomplete"
-    return "healthy" if facts.all_rules_applied else "warming_up"
+    return "healthy" if facts.steps.judged(ALL_RULES).size else "warming_up"
 
 
 def _about_values(facts: RunFacts) -> Iterator[Sentence]:
-    ongoing, first = facts.non_finite.ongoing(facts.recovery_events), facts.non_finite.first
+    ongoing, first = facts.steps.non_finite.ongoing(facts.outcomes.recovery_events), facts.steps.non_finite.first
     if ongoing:
         since = min(ongoing.values())
         yield Sentence(Rank.NOT_FINITE, f"Not finite since step {since:,}: the {' and the '.join(ongoing)}.")
@@ -160,7 +172,9 @@ def _about_alerts(facts: RunFacts) -> Iterator[Sentence]:
     if not facts.alerts:
         return
     worst = max(facts.alerts, key=severity)
-    if worst.ended == "passed":
+    if worst.signal == _DATA_RESTART:
+        outcome = f"The data restarted at step {worst.step:,}"
+    elif worst.ended == "passed":
         after = "" if worst.ended_after is None else f" after {counted(worst.ended_after, 'step')}"
         outcome = f"Trouble at step {worst.step:,} passed{after}"
     elif worst.ended == "undone":
@@ -171,7 +185,7 @@ def _about_alerts(facts: RunFacts) -> Iterator[Sentence]:
         outcome = f"Unstable since step {worst.step:,}"
     else:
         outcome = f"Trouble at step {worst.step:,}, not seen to pass"
-    text = f"{outcome}: {_what_moved(worst, facts.labels)}."
+    text = f"{outcome}: {_what_moved(worst, facts.outcomes.labels)}."
     if len(facts.alerts) > 1:
         text += f" It is the worst of {len(facts.alerts):,} alerts."
     not_finite = any(alert.kind == "non_finite" and not has_settled(alert) for alert in facts.alerts)
@@ -196,11 +210,10 @@ def _what_moved(alert: Alert, labels: dict[str, str]) -> str:
     return f"{subject} {moved} from {number(alert.baseline)} to {number(alert.value)}"
 
 
-def _about_recovery(facts: RunFacts) -> Iterator[Sentence]:
-    rewinds = [event for event in facts.recovery_events if event.stop_reason is None]
-    stops = [event for event in facts.recovery_events if event.stop_reason is not None]
-    if facts.gave_up is not None:
-        event = facts.gave_up
+def _about_recovery(outcomes: Outcomes) -> Iterator[Sentence]:
+    rewinds, event = outcomes.rewinds, outcomes.gave_up
+    stops = [each for each in outcomes.recovery_events if each.stop_reason is not None]
+    if event is not None:
         action = f"restored step {event.to_step:,} and stopped" if event.restored else "stopped"
         text = f"Given up at step {event.step:,}: recovery {action} the run, since {event.stop_reason}."
         yield Sentence(Rank.GAVE_UP, text)
@@ -215,9 +228,27 @@ def _about_recovery(facts: RunFacts) -> Iterator[Sentence]:
         yield Sentence(Rank.RECOVERED, f"Rewound{times} at step {last.step:,} to step {last.to_step:,}{rate}.")
 
 
+def _about_validation(facts: RunFacts) -> Iterator[Sentence]:
+    worse = [(split, each) for split, each in facts.validation.items() if each.is_worse]
+    worse.sort(key=lambda pair: pair[1].best_loss / pair[1].loss)
+    for split, each in worse[:_NAMED_SETS]:
+        text = f"Validation got worse: the {split} loss was best at step {each.best_step:,}"
+        if each.best_loss > 0:
+            factor = each.loss / each.best_loss
+            text += f", and is now {factor:,.{1 if factor >= _ROUNDED_FACTOR else 2}f} times that"
+        text += f" ({number(each.best_loss)} to {number(each.loss)}).{_PATTERNS.get(each.pattern, '')}"
+        if each.checkpoint is None:
+            text += " No checkpoint from near its best step was found."
+        else:
+            text += f" The best checkpoint is {each.checkpoint}, of step {each.checkpoint_step:,}."
+        yield Sentence(Rank.VALIDATION, text)
+    if others := [split for split, _ in worse[_NAMED_SETS:]]:
+        yield Sentence(Rank.VALIDATION, f"Also worse: {', '.join(others)}.")
+
+
 def _about_findings(facts: RunFacts) -> Iterator[Sentence]:
     for rank, name in ((Rank.ERROR, "error"), (Rank.WARNING, "warning")):
-        findings = [finding for finding in facts.findings if finding.severity == name]
+        findings = [finding for finding in facts.outcomes.findings if finding.severity == name]
         for finding in findings[:_NAMED_FINDINGS]:
             yield Sentence(rank, f"{name.capitalize()} ({finding.check}): {finding.summary}".rstrip(":. ") + ".")
         others = [finding.check for finding in findings[_NAMED_FINDINGS:]]
@@ -227,16 +258,16 @@ def _about_findings(facts: RunFacts) -> Iterator[Sentence]:
 
 def _doubts(facts: RunFacts) -> Iterator[Sentence]:
     """Say what trouble could have been missed."""
-    if not facts.trained:
+    if not facts.outcomes.trained:
         yield Sentence(Rank.UNSURE, "Inspected, not trained: there are no steps to judge.")
-    elif not facts.any_judged:
+    elif not facts.steps.judged().size:
         yield Sentence(Rank.UNSURE, "Not judged: SpikeAlerts has logged nothing.")
-    elif not facts.all_rules_applied and not facts.alerts and facts.non_finite.first is None:
+    elif not facts.steps.judged(ALL_RULES).size and not facts.alerts and facts.steps.non_finite.first is None:
         rules = f"spikes, drops and drift are judged from the {ARMED_AT}th step on"
         yield Sentence(Rank.UNSURE, f"Too short to judge in full: no value was non-finite, and {rules}.")
     if facts.missed:
         yield Sentence(Rank.UNSURE, f"Not judged: {facts.missed}.")
     if facts.unreadable:
         yield Sentence(Rank.UNSURE, "Some records could not be read.")
-    if facts.ignored:
-        yield Sentence(Rank.UNSURE, f"Ignored: {', '.join(facts.ignored)}.")
+    if facts.steps.ignored:
+        yield Sentence(Rank.UNSURE, f"Ignored: {', '.join(sorted(facts.steps.ignored))}.")

@@ -69,21 +69,11 @@ def encode(record: Record, origin: Origin) -> bytes:
     return _FRONT.pack(MAGIC, VERSION, zlib.crc32(body)) + body
 
 
-def decode(blob: bytes) -> tuple[Origin, Record]:
-    """The inverse of `encode`. Raises `RecordError`."""
-    packed = Packed(blob)
-    return packed.origin, packed.get()
-
-
-def record_tag(record: Record, origin: Origin) -> str:
-    """The TensorBoard tag of a record."""
-    return TAG_PREFIX + "/".join(filter(None, [origin.name, record.KIND, record.series, origin.branch]))
-
-
 def record_summary(record: Record, origin: Origin) -> Any:
     """The TensorBoard ``Summary`` that holds a record."""
     summary = summary_pb2.Summary()
-    value = summary.value.add(tag=record_tag(record, origin))
+    tag = TAG_PREFIX + "/".join(filter(None, [origin.name, record.KIND, record.series, origin.branch]))
+    value = summary.value.add(tag=tag)
     value.metadata.plugin_data.plugin_name = PLUGIN
     value.metadata.data_class = summary_pb2.DATA_CLASS_BLOB_SEQUENCE
     value.tensor.dtype = types_pb2.DT_STRING

@@ -12,6 +12,7 @@ from fsspec.core import url_to_fs
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 
+from lightning_hstats.errors import without_credentials
 from lightning_hstats.records.base import Origin
 from lightning_hstats.records.storage.codec import (
     MAGIC,
@@ -22,7 +23,7 @@ from lightning_hstats.records.storage.codec import (
     RecordError,
     check_size,
 )
-from lightning_hstats.records.storage.frames import HEAD, TAIL, checksum
+from lightning_hstats.records.storage.frames import HEAD, TAIL, masked_crc
 
 # One flipped byte cannot hide both marks of a record.
 _TAG_MARK, _BLOB_MARK = TAG_PREFIX.encode(), MAGIC + VERSION.to_bytes(2, "little")
@@ -96,7 +97,7 @@ class ScannedFile:
 
     def _take(self, start: int, data: bytes) -> None:
         data, tail = data[: -TAIL.size], data[-TAIL.size :]
-        if TAIL.unpack(tail)[0] != checksum(data):
+        if TAIL.unpack(tail)[0] != masked_crc(data):
             raise RecordError("the record is damaged: its event's checksum does not match")
         try:
             event = Event.FromString(data)
@@ -153,6 +154,7 @@ class LogDirectory:
 
     def __init__(self, logdir: str | os.PathLike[str], *, keep: bool = False) -> None:
         self.fs, self.root = url_to_fs(os.fspath(logdir))
+        self.name = without_credentials(str(logdir)) if "://" in str(logdir) else self.root  #: for messages
         self._keep = keep
         self._files: dict[str, ScannedFile] = {}
 
@@ -211,7 +213,7 @@ def _length(head: bytes) -> int | None:
     if len(head) < HEAD.size:
         return None
     length, stated = HEAD.unpack(head)
-    return int(length) if checksum(head[:8]) == stated else None
+    return int(length) if masked_crc(head[:8]) == stated else None
 
 
 def _next_frame(stream: IO[bytes], start: int, size: int) -> int:

@@ -9,9 +9,9 @@ import numpy as np
 from lightning_hstats.errors import SetupError
 from lightning_hstats.figures import Figure, Line
 from lightning_hstats.figures.style import BLUE
-from lightning_hstats.records.layers import Layers, row_names
+from lightning_hstats.records.layers import RowCalls, row_names
 
-MOST_SNAPSHOTS = 400  # in a curve over training
+MOST_POINTS = 400  # in a curve over training
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class RunRecords:
     first_step: int | None = None  # of the run, if `items` leaves no record out
     trained: bool = True  # False for a model that was only inspected
     has_steps: bool = True  # False for one inspected model, of whose training nothing is known
-    layers: Layers = None  # the model's, for the records of 0.1.0 and 0.2.0 that do not name their rows
+    layers: RowCalls = None  # the model's, for the records of 0.1.0 and 0.2.0 that do not name their rows
     has_other_objective: bool = False  # the step's own loss is not that of the loss curves
 
     def only(self, series: str) -> "RunRecords":
@@ -63,7 +63,7 @@ class RunRecords:
         earlier = [item for item in self.items if item.step <= step]
         return next((record for _, record in self.read(earlier[-1:], "")), None)
 
-    def fields(self, *paths: str, most: int | None = MOST_SNAPSHOTS) -> list[tuple[Any, ...]]:
+    def fields(self, *paths: str, most: int | None = MOST_POINTS) -> list[tuple[Any, ...]]:
         """Read a row of step and values from every record, or every 2nd, 4th, ... to stay within ``most``."""
         stride = 1  # as a run grows the choice stays the same, and so stays cached
         while most and len(self.items) > most * stride:
@@ -71,13 +71,13 @@ class RunRecords:
         chosen = [*self.items[:-1:stride], *self.items[-1:]]
         return [(item.step, *values) for item, *values in self.read(chosen, *paths)]
 
-    def layers_of(self, rows: int, own: Layers) -> Layers:
+    def layers_of(self, rows: int, own: RowCalls) -> RowCalls:
         """Return the block and call of each of a record's ``rows``, given those that it names itself."""
         if own is None and self.layers is not None and len(self.layers) == rows:
             return self.layers
         return own
 
-    def row_names(self, rows: int, own: Layers) -> list[str]:
+    def row_names(self, rows: int, own: RowCalls) -> list[str]:
         return row_names(rows, self.layers_of(rows, own))
 
     def moment(self, step: int) -> str:

@@ -6,19 +6,21 @@ from typing import Any
 
 from lightning_hstats.figures.interactive import plotly_figure
 from lightning_hstats.records.alerts import Incident, Signals
-from lightning_hstats.records.base import Chart, Record
+from lightning_hstats.records.base import Chart, Record, figures_of
+from lightning_hstats.records.data import DataWindow
 from lightning_hstats.records.decoding import Decoding
 from lightning_hstats.records.jsd import JSDSnapshot
 from lightning_hstats.records.jumps import Jumps
 from lightning_hstats.records.loss import LossCurve
 from lightning_hstats.records.trajectories import Paths
-from lightning_hstats.records.views import charts, decoding, incident, jsd, jumps, loss, signals, trajectories
+from lightning_hstats.records.views import charts, data, decoding, incident, jsd, jumps, loss, signals, trajectories
 from lightning_hstats.records.views.cards import Card, Controls, RunRecords, View
 
 VIEWS: dict[type[Record], View] = {
     Signals: signals.VIEW,
     Jumps: jumps.VIEW,
     LossCurve: loss.VIEW,
+    DataWindow: data.VIEW,
     JSDSnapshot: jsd.VIEW,
     Paths: trajectories.VIEW,
     Decoding: decoding.VIEW,
@@ -55,8 +57,12 @@ def plotly_figures(kind: type[Record], runs: list[RunRecords], asked: dict[str, 
     return drawn
 
 
-def record_figures(record: Record, asked: dict[str, Any]) -> list[Any]:
+def _record_figures(record: Record, asked: dict[str, Any]) -> list[Any]:
     """Draw one record for a notebook."""
     # Alone, a record does not say whether its model was trained here, and an inspected model's step 0 means nothing.
     alone = RunRecords([record], trained=record.series == "train", has_steps=record.step > 0)
     return plotly_figures(type(record), [alone], asked, one_record=True)
+
+
+for _kind in (*VIEWS, Incident):
+    figures_of.register(_kind, _record_figures)

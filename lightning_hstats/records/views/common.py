@@ -1,15 +1,16 @@
 """The axes, marks and captions that several views share."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from lightning_hstats.figures import Axis, Figure, Heatmap, Line, Panel
+from lightning_hstats.figures import Axis, Figure, Guide, Heatmap, Line, Panel
 from lightning_hstats.figures.style import GREY, MAGENTA
 from lightning_hstats.records.base import Array
 from lightning_hstats.records.layers import row_names
-from lightning_hstats.records.views.cards import MOST_SNAPSHOTS, Card, RunRecords
+from lightning_hstats.records.views.cards import MOST_POINTS, Card, RunRecords
 
 STEP = Axis("step", whole=True)
 _DASHES = ("solid", "dash", "dot", "dashdot")
@@ -61,9 +62,19 @@ def with_steps(runs: Iterable[RunRecords]) -> list[RunRecords]:
 
 def thinning(runs: Iterable[RunRecords]) -> str:
     """Word a note for a figure that leaves snapshots out."""
-    if any(len(run.items) > MOST_SNAPSHOTS for run in runs):
+    if any(len(run.items) > MOST_POINTS for run in runs):
         return " Evenly spaced snapshots are drawn here. The slider reaches all of them."
     return ""
+
+
+def probe_changes(run: RunRecords) -> list[int]:
+    """Return the steps of the snapshots whose probe is not that of the one before."""
+    probes = [(step, ids) for step, ids in run.fields("token_ids") if ids is not None]
+    return [step for (_, before), (step, ids) in pairwise(probes) if not np.array_equal(before, ids)]
+
+
+def new_probe_guides(run: RunRecords) -> list[Guide]:
+    return [Guide(step, run.says("new probe"), colour=run.colour, run=run.key) for step in probe_changes(run)]
 
 
 def over_training(
@@ -72,15 +83,18 @@ def over_training(
     """Give a card with up to four fields of each run's records against the step. ``legends`` names them by path."""
 
     def draw() -> Figure:
-        lines = []
+        lines, guides = [], []
         for run in with_steps(runs):
             steps, *columns = np.array(run.fields(*legends), dtype=float).reshape(-1, len(legends) + 1).T
+            gaps = np.searchsorted(steps, probe_changes(run))  # no line joins the values of two probes
+            steps = np.insert(steps, gaps, steps[gaps])
+            guides += new_probe_guides(run)
             for values, name, dash in zip(columns, legends.values(), _DASHES, strict=False):
                 if np.isfinite(values).any():
-                    lines.append(run.line(steps, values, name, dash=dash))
+                    lines.append(run.line(steps, np.insert(values, gaps, np.nan), name, dash=dash))
         if not lines:
             return Figure([], note="No finite value was logged.")
-        return Figure([Panel(lines, STEP, y)], note=note + thinning(runs))
+        return Figure([Panel([*lines, *guides], STEP, y)], note=note + thinning(runs))
 
     if with_steps(runs):
         yield Card(title, draw)

@@ -51,7 +51,7 @@ def _trace(run: RunRecords, record: Decoding, prompt: int) -> Figure:
     predictions = record.predictions[prompt].T  # [length, steps]
     length, steps = predictions.shape
     texts = {token: record.words.get(str(token), f"<{token}>") for token in np.unique(predictions).tolist()}
-    final = [texts[token] for token in predictions[:, -1].tolist()]
+    final = [texts[token] for token in predictions[:, -1].tolist()] if record.words else []  # see `without_text`
 
     state, kinds = np.full((length, steps), _UNCHANGED), list(_KINDS)[:_RIGHT]
     said, guides = [run.moment(record.step), f"prompt {prompt}"], []
@@ -65,14 +65,16 @@ def _trace(run: RunRecords, record: Decoding, prompt: int) -> Figure:
     state[record.committed[prompt].T] = _COMMITTED
 
     hover = []
-    if state.size <= _MOST_HOVERED:
+    if final and state.size <= _MOST_HOVERED:
         labels = {token: f"predicts “{token_label(text, _LETTERS_ON_HOVER)}”" for token, text in texts.items()}
         hover = [[labels[token] for token in row] for row in predictions.tolist()]
     cells = Heatmap(state, x=range(1, steps + 1), kinds=kinds, colours=[_KINDS[kind] for kind in kinds], text=hover)
     names = [f"“{token_label(text)}” at {at}" for at, text in enumerate(final)]
-    y = Axis("final token, at its position", whole=True, range=(length - 0.5, -0.5), names=names)
+    y = Axis(
+        "final token, at its position" if final else "position", whole=True, range=(length - 0.5, -0.5), names=names
+    )
     x = Axis("decoding step", whole=True, range=(0.5, steps + 0.5))
-    note = f"Prompt: “{record.prompts[prompt]}” Output, by token: “{'·'.join(final)}”"
+    note = f"Prompt: “{record.prompts[prompt]}” Output, by token: “{'·'.join(final)}”" if final else ""
     return Figure([Panel([cells, *guides], x, y, height_for(length))], subtitle=caption(*said), note=note)
 
 
@@ -83,9 +85,12 @@ def _about_answer(record: Decoding, prompt: int, answer: slice, final: list[str]
     known_from = 0 if record.settled is None else int(record.settled[prompt])
     if record.answers:
         yield f"expected “{record.answers[prompt]}”"
-    elif known_from:
+    elif known_from and final:
         yield f"expected “{given}”"
-    yield f"✓ right: known from decoding step {known_from}" if known_from else f"✗ wrong: it gave “{given}”"
+    if known_from:
+        yield f"✓ right: known from decoding step {known_from}"
+    else:
+        yield f"✗ wrong: it gave “{given}”" if final else "✗ wrong"
     committed = record.committed[prompt, :, answer]  # [steps, tokens]
     if committed.any(0).all():
         yield f"committed at {int(committed.argmax(0).max()) + 1} of {len(committed)}"

@@ -9,7 +9,7 @@ from lightning_hstats.figures import Figure, Guide, Line, Panel
 from lightning_hstats.figures.style import BLUE, RED, ramp
 from lightning_hstats.records.alerts import Incident, headline
 from lightning_hstats.records.base import Array
-from lightning_hstats.records.layers import Layers, row_names, shown_layers
+from lightning_hstats.records.layers import RowCalls, row_names, shown_layers
 from lightning_hstats.records.views.cards import Card, Controls, RunRecords
 from lightning_hstats.records.views.common import STEP
 from lightning_hstats.records.views.signals import LABELS, not_finite_bands, value_axis
@@ -46,7 +46,7 @@ def incident_figure(incident: Incident) -> Figure:
     return Figure(panels, subtitle=f"steps {steps[0]:,}–{steps[-1]:,}" if panels else "")
 
 
-def _blocks(steps: Array, values: Array, layers: Layers, blamed: int | None) -> list[Line]:
+def _blocks(steps: Array, values: Array, layers: RowCalls, blamed: int | None) -> list[Line]:
     """Draw some rows of ``[steps, rows]`` values. Those of the ``blamed`` block stand out."""
     rows, lines = values.shape[1], []
     for row, name in enumerate(row_names(rows, layers)):

@@ -19,6 +19,7 @@ from lightning_hstats.records.views.common import (
     block_axis,
     caption,
     legend_key,
+    new_probe_guides,
     not_finite_cells,
     over_training,
     shown_steps,
@@ -168,7 +169,9 @@ def _by_step(run: RunRecords) -> Figure:
     z, names = aligned([np.where(np.isfinite(mean), mean, np.inf)[None] for mean in means], layers)
     marks = [Heatmap(z.T, _BITS, x=steps), *not_finite_cells(np.isinf(z.T), steps)]
     subtitle = f"mean over the probe's {tokens}"
-    return Figure([Panel(marks, STEP, block_axis(names))], subtitle=subtitle, note=thinning([run]))
+    return Figure(
+        [Panel([*marks, *new_probe_guides(run)], STEP, block_axis(names))], subtitle=subtitle, note=thinning([run])
+    )
 
 
 def _lens(run: RunRecords, record: JSDSnapshot, index: int) -> Figure:

@@ -22,7 +22,7 @@ from lightning_hstats.records.views.common import (
     with_steps,
 )
 
-Records = Mapping[RunRecords, Jumps]
+JumpsByRun = Mapping[RunRecords, Jumps]
 
 _LEVELS = ("token", "segment", "step")
 _DASHES = {"segment": "dash", "step": "dot", "first_pairs": "dash"}  # the others are solid
@@ -79,7 +79,7 @@ def _row_of(record: Jumps, block: str) -> int | None:
     return row if record.norm.count[row] + record.norm.non_finite[row] else None
 
 
-def _cdfs(records: Records, measure: str, block: str) -> Figure:
+def _cdfs(records: JumpsByRun, measure: str, block: str) -> Figure:
     lines, notes, blocks = list[Line](), [], []
     for run, record in records.items():
         row = _row_of(record, block)
@@ -123,7 +123,7 @@ def _cdf(run: RunRecords, values: Distribution, row: int, name: str, level: str)
     ]
 
 
-def _by_block(records: Records) -> Figure:
+def _by_block(records: JumpsByRun) -> Figure:
     lines, names = [], _all_rows(records)
     for run, record in records.items():
         for level, found in record.distance.items():
@@ -163,7 +163,7 @@ def _last_measured(by_row: Array) -> float:
     return float(measured[-1]) if measured.size else np.nan
 
 
-def _since_start(records: Records) -> Figure:
+def _since_start(records: JumpsByRun) -> Figure:
     lines, names = [], _all_rows(records)
     for run, record in records.items():
         if record.since_start is not None:
@@ -176,11 +176,11 @@ def _since_start(records: Records) -> Figure:
     return Figure([panel], subtitle=caption("probe", shown_steps(records)), note=note)
 
 
-def _source(runs: Records | Sequence[RunRecords]) -> str:
+def _source(runs: JumpsByRun | Sequence[RunRecords]) -> str:
     return "training data" if all(run.trained for run in runs) else ""
 
 
-def _all_rows(records: Records) -> list[str]:
+def _all_rows(records: JumpsByRun) -> list[str]:
     return all_names([record.row_names for record in records.values()])
 
 

@@ -11,12 +11,10 @@ from lightning_hstats.figures import Axis, Figure, Line, Panel
 from lightning_hstats.figures.style import number, ramp
 from lightning_hstats.records.base import Array
 from lightning_hstats.records.layers import shown_layers
-from lightning_hstats.records.loss import LossCurve, PowerLaw, estimated_spread, in_context_error
+from lightning_hstats.records.loss import LossCurve, PowerLaw, band_of, estimated_spread, in_context_error
 from lightning_hstats.records.views.cards import Card, Controls, RunRecords, View
 from lightning_hstats.records.views.common import STEP, caption, over_training, shown_steps, thinning, with_steps
 
-# Where each group of positions starts: single ones at first, then four groups to a doubling.
-_GROUP_STARTS: Array = np.unique(np.round(2 ** (np.arange(129) / 4)))
 _SHOWN_SNAPSHOTS = 6
 _FIT_POINTS = 64
 _POSITION, _LOSS = Axis("T, tokens of context", log=True), Axis("cross-entropy, nats")
@@ -53,7 +51,7 @@ def cards(runs: Sequence[RunRecords], controls: Controls) -> Iterator[Card]:
 
 def _grouped(record: LossCurve) -> LossCurve:
     """Average neighbouring positions by their counts."""
-    _, group = np.unique(np.searchsorted(_GROUP_STARTS, record.positions, side="right"), return_inverse=True)
+    _, group = np.unique(band_of(record.positions), return_inverse=True)
     counts = np.bincount(group, record.counts)
     return replace(
         record,
@@ -69,10 +67,16 @@ def _legend(fit: PowerLaw) -> str:
     return f"{fit.floor:.2f} + {fit.scale:.2f}·T⁻ᵅ, α = {fit.alpha:.2f} ± {fit.alpha_error:.2f}"
 
 
+def _bars(spread: float, counts: Array, by_document: Array | None) -> Array:
+    """Where too few documents are known, predictions are taken as independent."""
+    errors: Array = spread / np.sqrt(counts)
+    return 2 * (errors if by_document is None else np.where(np.isnan(by_document), errors, by_document))
+
+
 def _curve(record: LossCurve, name: str, colour: str, key: str, run: str = "") -> list[Line]:
     """Draw the measured losses as dots, and their fit as a line."""
     dots = _grouped(record)
-    error = 2 * dots.token_spread / np.sqrt(dots.counts)
+    error = _bars(dots.token_spread, dots.counts, dots.errors.bands if dots.errors else None)
     text = [f"from {count:,.0f} predictions" for count in dots.counts]
     measured = Line(dots.positions, dots.loss, "", colour, dash="none", error=error, text=text, key=key, run=run)
     if record.fit is None:
@@ -129,14 +133,16 @@ def _snapshots(run: RunRecords, path: str, x: Axis) -> Figure:
 
 def _positions(run: RunRecords, split: str) -> Figure:
     points = defaultdict(list)  # by doubling of the position
-    for step, positions, loss, counts, spread in run.fields("positions", "loss", "counts", "spread"):
+    rows = run.fields("positions", "loss", "counts", "spread", "errors.doublings")
+    for step, positions, loss, counts, spread, errors in rows:
         trained = step + 1 if run.trained else step  # a checkpoint's step counts its updates already
         if spread is None:
             spread = estimated_spread(loss, counts)
         doubling = np.log2(positions).astype(int)
         totals, sums = np.bincount(doubling, counts), np.bincount(doubling, counts * loss)
-        for power in np.flatnonzero(totals).tolist():
-            points[power].append((trained, sums[power] / totals[power], 2 * spread / np.sqrt(totals[power])))
+        powers = np.flatnonzero(totals)
+        for power, bar in zip(powers.tolist(), _bars(spread, totals[powers], errors), strict=True):
+            points[power].append((trained, sums[power] / totals[power], bar))
     lines = []
     for index, power in enumerate(sorted(points)):
         x, y, error = np.array(points[power]).T

@@ -11,7 +11,7 @@ from lightning_hstats.figures import Axis, Figure, Guide, Heatmap, Panel
 from lightning_hstats.figures.style import BLUE, MAGENTA, ORANGE
 from lightning_hstats.records.base import Array
 from lightning_hstats.records.layers import aligned, row_name
-from lightning_hstats.records.signals import Signal
+from lightning_hstats.records.signals import Signal, source_of
 from lightning_hstats.records.views.cards import Card, Controls, RunRecords, View
 from lightning_hstats.records.views.common import STEP, block_axis, not_finite_cells
 
@@ -55,6 +55,8 @@ def declarations(runs: Sequence[RunRecords]) -> dict[str, Signal]:
         for _, per_block, per_step, declared in run.fields("per_layer", "per_step", "declared", most=_SAMPLED_RECORDS):
             known = {signal.name: signal for signal in declared or ()}
             for name in (*per_block, *per_step):
+                if source_of(name):  # the Data view has it
+                    continue
                 if name not in found and (name in known or name in LABELS):  # the rest only serve the alerts' rules
                     signal = known.get(name) or Signal(name, per="block" if name in per_block else "step")
                     found[name] = replace(signal, label=signal.label or LABELS.get(name, name))

@@ -95,6 +95,7 @@ def test_a_nan_on_the_first_step_names_its_token(tmp_path):
     assert json.loads(journal.read_text(), parse_constant=pytest.fail)["value"] is None
 
 
+@pytest.mark.slow
 def test_a_token_that_recurs_with_100_times_the_norm_is_in_the_histogram_and_raises_nothing(tmp_path):
     module = Lit(lr=1e-3)
     module.model.embed.weight.data[0] *= 150
@@ -169,6 +170,7 @@ def test_a_stop_does_not_wait_for_min_epochs(tmp_path):
     assert len(module.losses) == 5
 
 
+@pytest.mark.slow
 def test_a_resumed_run_raises_the_alerts_of_the_unbroken_one(tmp_path):
     saver, epochs = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1), {"batches": BATCHES[:36]}
     whole = watch(tmp_path / "whole", Faulty([110, 135]), trainer={"max_epochs": 4}, **epochs)

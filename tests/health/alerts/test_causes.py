@@ -8,10 +8,13 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from lightning_hstats import HStats, Recorder, SpikeAlerts, Stability, read_run
+from lightning_hstats.records.reading.verdict import judge
 from tests.health.alerts.faults import BATCHES, Faulty
 from tests.support.families import dict_batches, family
 from tests.support.models import GPT, Lit, usual_loss
 from tests.support.runs import fit
+
+pytestmark = pytest.mark.slow
 
 
 def alerts_of(directory, module, fault=None, batches=BATCHES, every=50):
@@ -130,6 +133,9 @@ def test_a_resume_that_loses_something_says_what(tmp_path, at, lose, signal):
     assert [(alert.step, alert.cause) for alert in run.alerts] == [(at, "resume")] * bool(lose)
     assert not signal or (run.alerts[0].kind, run.alerts[0].signal) == ("resume", signal)
     assert [alert.step for alert in SpikeAlerts().replay(run)] == [at] * bool(lose)
+    if lose:
+        verdict = judge(run)
+        assert (verdict.level, "Unstable" in verdict.text) == (("unsure", False) if lose == "data" else ("bad", True))
 
 
 class Stepped(Lit):
@@ -207,3 +213,59 @@ def test_an_alert_that_waits_across_a_resume_is_read_back_once(tmp_path):
     (alert,) = read_run(tmp_path).alerts
     assert (alert.step, alert.ended, alert.ended_after) == (110, "lasted", 20)
     assert "still high at step 115" in alert.summary
+
+
+@pytest.mark.parametrize("growth", [1.2, 1.5])
+def test_a_rate_that_grows_on_each_step_is_the_cause_and_no_batches_are_to_be_skipped(tmp_path, growth):
+    def grow(trainer, *_):
+        trainer.optimizers[0].param_groups[0]["lr"] = 1e-3 * growth ** max(0, trainer.global_step - 104)
+
+    callback = HStats([Stability(), SpikeAlerts()])
+    fit(tmp_path, adam(), BATCHES, callback, LambdaCallback(on_train_batch_start=grow))
+    alerts = read_run(tmp_path).alerts
+    assert (alerts[0].cause, alerts[0].evidence[0].before) == ("learning_rate", pytest.approx(1e-3))
+    assert not any("skip" in alert.advice for alert in alerts)
+
+
+class TwoOptimizers(Lit):
+    """Muon for the blocks' matrices, and AdamW for the rest, with a far higher rate for the embedding."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(loss := usual_loss(self.model, batch))
+        for optimizer in self.optimizers():
+            optimizer.step(), optimizer.zero_grad()
+        return loss
+
+    def configure_optimizers(self):
+        matrices = [each for each in self.model.blocks.parameters() if each.ndim == 2]
+        rest = [each for each in self.parameters() if each.ndim == 1]
+        groups = [{"params": rest, "lr": 1e-4}, {"params": self.model.embed.parameters(), "lr": 0.03}]
+        return torch.optim.Muon(matrices, lr=1e-3, ns_steps=1), torch.optim.AdamW(groups)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "rate"),
+    [
+        (lambda model, _: model.blocks[1].down.weight.mul_(500), "weights", 1e-3),
+        (lambda _, muon: muon.param_groups[0].update(lr=0.025), "learning_rate", 0.025),
+    ],
+)
+def test_an_alert_quotes_the_rate_of_its_block(tmp_path, fault, cause, rate):
+    alert = alerts_of(tmp_path, TwoOptimizers(), fault)[0]
+    assert (alert.cause, alert.learning_rate) == (cause, pytest.approx(rate))
+    assert SpikeAlerts().replay(read_run(tmp_path))[0].learning_rate == alert.learning_rate
+
+
+def test_rates_that_are_tensors_are_quoted_by_block(tmp_path):
+    def by_block(_parameters, lr):
+        groups = [{"params": block.parameters(), "lr": torch.tensor(lr / 2**i)} for i, block in enumerate(blocks)]
+        return torch.optim.SGD(groups)
+
+    module = Faulty([3], float("nan"))
+    module.optimizer_class, blocks = by_block, module.model.blocks
+    (alert,) = alerts_of(tmp_path, module, batches=BATCHES[:5])
+    assert (alert.layer, alert.learning_rate) == (1, pytest.approx(5e-4))

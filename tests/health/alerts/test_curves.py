@@ -24,6 +24,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("log", ["whole", "every tenth step", "gaps"])
 def test_a_lasting_rise_is_raised_within_25_steps_as_one_or_two_alerts(shape, log):
@@ -120,6 +121,7 @@ def test_a_loss_scalers_overflow_in_a_log_raises_nothing():
     assert raised(rows) == raised(pd.DataFrame(rows)) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gaps", [0, 0.3])
 @pytest.mark.parametrize("every", [1, 10])
 def test_a_log_that_ends_in_nan_where_a_loss_was_due_is_not_finite(gaps, every):

@@ -27,6 +27,7 @@ def with_weights(signals, onset, factor):
     return with_signal(signals, Signal("weight_norm", per="block", bad="either", least_change=1.2), norms)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("restarts", [False, True])
 def test_alerts_do_not_depend_on_where_windows_end(seed, restarts):
@@ -58,6 +59,7 @@ def test_only_urgent_alerts_do_not_wait():
     assert [alert.step for alert in told(scale(healthy(202), 200, 3))] == [200]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [1, 2, 7, 12, 60, 300])
 @pytest.mark.parametrize("factor", [4, 0.25, np.inf])
 def test_what_comes_back_has_passed_after_its_steps(length, factor):

@@ -57,6 +57,7 @@ def news_of(signals, detector=None):
     return detector.conclude()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_growth_and_noise_raise_nothing(seed):
     assert alerts(healthy(3000, seed)) == []
@@ -65,6 +66,14 @@ def test_growth_and_noise_raise_nothing(seed):
 @pytest.mark.parametrize(("factor", "kind"), [(3, "spike"), (1.25, "spike"), (0.3, "drop"), (0, "drop")])
 def test_one_alert_names_the_onset_and_the_first_block(factor, kind):
     assert alerts(scale(healthy(), slice(200, 203), factor, 2)) == [(200, kind, "norm", 2)]
+
+
+@pytest.mark.parametrize(("loss_growth", "kinds"), [(-0.003, []), (0, ["drift"]), (0.0005, ["drift"])])
+def test_norms_that_fall_early_are_drift_unless_the_loss_improves(loss_growth, kinds):
+    signals, since = healthy(400), np.clip(np.arange(400) - 150, 0, 240)
+    scale(signals, slice(None), 0.98 ** since[:, None])
+    signals.per_step["loss"][:] = 3 * np.exp(loss_growth * since) * np.random.default_rng(0).lognormal(0, 0.03, 400)
+    assert [kind for _, kind, *_ in alerts(signals)] == kinds
 
 
 def test_a_small_change_in_one_block_alerts_only_if_it_lasts():
@@ -113,6 +122,7 @@ def with_signal(signals, signal, values):
     return replace(signals, declared=(signal, *BUILT_IN), **{part: getattr(signals, part) | {signal.name: values}})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("period", [1, 10, 50])
 @pytest.mark.parametrize(
     ("bad", "shift", "kinds"),

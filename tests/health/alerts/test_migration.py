@@ -26,8 +26,8 @@ def test_each_baseline_of_version_1_lands_on_its_signal():
 def test_a_state_of_version_2_keeps_its_baselines_and_its_open_incident(tmp_path):
     """The sample is of 125 steps of AdamW on `BATCHES`, with a weight of block 1 scaled before step 110."""
     state, monitor = torch.load(SAMPLES / "v2/spike-alerts-state.pt", weights_only=True), SpikeAlerts()
-    with Recorder(GPT(), [monitor, Stability()], log_dir=tmp_path):
-        monitor.load_state_dict(state)
+    saved = {"version": 2, "step": 125, "monitors": {"SpikeAlerts": state}}
+    Recorder(GPT(), [monitor, Stability()], log_dir=tmp_path, state=saved).close()
     assert (
         monitor.detector.rules.state_dict()["signals"]["weight_norm"]["level"]
         == state["judge"]["signals"]["weight_norm"]["level"]

@@ -13,6 +13,8 @@ from tests.health.alerts.faults import BATCHES, Faulty
 from tests.support.checks import our_threads
 from tests.support.runs import fit
 
+pytestmark = pytest.mark.slow
+
 SECRET = "s3cr3t-t0ken"
 
 

@@ -109,6 +109,7 @@ ROUTES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_scaled_block_is_named_among_skipped_and_looped_ones(tmp_path, route):
     class Stepping(Lit):

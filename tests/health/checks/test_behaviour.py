@@ -25,6 +25,7 @@ def checks_of(run):
     return [finding.check for finding in run.findings]
 
 
+@pytest.mark.slow
 def test_a_finding_goes_wherever_alerts_go_and_is_told_once(tmp_path, caplog, capsys):
     told = []
     fit(tmp_path, leaky(), text(30), HStats(extra=[Checks(on_finding=told.append)]))
@@ -45,6 +46,7 @@ def test_a_finding_goes_wherever_alerts_go_and_is_told_once(tmp_path, caplog, ca
     assert ("future_leak" in summary, '"healthy"' in summary) == (True, False)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_finding_and_does_not_tell_it_again(tmp_path):
     fit(tmp_path, leaky(), text(3), HStats()).save_checkpoint(tmp_path / "last.ckpt")
     fit(tmp_path, leaky(), text(3, seed=1), HStats(), ckpt_path=tmp_path / "last.ckpt", max_epochs=2)
@@ -106,6 +108,7 @@ def test_a_bad_argument_is_refused(arguments, message):
         Checks(**arguments)
 
 
+@pytest.mark.slow
 def test_passes_in_training_mode_leave_no_trace(tmp_path):
     def trained(folder, *callbacks):
         model = GPT(dropout=0.2)
@@ -117,7 +120,7 @@ def test_passes_in_training_mode_leave_no_trace(tmp_path):
         return [*weights(model), *model.buffers(), *modes, torch.get_rng_state()]
 
     backward = torch.autograd.backward
-    assert_same_weights(trained(tmp_path / "ours", HStats()), trained(tmp_path / "bare"))
+    assert_same_weights(trained(tmp_path / "ours", HStats(extra=[Checks(deep=True)])), trained(tmp_path / "bare"))
     assert torch.autograd.backward is backward
     assert "future_leak" in checks_of(read_run(tmp_path / "ours"))
 
@@ -125,7 +128,7 @@ def test_passes_in_training_mode_leave_no_trace(tmp_path):
 ROUTER_LOSSES = []
 
 
-def test_what_a_model_keeps_outside_itself_in_training_mode_is_put_back(tmp_path):
+def test_what_a_model_keeps_outside_itself_in_training_mode_is_untouched(tmp_path):
     calls = 0
 
     class Counting(torch.nn.Module):
@@ -145,6 +148,7 @@ def test_what_a_model_keeps_outside_itself_in_training_mode_is_put_back(tmp_path
     assert (len(ROUTER_LOSSES), calls, Counting.passes) == (3, 3, 3)
 
 
+@pytest.mark.slow
 def test_a_gap_between_the_losses_gets_a_hint_only_where_no_finding_explains_it(tmp_path, caplog):
     def weighted(model, ids):
         return 3 * usual_loss(model, ids)
@@ -152,7 +156,7 @@ def test_a_gap_between_the_losses_gets_a_hint_only_where_no_finding_explains_it(
     fit(tmp_path / "copying", Lit(GPT(), lambda model, ids: entropy(model(ids), ids)), text(26), HStats())
     assert "batch_fn" not in caplog.text
     fit(tmp_path / "weighted", Lit(GPT(), weighted), text(2), HStats())
-    assert "if the step uses other targets, pass `batch_fn`" in caplog.text
+    assert "If the step uses other targets, pass `batch_fn`" in caplog.text
 
 
 def test_a_head_without_an_optimizer_gets_no_gradient_norm_of_zero(tmp_path):
@@ -178,6 +182,7 @@ def test_a_finding_names_the_rank_that_differs(tmp_path, on_ranks):
     assert "blocks.1.norm_1.weight" in finding.parameters
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "batch", "due"),
     [

@@ -2,11 +2,10 @@
 
 import pytest
 
-from benchmarks.checks.mistakes import MISTAKES
-from benchmarks.checks.sound import SOUND
+from benchmarks.checks.cases import MISTAKES, SOUND
 from lightning_hstats import read_run
 
-pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")]
 
 
 def findings_of(case, folder, on_ranks):

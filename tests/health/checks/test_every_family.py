@@ -1,4 +1,6 @@
-"""The leak checks on every causal family in `transformers` that can be built small, each leak against brute force."""
+"""The checks on every causal family in `transformers` that can be built small, each finding against brute force."""
+
+from contextlib import suppress
 
 import pytest
 import torch
@@ -37,7 +39,30 @@ def moves(model, batch, changed, watched):
     return False
 
 
+def decodes_otherwise(model):
+    """Whether the logits of `generate` differ from those of one pass over what it has generated."""
+    settings = {
+        "max_new_tokens": 5,
+        "do_sample": False,
+        "use_cache": True,
+        "eos_token_id": -1,
+        "suppress_tokens": [0, 1],
+    }
+    made = model.eval().generate(IDS[:1, :8], **settings, output_logits=True, return_dict_in_generate=True)
+    whole = model(made.sequences[:, :-1], use_cache=False).logits[0, 7:]
+    return (torch.cat(made.logits) - whole).abs().max() > 1e-4 * whole.std()
+
+
 def is_confirmed(finding, model, batch):
+    if finding.check == "cache_mismatch":
+        return decodes_otherwise(model)
+    if finding.check == "random_in_eval":
+        return not torch.equal(model.eval()(**batch).logits, model(**batch).logits)
+    if finding.check == "rows_mix":
+        flipped = {name: each.flip(0) for name, each in batch.items()}
+        other = batch | {"input_ids": batch["input_ids"].index_fill(0, torch.tensor([0]), 7)}
+        base, *variants = (model.eval()(**each).logits for each in (batch, flipped, other))
+        return max((base[1] - each).abs().max() for each in (variants[0][0], variants[1][1])) > 1e-5 * base.std()
     if finding.check == "future_leak":
         return any(moves(model, batch, [place], slice(6, place)) for place in range(7, 24))
     if finding.check == "document_leak":
@@ -50,7 +75,7 @@ def is_confirmed(finding, model, batch):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1800)
+@pytest.mark.timeout(3600)
 @pytest.mark.filterwarnings("ignore")
 def test_every_finding_on_a_family_is_true(tmp_path):
     from tests.support.every_family import CLASSES, tiny
@@ -72,7 +97,12 @@ def test_every_finding_on_a_family_is_true(tmp_path):
                 continue  # it takes no positions
             try:
                 model.zero_grad()
-                loop(folder, model, [batch], optimizer=torch.optim.SGD(model.parameters(), 1e-3))
+                is_deep = check == "padding_leak"  # the last run, which also has activation checkpointing
+                if is_deep and model.supports_gradient_checkpointing:
+                    with suppress(ValueError):
+                        model.gradient_checkpointing_enable()
+                optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+                loop(folder, model, [batch] * (1 + is_deep), optimizer=optimizer, deep=is_deep)
             except SetupError:
                 continue
             run, runs = read_run(folder), runs + 1
@@ -80,7 +110,7 @@ def test_every_finding_on_a_family_is_true(tmp_path):
             for finding in run.findings:
                 found.setdefault(finding.check, set()).add(name)
                 if not is_confirmed(finding, model, batch):
-                    false[name] = str(finding)
+                    false[name, finding.check] = str(finding)
     print(runs, "runs;", {check: (len(names), sorted(names)[:8]) for check, names in found.items()}, raised)
     assert runs > 250
     assert false == {}

@@ -12,6 +12,8 @@ from tests.health.recovery.support import BATCHES, Plant, recovering, scaled, to
 from tests.support.models import GPT, Lit
 from tests.support.runs import fit
 
+pytestmark = pytest.mark.slow
+
 ONSET, REWIND = 119, 130  # a lasting fault takes 8 steps to count as one
 
 

@@ -9,6 +9,8 @@ from lightning_hstats import Recorder, Rewind, SpikeAlerts, Stability, read_run
 from tests.support.models import GPT, usual_loss
 from tests.support.runs import assert_same_weights, weights
 
+pytestmark = pytest.mark.slow
+
 ONSET, STEPS = 130, 200
 
 

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from lightning_hstats import Rewind, SpikeAlerts, read_run
@@ -14,6 +15,8 @@ from tests.health.recovery.support import told
 from tests.support.families import dict_batches
 from tests.support.runs import assert_same_weights, weights
 from tests.test_huggingface import Spoiling, both, trainer
+
+pytestmark = pytest.mark.slow
 
 ROWS = [{"input_ids": ids, "labels": ids} for batch in dict_batches(140) for ids in batch["input_ids"]]
 
@@ -51,7 +54,9 @@ def test_a_rewound_run_equals_one_that_skipped_those_batches(tmp_path, on_ranks,
     else:
         on_ranks(_check_rewind, tmp_path, gradient_accumulation_steps=accumulated, ddp_backend="gloo")
     assert told(read_run(tmp_path / "run").rewinds) == [(20, 10, 1)]
-    assert sorted(path.name for path in tmp_path.glob("run/checkpoint-*")) == ["checkpoint-20", "checkpoint-24"]
+    # The fault came after checkpoint-19 was saved, so it stays and none is saved out of turn.
+    assert sorted(path.name for path in tmp_path.glob("run/checkpoint-*")) == ["checkpoint-19", "checkpoint-24"]
+    assert all(each.isfinite().all() for each in load_file(tmp_path / "run/checkpoint-19/model.safetensors").values())
 
 
 def test_a_healthy_run_is_bit_identical(tmp_path):

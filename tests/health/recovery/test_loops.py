@@ -46,6 +46,7 @@ def fresh(**options):
     return model, torch.optim.AdamW(model.parameters(), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("at", "back"), [(4, (5, 0)), (29, (30, 20)), (32, (33, 20))])
 @pytest.mark.parametrize("trained_before", [0, 3])
 def test_a_rewound_loop_equals_one_that_skipped_those_batches(tmp_path, at, back, trained_before):
@@ -95,8 +96,9 @@ def test_a_loop_learns_that_recovery_gave_up_and_which_checkpoints_are_spoiled(t
         train(model, optimizer, BATCHES[:18], recorder)
         recorder.state_dict(checkpoint="sound")
         train(model, optimizer, BATCHES[:1], recorder)
+        nan(model)
         recorder.state_dict(checkpoint="spoiled")
-        train(model, optimizer, BATCHES[:9], recorder, faults=[0])
+        train(model, optimizer, BATCHES[:9], recorder)
     assert (recorder.step, recorder.should_stop) == (20, True)
     assert recorder.rewinds[0].spoiled_checkpoints == ("spoiled",)
 
@@ -177,7 +179,7 @@ def test_recovery_goes_off_with_a_detector_that_fails(tmp_path, monkeypatch):
     model, optimizer = fresh()
     with recorder_of(model, tmp_path) as recorder:
         train(model, optimizer, BATCHES[:5], recorder)
-        monkeypatch.setattr(SpikeAlerts, "judge_steps", lambda self: 1 / 0)
+        monkeypatch.setattr("lightning_hstats.health.alerts.detector.Detector.judge", lambda *_: 1 / 0)
         with pytest.warns(HStatsWarning) as caught:
             train(model, optimizer, BATCHES[:20], recorder)
     assert ["Recovery is off" in str(each.message) for each in caught] == [False, True]

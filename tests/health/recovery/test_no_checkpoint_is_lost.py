@@ -99,6 +99,7 @@ def under_hugging_face(folder, plan, watched):
     def make(*callbacks):
         settings = {"save_strategy": "steps", "save_steps": plan.save_every, "save_total_limit": plan.kept}
         settings |= {"learning_rate": 1e-2, "max_steps": plan.steps, "per_device_train_batch_size": 16}
+        settings["lr_scheduler_type"] = "linear"  # at a constant rate, the last losses differ by several percent
         rows = [{"input_ids": ids, "labels": ids} for batch in BATCHES for ids in batch]
         ours = [HStatsCallback(**plan.recovery())] if watched else []
         return made_for(folder, rows, *callbacks, *ours, **settings)
@@ -117,7 +118,7 @@ def under_hugging_face(folder, plan, watched):
 
 
 TRAINERS = pytest.mark.parametrize("under", [under_lightning, under_hugging_face])
-pytestmark = pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended")]
 
 
 @TRAINERS

@@ -17,6 +17,8 @@ from tests.support import sharding
 from tests.support.models import usual_loss
 from tests.support.runs import assert_same_weights, fit, weights
 
+pytestmark = pytest.mark.slow
+
 WHOLE = sum(3 * weight.nbytes for weight in adam().parameters())
 
 
@@ -124,7 +126,6 @@ def _trial(directory, layout):
     assert_same_weights(weights(module), weights(clean))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
 def test_all_ranks_try_the_snapshot_on_the_same_step_and_get_their_weights_back(tmp_path, on_ranks, layout):
     on_ranks(_trial, tmp_path, layout)

@@ -14,6 +14,8 @@ from tests.health.recovery.support import BATCHES, Plant, nan, recovering, told
 from tests.support.models import GPT, Lit, usual_loss
 from tests.support.runs import fit
 
+pytestmark = pytest.mark.slow
+
 SCHEDULES = {
     "constant": partial(schedulers.ConstantLR, factor=1.0),
     "lambda": partial(schedulers.LambdaLR, lr_lambda=lambda step: (1 + step) ** -0.5 * (1 if step < 23 else 0.1)),

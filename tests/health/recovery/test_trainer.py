@@ -36,6 +36,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_a_rewound_run_equals_one_that_skipped_those_batches(tmp_path, setting):
     batches = BATCHES[: 108 if setting == "accumulation" else 36]
@@ -44,16 +45,19 @@ def test_a_rewound_run_equals_one_that_skipped_those_batches(tmp_path, setting):
         assert module.trainer.scaler.state_dict() == clean.trainer.scaler.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("at", "back"), [(3, (5, 0)), (20, (25, 10)), (23, (25, 10)), (36, (37, 20))])
 def test_only_a_snapshot_with_healthy_steps_after_it_is_restored(tmp_path, at, back):
     check_rewind(tmp_path, adam, BATCHES[:37], at=at, back=back)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["Adafactor", "NAdam", "Adagrad", "Rprop", "ASGD"])
 def test_other_optimizers(tmp_path, optimizer):
     check_rewind(tmp_path, lambda: adam(optimizer=getattr(torch.optim, optimizer)), BATCHES[:33])
 
 
+@pytest.mark.slow
 def test_a_compiled_model(tmp_path):
     check_rewind(tmp_path, lambda: adam(model=torch.compile(GPT(), backend="aot_eager", fullgraph=True)), BATCHES[:33])
 
@@ -120,10 +124,12 @@ def test_a_stochastic_average_forgets_the_undone_epochs(tmp_path):
     assert all(weight.isfinite().all() for weight in weights(module))
 
 
+@pytest.mark.slow
 def test_a_lasting_fault_is_rewound_and_the_baselines_go_back(tmp_path):
     check_rewind(tmp_path, adam, BATCHES[:170], at=119, back=(130, 110), fault=scaled)
 
 
+@pytest.mark.slow
 def test_a_second_fault_soon_after_a_rewind_is_seen_against_the_old_baselines(tmp_path):
     fit(tmp_path, adam(), BATCHES[:150], Plant(119, 131, fault=scaled), recovering())
     run = read_run(tmp_path)
@@ -132,6 +138,7 @@ def test_a_second_fault_soon_after_a_rewind_is_seen_against_the_old_baselines(tm
     assert run.alerts[1].baseline == pytest.approx(run.alerts[0].baseline, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_spike_that_heals_rewinds_nothing(tmp_path):
     train_both(tmp_path / "run", Faulty, BATCHES[:135], recovering())
     run = read_run(tmp_path / "run")
@@ -150,6 +157,7 @@ def test_faults_from_different_snapshots_leave_the_rate_alone(tmp_path):
     assert told(read_run(tmp_path).rewinds) == [(20, 10, 1), (60, 50, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [dict, with_scaler, SETTINGS["accumulation"]])
 def test_a_healthy_run_is_bit_identical(tmp_path, options):
     def make():
@@ -164,6 +172,7 @@ def test_a_healthy_run_is_bit_identical(tmp_path, options):
     assert_same_weights(*outcomes)
 
 
+@pytest.mark.slow
 def test_nothing_is_copied_without_recovery(tmp_path, monkeypatch):
     monkeypatch.setattr(copies.Copy, "__init__", copying := Mock())
     module, callback = adam(), HStats()
@@ -186,6 +195,7 @@ class AtEnd(L.Callback):
         self.value = self.measure()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("every", "kept"), [(2, 4), (25, 3)])
 def test_the_memory_is_as_stated_and_is_released(tmp_path, caplog, every, kept):
     module, meter = adam(), AtEnd(snapshot_bytes)

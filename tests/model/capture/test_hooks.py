@@ -18,7 +18,7 @@ from tests.support.runs import fit, monitors
 
 BATCHES = token_batches(2)
 IDS = BATCHES[0][:, :-1]
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")]
 
 
 class ScriptableBlock(torch.nn.Module):

@@ -79,6 +79,20 @@ def test_the_curve_is_the_next_token_loss_whatever_the_step_computes(tmp_path, s
     assert len(scored) == (2 if name in READ else 7)  # the first pass scores the head's output and the model's
 
 
+def test_log_probabilities_in_16_bits_are_the_models_own_loss(tmp_path, scored):
+    def logits(model, ids):
+        return model(ids[:, :-1]).bfloat16()
+
+    model = GPT()
+    model.head.register_forward_hook(lambda _module, _args, output: output.bfloat16())
+    module = Lit(model, lambda model, ids: cross_entropy(logits(model, ids), ids[:, 1:]), lr=0)
+    fit(tmp_path, module, BATCHES, HStats([PositionLoss(every_n_steps=1)]))
+    assert len(scored) == 2
+    own = F.cross_entropy(logits(model, BATCHES[-1]).flatten(0, 1), BATCHES[-1][:, 1:].flatten(), reduction="none")
+    expected = own.detach().double().view(len(BATCHES[-1]), -1).mean(0)
+    np.testing.assert_allclose(read_run(tmp_path).losses[-1].loss, expected, rtol=1e-6)
+
+
 def test_a_step_that_changes_its_loss_or_skips_its_backward_pass_is_scored(tmp_path, scored):
     model = GPT()
     optimizer = torch.optim.SGD(model.parameters(), 0)

@@ -61,6 +61,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_padded_and_packed_documents_count_as_the_documents_alone(tmp_path, layout):
     train_both(tmp_path, lambda: Lit(family()), [LAYOUTS[layout]] * 2)
@@ -165,7 +166,7 @@ def test_a_step_that_slices_the_logits_instead_of_the_ids(tmp_path):
 def test_a_loss_mask_that_cannot_be_seen_is_pointed_out(tmp_path, caplog):
     module = Lit(GPT(), lambda model, batch: cross_entropy(model(batch[:, :-1])[:, -1:], batch[:, -1:]))
     fit(tmp_path, module, token_batches(1), HStats())
-    assert "if the step uses other targets, pass `batch_fn`" in caplog.text
+    assert "If the step uses other targets, pass `batch_fn`" in caplog.text
 
 
 def test_an_ignored_id_is_pointed_out_once_the_model_has_learnt(tmp_path, caplog):

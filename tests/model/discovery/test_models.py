@@ -16,6 +16,7 @@ from tests.support.models import GPT, WORDS, Block, Lit, cross_entropy, token_ba
 from tests.support.runs import assert_same_scalars, fit, monitors, scalars
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_hugging_face_family(tmp_path, name):
     module = check_model(tmp_path, lambda: Lit(family(name)), dict_batches(2), families.parts)
@@ -75,6 +76,7 @@ class Encoder(nn.Module):
         return self(ids) if self.batch_first else self(ids.T).transpose(0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [4, 12], ids=["oblong", "square"])
 @pytest.mark.parametrize("batch_first", [True, False])
 def test_torchs_own_encoder_in_either_order(tmp_path, batch_first, rows):

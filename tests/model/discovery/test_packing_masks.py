@@ -64,6 +64,7 @@ def masked():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MASKS)
 def test_any_form_of_mask(tmp_path, kind):
     def loss(model, batch):

@@ -12,6 +12,8 @@ from tests.support.checks import BOUNDARIES, train_both
 from tests.support.models import GPT, Block, Lit, token_batches
 from tests.support.runs import assert_same_scalars, fit, monitors
 
+pytestmark = pytest.mark.slow
+
 BATCHES = token_batches(2)
 
 

@@ -12,6 +12,8 @@ from tests.support.families import dict_batches, family, with_uneven_norms
 from tests.support.models import GPT, WORDS, Lit, cross_entropy, token_batches
 from tests.support.runs import fit, monitors
 
+pytestmark = pytest.mark.slow
+
 
 def check_first_step(directory, model, blocks, batch, ids, token_mask, targets, span=slice(None)):
     """Against the model's own pass on the batch. `span` picks the ids' positions out of the states."""

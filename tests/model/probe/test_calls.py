@@ -39,6 +39,7 @@ def recording(name, calls, soft_cap=False):
     return Lit(Recording(), lambda model, b: cross_entropy(model(b[:, :-1], make(b[:, :-1])), b[:, 1:]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("soft_cap", [False, True], ids=["plain", "soft-capped"])
 @pytest.mark.parametrize("name", EXTRAS)
 def test_every_call_is_consistent_and_the_snapshots_are_right(tmp_path, name, soft_cap):
@@ -74,11 +75,32 @@ def test_flash_attentions_offsets_always_match_the_tokens(tmp_path, given):
     )
     fit(tmp_path, module, [batch] * 2, HStats(monitors(1), probe=batch if given else None))
     handle.remove()
-    assert set(sent) == {(300, 300)}
+    assert set(sent) == ({(300, 300)} if given else {(300, 300), (128, 128)})
     snapshot = read_run(tmp_path).jsd[-1]
     expected = reference.layer_jsd(readouts(*families.parts(module.model), batch["input_ids"][:, :128]))
     np.testing.assert_allclose(snapshot.jsd[:, :128], expected, atol=1e-4)
     assert len(snapshot.depth) == (300 if given else 128)
+
+
+@pytest.mark.parametrize("documents", [4, 30])
+def test_a_packed_call_is_cut_to_the_probes_tokens_however_long_it_is(tmp_path, documents):
+    from transformers import DataCollatorWithFlattening
+
+    rows = [{"input_ids": ids.tolist()} for ids in token_batches(1, rows=documents, length=50)[0]]
+    batch = DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)(rows) | {"use_cache": False}
+    module, sent = Lit(family()), set()
+
+    def note(model, _args, kwargs):
+        if not model.training:
+            lengths = (kwargs[name].shape[1] for name in ("input_ids", "labels", "position_ids", "seq_idx"))
+            sent.add((*set(lengths), *kwargs["cu_seq_lens_k"].tolist(), int(kwargs["max_length_q"])))
+
+    handle = module.model.register_forward_pre_hook(note, with_kwargs=True)
+    fit(tmp_path, module, [batch] * 2, HStats(monitors(1)))
+    handle.remove()
+    assert sent == {(128, 0, 50, 100, 128, 50)}
+    third = readouts(*families.parts(module.model), batch["input_ids"][:, 100:128])
+    np.testing.assert_allclose(read_run(tmp_path).jsd[-1].jsd[:, 100:], reference.layer_jsd(third), atol=1e-4)
 
 
 def test_logits_to_keep_as_indices_stay_inside_the_row(tmp_path):

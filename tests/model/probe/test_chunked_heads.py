@@ -14,6 +14,8 @@ from lightning_hstats import Checks, HStats, JumpNorms, LayerJSD, PositionLoss, 
 from tests.support.models import GPT, Lit, pair_batches
 from tests.support.runs import fit
 
+pytestmark = pytest.mark.slow
+
 BATCHES = pair_batches(2, length=65)
 SPLITS = {
     "flat": lambda each: each.flatten(0, 1).chunk(7),
@@ -93,7 +95,7 @@ def test_a_leak_in_the_final_norm_is_found(tmp_path, is_fused):
     model.norm = CentredOverTime(16)
     fit(tmp_path, Lit(model, cuttable), BATCHES, HStats([Checks()]))
     (finding,) = read_run(tmp_path).findings
-    assert (finding.check, finding.evidence.endswith("first after the blocks")) == ("future_leak", True)
+    assert (finding.check, finding.evidence.endswith("starting after the blocks")) == ("future_leak", True)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -30,12 +30,14 @@ def assert_probed(directory, steps=4):
     assert all("step" in record.distance for record in run.jumps[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KINDS)
 def test_each_kind_of_state_is_put_back(tmp_path, name):
     train_both(tmp_path, lambda: Lit(stateful_gpt([name])), BATCHES)
     assert_probed(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_models_with_random_kinds_of_state_train_as_without_the_callback(tmp_path, seed):
     chance = random.Random(seed)
@@ -198,6 +200,7 @@ def test_garbage_collection_stays_off_or_on(tmp_path):
         gc.enable()
 
 
+@pytest.mark.slow
 def test_a_parametrized_module_is_freed_after_its_run(tmp_path):
     """Each has a class of its own, which refers to it."""
 

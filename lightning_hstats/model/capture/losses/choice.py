@@ -19,8 +19,9 @@ from lightning_hstats.model.capture.losses.reader import (
     distance,
 )
 from lightning_hstats.model.discovery.description import GraphPath, LogitSource, LossPlan, LossSource
-from lightning_hstats.model.discovery.logit_scale import possible_scales
+from lightning_hstats.model.discovery.logit_scale import LogitScale, possible_scales
 from lightning_hstats.model.discovery.logits import are_probabilities
+from lightning_hstats.model.discovery.routes import Route
 from lightning_hstats.model.discovery.sharding import local_part
 
 
@@ -35,7 +36,7 @@ def reader_for(request: LossRequest, plan: LossPlan) -> LossReader | None:
     assert plan.logits is not None
     if plan.graph is not None and request.other_targets is None:
         return from_graph.GraphLosses(request, plan.logits, plan.graph)
-    return ScoredLogits(request, plan.logits)
+    return ScoredLogits(request, plan.logits, plan.scale)
 
 
 class FirstPassLosses(LossReader):
@@ -45,12 +46,19 @@ class FirstPassLosses(LossReader):
         training: The plan for training passes, if this is an evaluation and there is one.
     """
 
+    wants_routes = True
+
     def __init__(self, request: LossRequest, training: LossPlan | None, *, is_training: bool) -> None:
         super().__init__(request)
         # Only with gradients can an overwrite always be told.
         self.plan = LossPlan(overwritten=training is not None and training.overwritten)
         self._is_fused_in_training = is_training or (training is not None and training.relies_on_head)
-        self._of_head, self._of_output = ScoredLogits(request, "head"), ScoredLogits(request, "output")
+        self._training = training
+        self._head_scale = training.scale if training is not None and training.logits == "head" else LogitScale()
+        self._of_head = ScoredLogits(request, "head", self._head_scale)
+        self._of_output, self._of_loss = ScoredLogits(request, "output"), ScoredLogits(request, "loss")
+        self._ended_routes, self._is_changed = 0, False
+        self._loss_logits: list[Tensor] = []  # of the latest route
         self._head_output: Tensor | None = None
         self._head_node: Any = None  # in the autograd graph, before the model or its loss has worked on the output
         self._returned: Returned | None = None
@@ -63,7 +71,9 @@ class FirstPassLosses(LossReader):
         if self._returned is None:
             return True
         is_generating = (self._of_head.partial or self._of_output.partial) and not self._is_fused_in_training
-        return self._result is None and self.request.parts.head is not None and not is_generating
+        parts = self.request.parts
+        can_read = parts.readout_fn is not None or (parts.head is not None and not self.plan.changes_logits)
+        return self._result is None and can_read and not is_generating
 
     def add_head_output(self, chunks: Sequence[Tensor], *, time_first: bool) -> None:
         self.plan = replace(self.plan, head_calls=self.plan.head_calls + 1)
@@ -73,8 +83,18 @@ class FirstPassLosses(LossReader):
         self._of_head.add_logits(chunks, time_first=time_first)
         self._choose_logits(self._of_head, "head", chunks, time_first)
 
+    def add_route(self, route: Route, *, time_first: bool) -> None:
+        self._ended_routes += route.has_end
+        self._is_changed |= route.has_end and route.is_changed
+        if route.is_changed and not self._of_loss.scorer.complete and (logits := route.logits()) is not None:
+            self._of_loss.add_logits([logits], time_first=time_first)
+            self._loss_logits, self._logits_time_first = [logits], time_first
+
     def add_returned(self, returned: Returned, *, time_first: bool) -> None:
         self.plan = replace(self.plan, returns_logits=bool(returned.logits))
+        if not returned.logits and self.plan.head_calls:
+            self._follow_routes()
+        self._loss_logits = []
         if not self.plan.overwritten:
             self._of_output.add_logits(returned.logits, time_first=time_first)
             if self._of_output.result() is not None and self._is_overwritten(returned.logits[0], time_first):
@@ -84,6 +104,19 @@ class FirstPassLosses(LossReader):
         self._returned, self._head_output = returned._replace(logits=()), None
         if self.needs_states:
             self.plan = replace(self.plan, source="head")
+
+    def _follow_routes(self) -> None:
+        """The model keeps its logits to itself, so they may be more than the head's output."""
+        training = self._training
+        is_seen = self._is_changed or self._ended_routes == self.plan.head_calls
+        if not is_seen and (training is None or training.logits == "head" or not training.changes_logits):
+            is_unproven = self._result is not None and (training is None or training.is_unproven)
+            self.plan = replace(self.plan, scale=self._head_scale, is_unproven=is_unproven)
+        elif self._is_changed or not is_seen:
+            self._result, self._logits = None, None
+            self.plan = replace(self.plan, source=None, logits=None, changes_logits=True)
+            chunks = self._loss_logits if self.plan.head_calls == 1 else []
+            self._choose_logits(self._of_loss, "loss", chunks, self._logits_time_first)
 
     def _choose_logits(
         self, scored: ScoredLogits, source: LogitSource, chunks: Sequence[Tensor], time_first: bool
@@ -157,7 +190,7 @@ class FirstPassLosses(LossReader):
         fitting = []
         for time_first in (False, True):
             read = from_graph.read(found.values, logits, targets, time_first=time_first)
-            if read is not None and distance(self._result.losses, read.losses, targets >= 0) < SAME:
+            if read is not None and _agree(self._result.losses, read.losses, targets >= 0, found.values.dtype):
                 fitting.append(time_first)
         if len(fitting) > 1:  # one row reads the same either way, but a later batch may have more
             if any(name.startswith(("Transpose", "Permute")) for name in found.operators):
@@ -168,6 +201,14 @@ class FirstPassLosses(LossReader):
 
     def result(self) -> TokenLosses | None:
         return self._result
+
+
+def _agree(ours: Tensor, theirs: Tensor, counted: Tensor, dtype: torch.dtype) -> bool:
+    """Compare losses, of which ``theirs`` were rounded to ``dtype``. A new model's vary hardly more than by that."""
+    if distance(ours, theirs, counted) < SAME:
+        return True
+    ours, theirs, rounding = ours.cpu()[counted.cpu()], theirs.cpu()[counted.cpu()], 2 * torch.finfo(dtype).eps
+    return dtype.itemsize < 4 and len(ours) > 1 and torch.allclose(ours, theirs.to(ours), rounding, rounding)
 
 
 def _are_close(first: Tensor, second: Tensor) -> bool:

@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lightning_hstats import torch_private
+from lightning_hstats.functional.jumps import widened
 from lightning_hstats.model.capture.losses.from_logits import ScoredLogits
 from lightning_hstats.model.capture.losses.reader import LossRequest, TokenLosses
 from lightning_hstats.model.discovery.description import GraphPath, LogitSource
 
-_MOST_NODES = 64  # searched from the loss down; extra terms and scaling put a few before the log-softmax
+MOST_NODES = 64  # searched from the loss down; extra terms and scaling put a few before the log-softmax
 # Operators that move values and change none. A temperature, or any other, makes the graph's loss another than ours.
-_MOVES = ("View", "UnsafeView", "Reshape", "Slice", "Transpose", "Permute", "Clone", "ToCopy", "Alias", "Squeeze")
+MOVES = ("View", "UnsafeView", "Reshape", "Slice", "Transpose", "Permute", "Clone", "ToCopy", "Alias", "Squeeze")
 
 
 class _Logits(NamedTuple):
@@ -75,16 +76,16 @@ class LogProbs(NamedTuple):
 
 
 def find_log_probs(roots: Sequence[Tensor], logits_node: Any) -> LogProbs | None:
-    """Return the log-softmax of the logits that ``logits_node`` made, if the graph holds it in full precision."""
+    """Return the log-softmax of the logits that ``logits_node`` made, if the graph holds it."""
     waiting, seen = deque(root.grad_fn for root in roots), set[Any]()
-    while waiting and len(seen) < _MOST_NODES:
+    while waiting and len(seen) < MOST_NODES:
         node = waiting.popleft()
         if node is None or node in seen or node is logits_node:
             continue
         seen.add(node)
         operators = _moves_between(node, logits_node) if node.name().startswith("LogSoftmaxBackward") else None
         values = None if operators is None else torch_private.saved_log_probs(node)
-        if operators is not None and values is not None and type(values) is Tensor and values.dtype.itemsize >= 4:
+        if operators is not None and values is not None and type(values) is Tensor:
             return LogProbs(values, operators)
         waiting.extend(child for child, _ in node.next_functions)
     return None
@@ -93,7 +94,7 @@ def find_log_probs(roots: Sequence[Tensor], logits_node: Any) -> LogProbs | None
 def _moves_between(log_softmax: Any, logits_node: Any) -> tuple[str, ...] | None:
     node, operators = log_softmax.next_functions[0][0], []
     while node is not logits_node:
-        if node is None or not node.name().startswith(_MOVES):
+        if node is None or not node.name().startswith(MOVES):
             return None
         if node.name().startswith(("Slice", "Transpose", "Permute")):  # whether a reshape copies depends on the shape
             operators.append(node.name())
@@ -115,7 +116,7 @@ def read(log_probs: Tensor, logits: Tensor, targets: Tensor, *, time_first: bool
     if log_probs.shape != (rows, length, vocab_size):
         return None
     index = targets.to(logits.device).clamp(0, vocab_size - 1)[..., None]
-    losses = log_probs.gather(2, index[:, :length]).neg_()
+    losses = widened(log_probs.gather(2, index[:, :length]).neg_())
     if length < time:
         losses = pad(losses, (0, 0, 0, 1))
     return TokenLosses(losses[..., 0], (losses + logits.gather(2, index))[..., 0])

@@ -10,7 +10,7 @@ from torch.nn.functional import embedding, pad
 from lightning_hstats.functional.devices import on_host
 from lightning_hstats.model.capture.losses.reader import LossReader, LossRequest, Returned, Scorer, TokenLosses
 from lightning_hstats.model.discovery.logit_scale import LogitScale
-from lightning_hstats.model.discovery.sharding import is_distributed
+from lightning_hstats.model.discovery.sharding import gathered
 from lightning_hstats.model.discovery.stream import float_tensors
 from lightning_hstats.model.probe.casts import CastOnce
 from lightning_hstats.model.probe.isolation import call_on_its_device, isolated
@@ -20,13 +20,18 @@ _LOGIT_BYTES, _LOGIT_BYTES_ON_HOST = 2**27, 2**26
 _SHARDED_CHUNKS = 16  # each call of a sharded head is a collective, so their number must not follow a rank's batch
 
 
-class HeadRun(LossReader):
-    """Makes the logits from the last states, a few at a time, in the precision of training."""
-
+class _FromStates(LossReader):
     def __init__(self, request: LossRequest, scale: LogitScale) -> None:
         super().__init__(request)
         self._scale = scale
         self._result: TokenLosses | None = None
+
+    def result(self) -> TokenLosses | None:
+        return self._result
+
+
+class HeadRun(_FromStates):
+    """Makes the logits from the last states, a few at a time, in the precision of training."""
 
     @property
     def needs_states(self) -> bool:
@@ -35,18 +40,11 @@ class HeadRun(LossReader):
     def add_states(self, states: Tensor, final_norm: str | None) -> None:
         (self._result,) = run_head(self.request, states, final_norm, [self._scale])
 
-    def result(self) -> TokenLosses | None:
-        return self._result
 
-
-class ReturnedLogProbs(LossReader):
+class ReturnedLogProbs(_FromStates):
     """Takes the model's own log-probability of each target. Log Z is the target's logit less that."""
 
-    def __init__(self, request: LossRequest, scale: LogitScale) -> None:
-        super().__init__(request)
-        self._scale = scale
-        self._losses: Tensor | None = None
-        self._result: TokenLosses | None = None
+    _losses: Tensor | None = None
 
     @property
     def needs_states(self) -> bool:
@@ -70,9 +68,6 @@ class ReturnedLogProbs(LossReader):
             logits = logits + head.bias[targets]
         self._result = TokenLosses(self._losses, self._scale.apply(logits).to(self._losses.device) + self._losses)
 
-    def result(self) -> TokenLosses | None:
-        return self._result
-
 
 def returned_losses(returned: Returned, targets: Tensor) -> Tensor | None:
     """Return the ``[batch, time]`` losses in what the model gave, which may leave out each row's last position."""
@@ -86,8 +81,9 @@ def returned_losses(returned: Returned, targets: Tensor) -> Tensor | None:
 
 def has_plain_head(request: LossRequest) -> bool:
     """Whether the head is a linear layer whose whole weight is at hand, so that one row of it gives one logit."""
-    head = request.parts.modules[request.parts.head or ""]
-    if type(head) is not nn.Linear or request.parts.sharding.zero3:
+    parts = request.parts
+    head = parts.modules[parts.head or ""]
+    if type(head) is not nn.Linear or parts.sharding.hides_parameters or parts.readout_fn is not None:
         return False
     is_plain = type(head.weight) in (nn.Parameter, Tensor) and not head.weight.is_meta
     return is_plain and head.weight.shape == (head.out_features, head.in_features)
@@ -99,7 +95,10 @@ def run_head(
     """Return the losses under each of ``scales``, from ``[batch, time, width]`` states."""
     parts = request.parts
     modules = [parts.modules[path] for path in (final_norm, parts.head) if path]
-    dtype = request.autocast or next(modules[-1].parameters()).dtype
+    if parts.readout_fn is not None:
+        modules, dtype = [parts.root], request.autocast or states.dtype
+    else:
+        dtype = request.autocast or next(modules[-1].parameters()).dtype
     scorers = [Scorer(request) for _ in scales]
     with _running(request, modules, states), CastOnce(modules):
         for chunk in _chunks(request, states, dtype):
@@ -107,9 +106,12 @@ def run_head(
             values = states[:, :1] if is_spare else chunk
             if request.autocast is None:
                 values = values.to(dtype)
-            for module in modules:
-                values = float_tensors(call_on_its_device(module, values, parts.sharding))[0]
-            logits = values.full_tensor() if is_distributed(values) else values
+            if parts.readout_fn is not None:
+                values = parts.read_out(values)
+            else:
+                for module in modules:
+                    values = float_tensors(call_on_its_device(module, values, parts.sharding))[0]
+            logits = gathered(values)
             if not is_spare:
                 for scorer, scale in zip(scorers, scales, strict=True):
                     scorer.add(scale.apply(logits))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_hstats.kernels.choice import Kernels
 from lightning_hstats.model.discovery.parts import Parts
+from lightning_hstats.model.discovery.routes import Route
 
 # Limits on `distance`. Logits in 16 bits are rounded, and a fused head's are not.
 SAME, SAME_IN_16_BITS = 2e-3, 0.04
@@ -46,6 +47,8 @@ class LossRequest:
 class LossReader:
     """Is told of a pass's events, in this order. Each way listens to those that it needs."""
 
+    wants_routes = False  #: `add_route` is to be called
+
     def __init__(self, request: LossRequest) -> None:
         self.request = request
 
@@ -56,6 +59,9 @@ class LossReader:
 
     def add_head_output(self, chunks: Sequence[Tensor], *, time_first: bool) -> None:
         """The head has been called."""
+
+    def add_route(self, route: Route, *, time_first: bool) -> None:
+        """The model has finished with that output. Compiled code shows no route."""
 
     def add_returned(self, returned: Returned, *, time_first: bool) -> None:
         """The model's call, which includes the head, has returned."""

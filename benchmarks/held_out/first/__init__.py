@@ -1,0 +1,1 @@
+"""The first set of 40 sound runs."""

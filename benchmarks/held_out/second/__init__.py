@@ -1,0 +1,1 @@
+"""The second set of 40 sound runs."""

@@ -1,0 +1,1 @@
+"""Generated records and a browser to view them in, which the tests use too."""

@@ -1,0 +1,1 @@
+"""`lightning-hstats check`: the command, and what attaches the monitors in the processes that it starts."""

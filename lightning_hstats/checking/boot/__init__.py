@@ -1,0 +1,1 @@
+"""The folder that `lightning-hstats check` puts on the `PYTHONPATH` of its command."""
