@@ -1,4 +1,4 @@
-"""How trouble is told: an error at the start, a warning after it."""
+"""Errors and warnings. A problem at start-up raises an error, and a later one gives a warning."""
 
 import logging
 import re
@@ -31,11 +31,11 @@ def print_text(text: str) -> None:
 
 
 class SetupError(ValueError):
-    """An argument, a model or a batch cannot be used. The message says what was found and what to pass."""
+    """Raised when an argument, a model or a batch cannot be used. The message says what to pass instead."""
 
 
 class HStatsWarning(UserWarning):
-    """Some monitoring was lost, and training goes on."""
+    """Warns that part of the monitoring has failed. Training continues."""
 
 
 def warn(message: str) -> None:
@@ -60,7 +60,7 @@ class WarnOnce:
             self._told.add(key)
             said = without_credentials(str(error))  # before it is cut short
             cause = "" if error is None else f": {type(error).__name__}: {said:.300}".rstrip(". ")
-            warn(f"{loss}{cause}. Training goes on.")
+            warn(f"{loss}{cause}. Training continues.")
 
     @contextmanager
     def guard(self, loss: str) -> Iterator[None]:
@@ -81,14 +81,14 @@ def choices(name: str, value: object, allowed: Sequence[str] | None) -> tuple[st
     chosen = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
     if not all(isinstance(item, str) and (allowed is None or item in allowed) for item in chosen):
         listed = "names" if allowed is None else "of " + ", ".join(map(repr, allowed))
-        raise SetupError(f"`{name}` takes one or several {listed}, but is {value!r:.80}.")
+        raise SetupError(f"`{name}` takes one or more {listed}, but is {value!r:.80}.")
     return tuple(map(str, chosen))
 
 
 def whole_number(name: str, value: object, least: int = 1, most: int | None = None) -> int:
     """Return an argument that must be an integer from ``least`` to ``most``, or raise `SetupError`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise SetupError(f"`{name}` must be a whole number of at least {least}, but is {value!r}.")
+        raise SetupError(f"`{name}` must be an integer of at least {least}, but is {value!r}.")
     if most is not None and int(value) > most:
         raise SetupError(f"`{name}` may be at most {most:,}, but is {value!r}.")
     return int(value)

@@ -60,7 +60,7 @@ def fit_power_law(positions: Array, loss: Array, counts: Array, groups: Array | 
         pulls = _pulls(slopes, fitted, positions, counts, groups)
         errors = _spread(np.linalg.pinv(curvature, rcond=1e-15) @ pulls / counts.sum())
     if not _ALPHAS[0] * 1.001 < alpha < _ALPHAS[1] * 0.999 or errors[2] > alpha / 2:
-        raise NoFit("the curve falls, but does not fix an exponent")
+        raise NoFit("the curve falls, but does not determine an exponent")
     return PowerLaw(
         floor=float(floor),
         scale=float(scale),

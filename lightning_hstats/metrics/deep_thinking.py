@@ -12,12 +12,18 @@ from lightning_hstats.metrics.mergeable import Mergeable
 
 
 class DeepThinking(Mergeable):
-    """How late tokens' predictions settle.
+    """Computes how deep in the model each token's prediction settles.
 
-    >>> metric = DeepThinking(depth_fraction=0.75)
-    >>> metric.update(torch.tensor([[0.9, 0.1], [0.8, 0.1], [0.2, 0.1], [0.0, 0.0]]))
-    >>> float(metric.compute()["deep_thinking_ratio"])
-    0.5
+    Args:
+        threshold: A token has settled once its divergence is at most this many bits.
+        depth_fraction: A token that settles at or after this fraction of the layers is deep-thinking.
+        kwargs: Passed to `torchmetrics.Metric`.
+
+    Example:
+        >>> metric = DeepThinking(depth_fraction=0.75)
+        >>> metric.update(torch.tensor([[0.9, 0.1], [0.8, 0.1], [0.2, 0.1], [0.0, 0.0]]))
+        >>> float(metric.compute()["deep_thinking_ratio"])
+        0.5
     """
 
     tokens: Tensor  # count, deep count, sum of c / n
@@ -35,7 +41,12 @@ class DeepThinking(Mergeable):
         self.declare("by_layer", (0, 2), "sum")
 
     def update(self, divergence: Tensor, mask: Tensor | None = None) -> None:
-        """Add ``[layers, ...]`` divergences from the last layer where ``mask``, shaped ``[...]``, is true."""
+        """Add tokens.
+
+        Args:
+            divergence: ``[layers, ...]``, each layer's divergence from the last layer, in bits.
+            mask: ``[...]``, true for the tokens to count.
+        """
         layers = len(divergence)
         self.grow(layers, "by_layer")
         divergence = divergence.detach().reshape(layers, -1).double()
@@ -47,7 +58,12 @@ class DeepThinking(Mergeable):
         self.by_layer[:layers, 1] += torch.where(depth > 0, divergence, 0.0).sum(1)
 
     def compute(self) -> dict[str, Tensor]:
-        """``jsd``, the mean per layer; ``deep_thinking_ratio``; ``settling_depth``, the mean of ``c / n``."""
+        """Compute the statistics of all tokens so far.
+
+        Returns:
+            A dict with ``jsd`` (the mean per layer), ``deep_thinking_ratio``, and ``settling_depth`` (the mean fraction
+                of the layers that a token needs to settle).
+        """
         return {
             "jsd": self.by_layer[:, 1] / self.by_layer[:, 0],
             "deep_thinking_ratio": self.tokens[1] / self.tokens[0],

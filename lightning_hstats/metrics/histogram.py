@@ -17,12 +17,19 @@ from lightning_hstats.records.jumps import BINS, Distribution
 
 
 class LogHistogram(Mergeable):
-    """Count, mean and maximum exactly, and quantiles within 1%, in constant memory.
+    """Tracks a distribution of non-negative values per layer, in constant memory.
 
-    >>> metric = LogHistogram()
-    >>> metric.update(torch.tensor([[1.0, 2.0, 6.0, torch.nan]]))
-    >>> {name: float(metric.compute()[name]) for name in ("count", "mean", "max", "non_finite")}
-    {'count': 3.0, 'mean': 3.0, 'max': 6.0, 'non_finite': 1.0}
+    The count, mean and maximum are exact. Quantiles are accurate to 1%.
+
+    Args:
+        layers: The initial number of distributions. It grows as needed.
+        kwargs: Passed to `torchmetrics.Metric`.
+
+    Example:
+        >>> metric = LogHistogram()
+        >>> metric.update(torch.tensor([[1.0, 2.0, 6.0, torch.nan]]))
+        >>> {name: float(metric.compute()[name]) for name in ("count", "mean", "max", "non_finite")}
+        {'count': 3.0, 'mean': 3.0, 'max': 6.0, 'non_finite': 1.0}
     """
 
     counts: Tensor
@@ -36,7 +43,12 @@ class LogHistogram(Mergeable):
         self.declare("largest", (layers,), "max")
 
     def update(self, values: Tensor, mask: Tensor | None = None) -> None:
-        """Add ``[layers, ...]`` values where ``mask``, shaped ``[...]``, is true."""
+        """Add values.
+
+        Args:
+            values: ``[layers, ...]``.
+            mask: ``[...]``, true for the values to count.
+        """
         self.add(values, mask, range(len(values)))
 
     def add(
@@ -84,9 +96,11 @@ class LogHistogram(Mergeable):
             self.largest = torch.maximum(self.largest, part.largest)
 
     def compute(self) -> dict[str, Tensor]:
-        """``count``, ``mean``, ``p50``, ``p99``, ``max``, ``zeros`` and ``non_finite``, each ``[layers]``.
+        """Compute the statistics of all values so far.
 
-        As everywhere in torchmetrics, a result with one element is a scalar.
+        Returns:
+            A dict with ``count``, ``mean``, ``p50``, ``p99``, ``max``, ``zeros`` and ``non_finite``. Each is
+                ``[layers]``, or a scalar if there is one layer.
         """
         return {name: torch.from_numpy(value) for name, value in histogram.statistics(*self._on_host()).items()}
 
@@ -109,9 +123,21 @@ class LogHistogram(Mergeable):
 
 
 class TokenJumps(LogHistogram):
-    """The distances between neighbouring tokens' states."""
+    """Tracks the distances between the hidden states of neighbouring tokens, as a `LogHistogram`.
+
+    Example:
+        >>> metric = TokenJumps()
+        >>> metric.update(torch.tensor([[[0.0, 0.0], [3.0, 4.0]]]))
+        >>> float(metric.compute()["mean"])
+        5.0
+    """
 
     def update(self, values: Tensor, mask: Tensor | None = None) -> None:
-        """Add ``[batch, time, width]`` or ``[layers, batch, time, width]`` states, with a ``[batch, time]`` mask."""
+        """Add hidden states.
+
+        Args:
+            values: ``[batch, time, width]`` or ``[layers, batch, time, width]``.
+            mask: ``[batch, time]``, false at padding.
+        """
         states = values.detach() if values.ndim == 4 else values.detach()[None]
         super().update(token_distances(states), None if mask is None else mask[:, 1:].bool() & mask[:, :-1].bool())

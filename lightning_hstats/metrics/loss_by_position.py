@@ -16,12 +16,16 @@ _PRIME, _MULTIPLIER = 2**31 - 1, 1_103_515_245  # products with numbers below th
 
 
 class LossByPosition(Mergeable):
-    """``L(T)``, the mean cross-entropy of the predictions made from ``T`` tokens.
+    """Computes ``L(T)``, the mean cross-entropy of the predictions that have ``T`` tokens of context.
 
-    >>> metric = LossByPosition()
-    >>> metric.update(torch.zeros(1, 3, 2), torch.tensor([[1, -100, 0]]))
-    >>> metric.compute()["counts"]
-    tensor([1, 0, 1])
+    Args:
+        kwargs: Passed to `torchmetrics.Metric`.
+
+    Example:
+        >>> metric = LossByPosition()
+        >>> metric.update(torch.zeros(1, 3, 2), torch.tensor([[1, -100, 0]]))
+        >>> metric.compute()["counts"]
+        tensor([1, 0, 1])
     """
 
     table: Tensor  # [positions, 4]: count, loss, log Z, non-finite count
@@ -33,10 +37,13 @@ class LossByPosition(Mergeable):
         self.declare("groups", (0, _GROUPS, 2), "sum")
 
     def update(self, logits: Tensor, targets: Tensor, positions: Tensor | None = None) -> None:
-        """Add ``[batch, time, vocabulary]`` logits.
+        """Add a batch.
 
-        ``targets[b, t]`` is what the output at ``t`` should predict, or negative. ``positions[b, t]`` is the number
-        of tokens of its document before ``t``, and ``t`` itself by default. Finding their largest waits for the device.
+        Args:
+            logits: ``[batch, time, vocabulary]``.
+            targets: ``[batch, time]``, the token that each output should predict. Negative targets are ignored.
+            positions: ``[batch, time]``, each token's index in its document. By default, its index in the sequence.
+                Passing it adds a host sync.
         """
         length = targets.shape[1]
         if positions is None:
@@ -72,7 +79,12 @@ class LossByPosition(Mergeable):
         self.groups.view(-1, 2).T.scatter_add_(1, (band * _GROUPS + group.flatten()).expand(2, -1), rows[:2])
 
     def compute(self) -> dict[str, Tensor]:
-        """``loss`` and ``counts``, where item 0 is ``T = 1``; ``mean`` and ``log_z``; the fit, if there is one."""
+        """Compute the loss curve of all batches so far.
+
+        Returns:
+            A dict with ``loss`` and ``counts`` by position, starting at ``T = 1``, and with ``mean`` and ``log_z``. It
+                also holds the parameters of the power law, if one fits.
+        """
         counts, losses, log_z, _ = self.table.unbind(1)
         values = {"counts": counts.long(), "loss": losses / counts}
         values |= {"mean": losses.sum() / counts.sum(), "log_z": log_z.sum() / counts.sum()}
@@ -91,7 +103,7 @@ class LossByPosition(Mergeable):
         fit, no_fit, score = None, None, None
         try:
             if not causal:
-                raise NoFit("the model is not causal, so a position is no context length")
+                raise NoFit("the model is not causal, so a position is not a context length")
             score = in_context_score(positions, loss, counts)
             fit = fit_power_law(positions, loss, counts, groups)
         except NoFit as reason:

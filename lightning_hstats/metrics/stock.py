@@ -25,7 +25,8 @@ class StockWindow(Mergeable):
             if getattr(reduction, "__name__", None) not in _OPS or not isinstance(value, torch.Tensor):
                 raise SetupError(
                     f"The window `{name}`, a {type(metric).__name__}, cannot be merged over ranks exactly: its state "
-                    f"`{state}` is no sum, maximum or minimum. Use a metric such as MeanMetric, SumMetric or MaxMetric."
+                    f"`{state}` is not a sum, maximum or minimum. Use a metric such as MeanMetric, SumMetric or "
+                    "MaxMetric."
                 )
             op, self._signs[state] = _OPS[reduction.__name__]  # type: ignore[union-attr]
             self.declare(f"of_{state}", (value.numel(),), op)

@@ -67,17 +67,19 @@ class Context:
 
 
 class Monitor:
-    """The base of all monitors. Define the methods that you need; they are listed in the order of a run.
+    """Base class for monitors. Override the methods that you need. They are listed in the order in which they run.
 
-    Every method runs on every rank, and rank 0's records are written. A method that raises after the start switches
-    its monitor off on all ranks, with one warning. Methods make no collective of their own, and only `check`,
-    `before_step` and `report` may wait for the device. To see validation and test runs, add the methods of `Evaluates`.
+    Every method runs on every rank, and only rank 0's records are written. If a method raises after start-up, its
+    monitor is disabled on all ranks, with one warning.
+
+    Do not call collectives in these methods. Only `check`, `before_step` and `report` may wait for the device. To
+    monitor validation and testing too, add the methods of `Evaluates`.
 
     Args:
         every_n_steps: How often `report` is called.
 
     Example:
-        A value for each token of each block, which is merged over ranks, stored, drawn and judged:
+        Measure a value for each token in each block. HStats merges it over ranks, plots it and checks it for anomalies:
 
         >>> class LargestValue(Monitor):
         ...     signals = (Signal("largest_value", per="block", merge="max", bad="high"),)
@@ -109,119 +111,130 @@ class Monitor:
         return {name: value for name, value in vars(self).items() if name not in ("context", "_live")}
 
     def start(self, context: Context) -> None:
-        """Make fresh state for one fit, validation or test run. Raise `SetupError` if this cannot work.
+        """Create the state for one fit, validation or test run. Raise `SetupError` if the monitor cannot run.
 
         Args:
-            context: The run: its ``blocks``, ``device``, ``vocabulary``, ``ranks`` and ``probe``.
+            context: The run's ``blocks``, ``device``, ``vocabulary``, ``ranks`` and ``probe``.
         """
         self.context = context
 
     def check(self) -> None:
-        """Try the monitor's work once, after the first batch, and raise `SetupError` if it cannot be done."""
+        """Try the monitor's work once, after the first batch. Raise `SetupError` if it fails."""
 
     def measure_block(self, states: Tensor) -> Mapping[str, Tensor]:
-        """Reduce one block's states, as they pass, to ``[batch, time]`` values by signal name.
+        """Reduce one block's hidden states to a value per token, during the forward pass.
 
         Args:
-            states: ``[batch, time, width]``, at least float32. Neither change nor keep them. Padding is left out later.
+            states: ``[batch, time, width]``, in float32 or higher. Do not modify or keep them.
+
+        Returns:
+            A ``[batch, time]`` tensor for each signal name. HStats drops the values at padding.
         """
         return {}
 
     def observe(self, seen: Pass) -> None:
-        """Take in a training pass. Of ranks that hold the same tokens, only one is shown them.
+        """Process a training pass. If several ranks have the same tokens, this is called on only one of them.
 
         Args:
-            seen: Its ``tokens`` (``ids``, ``token_mask``, ``position`` and ``targets``, each ``[batch, time]``); with
-                "norms" in `wants`, ``norms`` and ``distances``, ``[layers, batch, time]``; with "losses", ``losses``
-                and ``log_z``, ``[batch, time]``.
+            seen: The pass. Its ``tokens`` has ``ids``, ``token_mask``, ``position`` and ``targets``, each ``[batch,
+                time]``. With "norms" in `wants`, it has ``norms`` and ``distances``, each ``[layers, batch, time]``.
+                With "losses", it has ``losses`` and ``log_z``, each ``[batch, time]``.
         """
 
     def before_step(self, step: int) -> None:
-        """Use the probe on the weights before an update: a new run's first, and each on which this monitor reports.
+        """Run the probe before an update. This is called on a new run's first step, and whenever this monitor is due.
 
         Args:
-            step: The step in progress, from 0. Its `end_step` may use the probe too.
+            step: The current step, counted from 0. `end_step` may also use the probe on this step.
         """
 
     def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
-        """See each optimizer just before it updates, with its gradients unclipped.
+        """Inspect an optimizer just before its update. The gradients are not clipped yet.
 
         Args:
-            optimizer: As the trainer holds it.
+            optimizer: The optimizer, as the trainer holds it.
             scaler: The `GradScaler`, or None.
         """
 
     def measure_step(self, step: Step) -> Mapping[str, Tensor | float]:
-        """Return values by signal name after each update: scalars, or ``[blocks]``. A signal may be left out.
-
-        It may use the probe on step 0, and on the steps on which this monitor is due.
+        """Measure signals after each update. You may use the probe on step 0, and whenever this monitor is due.
 
         Args:
-            step: Its ``index``, this rank's ``loss`` and the ``learning_rate``; with "gradients" in `wants`,
-                ``grad_squares``: this rank's share of the squared gradient norm of each block, the embedding, the head
-                and the rest. Any but the index may be None.
+            step: The step's ``index``, this rank's ``loss``, and the ``learning_rate``. With "gradients" in `wants`,
+                ``grad_squares`` holds this rank's part of the squared gradient norm of each block, the embedding, the
+                head and the rest. Every field except for ``index`` may be None.
+
+        Returns:
+            A scalar or a ``[blocks]`` tensor for each signal name. A signal may be omitted.
         """
         return {}
 
     def end_step(self, step: Step) -> None:
-        """Take in a finished step.
+        """Process a finished step.
 
         Args:
-            step: As for `measure_step`, with the values of all monitors in ``signals``.
+            step: The same as in `measure_step`, with the values of all monitors in ``signals``.
         """
 
     def flush(self) -> None:
-        """Add to the windows what has been held back. It is called before they are merged or saved."""
+        """Add any buffered values to the windows. This is called before they are merged or saved."""
 
     def windows(self) -> Mapping[str, Metric]:
         """Return the metrics that are merged over ranks before `report`, reset after it, and saved in checkpoints."""
         return {}
 
     def report(self, step: int) -> Iterable[Record]:
-        """Return the records of a step on which this monitor is due, or on which training ends between two such.
+        """Report the current window. This is called every `every_n_steps`, and when training ends inside a window.
 
         Args:
-            step: The step that has just ended, for the records.
+            step: The step that has just ended.
+
+        Returns:
+            The records to log, such as `Scalars` or `Chart`.
         """
         return ()
 
     def report_unsaved(self, step: int) -> Iterable[Record]:
-        """Before a checkpoint, once the windows are merged, return the records of what it will not hold.
+        """Report what a checkpoint will not hold. This is called before each save, after the windows are merged.
 
         Args:
             step: The last step that has ended.
+
+        Returns:
+            The records to log.
         """
         return ()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what to keep in a checkpoint beside the windows: small, and loadable with ``weights_only=True``.
+        """Return the state to save in a checkpoint, apart from the windows.
 
-        Put token ids and training text in a dict under the key "private". It is kept in the log directory. A
-        resume gets it as the run last saved it, or empty if the logs are not found.
+        It must be small, and load with ``weights_only=True``. Put token ids and training text in a dict under the key
+        "private", which is stored in the log directory instead. On a resume, that dict has its last saved value, or is
+        empty if the logs are not found.
         """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take that back on a resume, after `start`."""
+        """Restore the result of `state_dict` on a resume. This is called after `start`."""
 
     def close(self) -> None:
         """End threads and release memory. `state_dict` may still be called."""
 
 
 class Evaluates(Protocol):
-    """What a monitor adds, in whole or in part, to take part in validation and test runs."""
+    """Optional methods with which a monitor takes part in validation and testing."""
 
     def evaluation_windows(self, splits: Sequence[str]) -> Sequence[Metric]:
-        """Make the metrics of one run over ``splits``, such as "val" and "val_1". They are merged over ranks."""
+        """Create the metrics for one evaluation of ``splits``, such as "val" and "val_1". HStats merges them."""
 
     def observe_evaluation(self, seen: Pass) -> None:
-        """Take in one of its passes."""
+        """Process an evaluation pass."""
 
     def flush_evaluation(self) -> None:
-        """Add to its metrics what has been held back."""
+        """Add any buffered values to the evaluation's metrics."""
 
     def report_evaluation(self, step: int) -> Iterable[Record]:
-        """Return its records."""
+        """Return the evaluation's records."""
 
 
 def name_of(monitor: Monitor) -> str:
@@ -240,6 +253,6 @@ def check_declarations(monitor: Monitor) -> None:
     wants: Any = monitor.wants
     unknown = [wants] if isinstance(wants, str) else sorted(set(wants) - set(WANTS), key=str)
     if unknown:
-        raise SetupError(f"`{name_of(monitor)}.wants` must be a set of some of {WANTS}, but holds {unknown[0]!r}.")
+        raise SetupError(f"`{name_of(monitor)}.wants` must be a subset of {WANTS}, but contains {unknown[0]!r}.")
     if not isinstance(monitor.signals, list | tuple) or not all(isinstance(each, Signal) for each in monitor.signals):
         raise SetupError(f"`{name_of(monitor)}.signals` must be a tuple of `Signal`, but is {monitor.signals!r:.80}.")

@@ -12,17 +12,19 @@ _SEVERITIES = ("error", "warning")
 
 
 class Checks(Monitor):
-    """Finds mistakes such as a missing causal mask or labels that are shifted twice, and reports each once.
+    """Detects setup mistakes, such as a missing causal mask or labels that are shifted twice.
 
-    It reviews the run after its first step, on every 25th and at the end. The manual lists the checks.
+    The checks run after the first step, every 25 steps, and at the end. Each mistake is reported once, as a `Finding`.
+    See ``docs/checks.md`` for the list.
 
     Args:
-        ignore: The checks to skip.
-        stop_on: The checks whose finding ends training, or "error" for any that is an error.
-        on_finding: Called on rank 0 with each `Finding`.
-        deep: Whether to run the deep checks, once, after the last step: of leaks in training mode, of the backward
-            pass, of precision and of the cache. They run the model's training-mode code a few more times, so use them
-            in a trial run. Otherwise all extra passes run in eval mode.
+        ignore: The names of the checks to skip.
+        stop_on: The names of the checks whose finding stops training. Pass "error" to stop on any error, or "warning"
+            to stop on any finding.
+        on_finding: A function that is called on rank 0 with each `Finding`.
+        deep: Whether to run the deep checks after the last step. They test for leaks in training mode, and test the
+            backward pass, the precision and the KV cache. They run the model in training mode a few more times, so use
+            them in a trial run.
 
     Example:
         >>> from lightning_hstats import HStats

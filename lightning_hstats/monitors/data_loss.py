@@ -18,15 +18,19 @@ from lightning_hstats.records.data import GAP, OTHER, DataWindow, Row, TokenCoun
 
 
 class DataLoss(Monitor):
-    """Logs the loss of each source of data, keeps the rows with the highest loss, and counts what is trained.
+    """Logs the loss per data source, keeps the samples with the highest loss, and counts the trained tokens.
 
-    A batch names each row's source in a field ``source``, ``domain``, ``channel`` or ``dataset``, or through
-    `Tokens`. `SpikeAlerts` watches each source's loss. ``read_run(...).to_pandas("rows")`` lists the worst rows.
+    To name each sample's source, add a ``source``, ``domain``, ``channel`` or ``dataset`` field to the batch, or use
+    `Tokens`. `SpikeAlerts` monitors each source's loss. ``read_run(...).to_pandas("rows")`` lists the worst samples.
 
     Args:
-        every_n_steps: The window of the training losses and counts.
-        run_head_every_n_steps: As for `PositionLoss`, whose passes through the head it uses too. By default it asks
-            for one of its own in each window.
+        every_n_steps: How often to log the training losses and counts.
+        run_head_every_n_steps: The same as in `PositionLoss`. The two monitors share their passes through the head. By
+            default, this one requests one pass per window.
+
+    Example:
+        >>> from lightning_hstats import HStats
+        >>> callback = HStats(extra=[DataLoss(every_n_steps=10)])
     """
 
     wants = frozenset({"losses"})

@@ -23,22 +23,26 @@ MOST_LOGITS = 2**26  # in one model call, unless a single prompt needs more
 
 
 class DecodingTrace(Monitor):
-    """Decodes prompts by masked diffusion, or with the user's sampler, and shows when the answers settle.
+    """Decodes fixed prompts by masked diffusion during training, and shows when the answers settle.
 
     Args:
-        prompts: Strings, id lists or tensors, of any lengths. Text is encoded as it is, with no special token added.
-        answers: For each prompt, what is right.
-        answer_start: Where the answer begins in the generated part: one offset, or one per prompt.
+        prompts: Strings, id lists or tensors, of any length. No special tokens are added to text.
+        answers: The correct answer for each prompt.
+        answer_start: Where the answer begins in the generated tokens: one offset, or one per prompt.
         every_n_steps: Training steps between snapshots. Each costs ``steps`` passes over the prompts.
-        mask_id: By default the tokenizer's ``mask_token_id``.
+        mask_id: The id of the mask token. By default, the tokenizer's ``mask_token_id``.
         length: How many tokens to generate.
-        steps: Decoding steps in total. By default one per token.
-        block_length: Blocks of this many tokens are filled from left to right. By default there is one block.
-        choice: Which masked positions a step commits: the most confident, or random ones.
-        seed: Of the random choice.
-        suffix: Tokens after the generated part, such as a BERT model's ``"[SEP]"``.
-        sampler: Replaces masked diffusion. ``sampler(module, prompt)`` gets one prompt's ids ``[time]``, and returns
-            the predicted ids (negative for none) and whether each is committed at that step, both ``[steps, length]``.
+        steps: The total number of decoding steps. By default, one per token.
+        block_length: Tokens are filled from left to right in chunks of this size. By default, there is one chunk.
+        choice: Which masked positions a step commits: "confidence" for the most confident ones, or "random".
+        seed: The seed for ``choice="random"``.
+        suffix: Tokens to append after the generated ones, such as a BERT model's ``"[SEP]"``.
+        sampler: Your own decoder. ``sampler(module, prompt)`` receives one prompt's ids, ``[time]``. It returns two
+            ``[steps, length]`` tensors: the predicted ids (negative for none), and whether each is committed at that
+            step.
+
+    Example:
+        >>> trace = DecodingTrace(prompts=["2 + 3 ="], answers=["5"], length=8, steps=8, block_length=4)
     """
 
     wants = frozenset({"probe"})
@@ -125,7 +129,9 @@ class DecodingTrace(Monitor):
         except (SetupError, NoProbe):
             raise
         except Exception as error:
-            advice = "Check `sampler`." if self.sampler else "Check `mask_id`, and that the model takes so many tokens."
+            advice = (
+                "Check `sampler`." if self.sampler else "Check `mask_id`, and that the model accepts this many tokens."
+            )
             raise SetupError(
                 f"`DecodingTrace` could not decode {self.length} tokens after its longest prompt, of {len(longest)} "
                 f"({type(error).__name__}: {error}). {advice}"
@@ -234,15 +240,16 @@ class DecodingTrace(Monitor):
         ids = vocabulary.encode(text) if isinstance(text, str) else text
         # On a GPU, an id past the embedding would end the process.
         if vocabulary.size is not None and max(ids, default=0) >= vocabulary.size:
-            raise SetupError(f"`{name}` holds the id {max(ids)}, but the model has {vocabulary.size} tokens.")
+            raise SetupError(f"`{name}` contains the id {max(ids)}, but the model has {vocabulary.size} tokens.")
         return ids
 
     def _span(self, index: int, answer: list[int]) -> tuple[int, int]:
         start = self.answer_starts[index]
         if not 0 < len(answer) <= self.length - start:
             raise SetupError(
-                f"Answer {index} has {len(answer)} tokens from `answer_start` {start}, but needs at least one, all "
-                f"within the generated `length` of {self.length}. Count `answer_start` from the prompt's end."
+                f"Answer {index} has {len(answer)} tokens from `answer_start` {start}. It needs at least one token, "
+                f"and must fit in the generated `length` of {self.length}. Count `answer_start` from the end of the "
+                "prompt."
             )
         return start, start + len(answer)
 

@@ -50,11 +50,16 @@ class _Start(NamedTuple):
 
 
 class JumpNorms(Monitor):
-    """Distributions of the distance and the norm change, per block, at token, step and segment level.
+    """Logs how far each block's hidden states move between tokens, between segments, and in one update.
 
     Args:
-        every_n_steps: the length of a window. Every token in it counts; step jumps are those of its last update.
-        boundary_ids: the tokens that end a segment. By default, the tokenizer's that end a sentence or a line.
+        every_n_steps: How often to log. Token and segment jumps cover every token since the last log. Step jumps cover
+            only the last update.
+        boundary_ids: The tokens that end a segment. By default, the tokens that end a sentence or a line.
+
+    Example:
+        >>> from lightning_hstats import HStats
+        >>> callback = HStats(extra=[JumpNorms(every_n_steps=10)])
     """
 
     wants = frozenset({"norms", "probe"})
@@ -70,7 +75,9 @@ class JumpNorms(Monitor):
         super().start(context)
         size = context.vocabulary.size
         if size and max(self.boundary_ids or [0]) >= size:
-            raise SetupError(f"`boundary_ids` holds {max(self.boundary_ids or [])}, but the model has {size} tokens.")
+            raise SetupError(
+                f"`boundary_ids` contains {max(self.boundary_ids or [])}, but the model has {size} tokens."
+            )
         # Pairs with a document's first token are counted apart, and joined with the other token pairs in a report.
         names = [
             "norm",

@@ -14,12 +14,16 @@ from lightning_hstats.records.jsd import JSDSnapshot
 
 
 class LayerJSD(Monitor):
-    """Snapshots, on the probe, of the divergence between each layer's prediction and the model's own.
+    """Logs the Jensen-Shannon divergence between each block's prediction and the model's, on the probe.
 
     Args:
-        every_n_steps: steps between snapshots.
-        threshold: a token has settled once its divergence is at most this many bits.
-        depth_fraction: a token that settles at or after this share of the layers is deep-thinking.
+        every_n_steps: Steps between snapshots.
+        threshold: A token has settled once its divergence is at most this many bits.
+        depth_fraction: A token that settles at or after this fraction of the layers is deep-thinking.
+
+    Example:
+        >>> from lightning_hstats import HStats
+        >>> callback = HStats(extra=[LayerJSD(every_n_steps=200)])
     """
 
     wants = frozenset({"probe"})

@@ -26,13 +26,17 @@ class _Windows(NamedTuple):
 
 
 class PositionLoss(Monitor):
-    """Per-token loss against position, with its power-law fit, the in-context score and log Z.
+    """Logs the loss by token position, with a power-law fit, the in-context score and log Z.
 
     Args:
-        every_n_steps: the window of the training curve. Validation and test curves follow each run of theirs.
-        run_head_every_n_steps: only for a fused loss that gives neither logits nor log-probabilities. We then run
-            the head ourselves, on one training step in so many: by default 10, or less in a window of under 50 steps.
-            With 1, every training token counts. Validation and test curves always count every token.
+        every_n_steps: How often to log the training curve. Each validation or test run logs its own curve.
+        run_head_every_n_steps: Only used with a fused loss that returns neither logits nor log-probabilities. HStats
+            then runs the head itself, at this interval. The default is 10, or less if `every_n_steps` is below 50. Pass
+            1 to count every training token. Validation and test curves always count every token.
+
+    Example:
+        >>> from lightning_hstats import HStats
+        >>> callback = HStats(extra=[PositionLoss(every_n_steps=100)])
     """
 
     wants = frozenset({"losses"})
@@ -97,8 +101,9 @@ class PositionLoss(Monitor):
             elif split not in self._told_empty and not (split == "train" and (self._has_curves or drops_first_step)):
                 self._told_empty.add(split)
                 self.context.say(
-                    f"HStats: no loss curve for {split} at step {step}: none of its passes had both logits and known "
-                    "targets. If it has targets, pass `batch_fn`; with a Recorder, call `start_batch` and `end_batch`."
+                    f"HStats: no loss curve for {split} at step {step}, because no pass had both logits and known "
+                    "targets. If the data has targets, pass `batch_fn`. With a Recorder, call `start_batch` and "
+                    "`end_batch`."
                 )
         return curves
 

@@ -52,20 +52,23 @@ class OpenIncident(NamedTuple):
 
 
 class SpikeAlerts(SignalLog):
-    """Judges each block's norms and jumps, the loss, the gradient norm and the signals of other monitors on every step.
+    """Checks every step for spikes, drift and non-finite values, and raises an `Alert` for each incident.
+
+    It monitors each block's norms and jumps, the loss, the gradient norm, and the signals of other monitors.
 
     Args:
-        every_n_steps: How often the host judges the steps recorded since; at most 10,000.
-        on_alert: Called on rank 0 with each `Alert`.
-        sensitivity: Divides all limits on changes, so 2 alerts on changes half as large.
-        ignore: Kinds and signals that raise no alert.
-        stop_on: The kinds that end training: "spike", "drop", "drift", "non_finite", "resume".
-        notify: Apprise URLs. "env:NAME" stands for the URL in that environment variable.
-        notify_on: The kinds that are sent at once, and "persistent" for any incident that does not pass by itself.
+        every_n_steps: How often the recorded steps are copied to the host and checked. At most 10,000.
+        on_alert: A function that is called on rank 0 with each `Alert`.
+        sensitivity: Divides all thresholds for changes. With 2, changes half as large raise an alert.
+        ignore: The kinds and signals that raise no alert.
+        stop_on: The kinds that stop training: "spike", "drop", "drift", "non_finite" or "resume".
+        notify: Apprise URLs to notify. "env:NAME" reads the URL from an environment variable.
+        notify_on: The kinds that are sent immediately. "persistent" sends any incident that does not end by itself.
 
-    >>> losses = [3.0] * 200 + [3.3] * 50
-    >>> [(alert.step, alert.signal) for alert in SpikeAlerts().replay({"step": range(250), "loss": losses})]
-    [(200, 'loss')]
+    Example:
+        >>> losses = [3.0] * 200 + [3.3] * 50
+        >>> [(alert.step, alert.signal) for alert in SpikeAlerts().replay({"step": range(250), "loss": losses})]
+        [(200, 'loss')]
     """
 
     def __init__(
@@ -95,15 +98,17 @@ class SpikeAlerts(SignalLog):
         self.notifier = Notifier(notify or ())
 
     def replay(self, run: History | Mapping[str, Any] | Sequence[Mapping[str, Any]] | Any) -> list[Alert]:
-        """Return the alerts that these settings would have raised on a finished run, and how they ended.
-
-        They name no batch, token or checkpoint.
+        """Run the detector with these settings on a finished run.
 
         Args:
-            run: A run from `read_run`; or a table with ``step``, ``loss``, and optionally ``grad_norm`` and ``lr``, as
-                a mapping, a DataFrame, or a list of rows such as ``trainer.state.log_history``. Rows may come in any
-                order, and may hold only every n-th step; of a step's values the last counts. NaN, None and "" are
-                missing values, except where the log ends in them while a loss was due, or a row of a list holds NaN.
+            run: A run from `read_run`, or a table with ``step``, ``loss``, and optionally ``grad_norm`` and ``lr``. The
+                table can be a mapping, a DataFrame, or a list of rows such as ``trainer.state.log_history``. Rows may
+                be in any order, and may skip steps. If a step is repeated, its last value is used. NaN, None and "" are
+                missing values. They count as non-finite if they replace the last expected losses, and so does a NaN in
+                a list of rows.
+
+        Returns:
+            The alerts that would have been raised, and how they ended. They name no batch, token or checkpoint.
         """
         if isinstance(run, History):
             return replay(self._new_detector(), run.signals, run.alerts, run.recovery_events)
@@ -111,15 +116,15 @@ class SpikeAlerts(SignalLog):
 
     @property
     def last_healthy_step(self) -> int | None:
-        """The latest judged step that came before any open incident; the same on all ranks.
+        """The latest checked step before any open incident. It is the same on all ranks.
 
-        It may move back, since a lasting change or a drift is found some steps after its onset.
+        It can decrease, because a lasting change or a drift is detected some steps after it begins.
         """
         return self.detector.rules.incidents.last_healthy
 
     @property
     def incident(self) -> OpenIncident | None:
-        """The incident that is open after the latest judged step, if there is one."""
+        """The incident that is open after the latest checked step, or None."""
         incidents = self.detector.rules.incidents
         if not incidents.is_open:
             return None

@@ -55,16 +55,17 @@ _TAGS = {
 
 
 class Stability(Monitor):
-    """Measures attention, the load of experts, the output's entropy, and the size of updates, weights and gradients.
+    """Measures attention logits, expert load, output entropy, and the size of updates, weights and gradients.
 
-    All are signals, which `SpikeAlerts` judges and uses to name an alert's likely cause. Updates and gradients are
-    measured on every step and weights on every fifth, without waiting for the device.
+    `SpikeAlerts` checks these signals, and uses them to name an alert's likely cause. Updates and gradients are
+    measured on every step, and weights on every fifth, without a host sync.
 
     Args:
-        every_n_steps: How often attention, experts and output are measured on the probe, and the scalars are logged.
+        every_n_steps: How often to measure attention, experts and output entropy on the probe, and to log the scalars.
 
-    >>> from lightning_hstats import HStats, SpikeAlerts
-    >>> callback = HStats([Stability(every_n_steps=25), SpikeAlerts()])
+    Example:
+        >>> from lightning_hstats import HStats, SpikeAlerts
+        >>> callback = HStats([Stability(every_n_steps=25), SpikeAlerts()])
     """
 
     wants = frozenset({"gradients", "probe"})
@@ -87,7 +88,9 @@ class Stability(Monitor):
         model = context.model
         self._live: Weights | None = Weights(model, context.ranks.size)
         if model.sharding.hides_parameters and context.ranks.rank == 0:
-            context.say("HStats: ZeRO 3 hides the weights between passes, so they and their updates are not measured.")
+            context.say(
+                "HStats: ZeRO 3 partitions the weights between passes, so weight norms and updates are not measured."
+            )
         self._window = SignalWindow(_LOGGED, slots=1).to(context.device)
         self._latest: dict[str, Tensor] = {}
         self._optimised: set[int] = set()  # the ids of the parameters that have been given to an update
@@ -187,7 +190,7 @@ class Stability(Monitor):
         if hidden or all(unseen):
             self.context.say(
                 f"HStats: no attention logits are logged{'' if all(unseen) else ' for blocks ' + ', '.join(hidden)}. "
-                "There is no softmax attention, or a kernel other than SDPA, FlexAttention or FlashAttention hides it."
+                "They need softmax attention that is eager, or that uses SDPA, FlexAttention or FlashAttention."
             )
 
 

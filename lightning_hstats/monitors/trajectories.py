@@ -23,15 +23,19 @@ STATE_VERSION = 1
 
 
 class Trajectories(Monitor):
-    """The paths of the probe's tokens, after the final norm, on six principal components.
+    """Logs the paths of the probe tokens' hidden states, after the final norm, on six principal components.
 
     Args:
         every_n_steps: Steps between snapshots. Each costs one pass over the probe and one PCA.
-        axis: What a path runs along: the layers ("depth"), the calls of a repeated block ("recurrence"), or this
-            monitor's snapshots ("training").
-        block: The block to follow. By default, along "recurrence" the last of those that run most often, and along
-            "training" the one that runs last.
-        max_tokens: How many of the probe's first tokens to follow. By default 256, or fewer in a large model.
+        axis: What a path follows: the blocks ("depth"), the calls of a repeated block ("recurrence"), or the snapshots
+            of one block ("training").
+        block: The index of the block to follow. For "recurrence", the default is the last of the blocks that run most
+            often. For "training", it is the last block.
+        max_tokens: How many of the probe's first tokens to follow. By default 256, or fewer for a large model.
+
+    Example:
+        >>> from lightning_hstats import HStats
+        >>> callback = HStats(extra=[Trajectories(axis="recurrence")])
     """
 
     wants = frozenset({"probe"})
@@ -49,7 +53,7 @@ class Trajectories(Monitor):
         if axis not in get_args(PathAxis):
             raise SetupError(f'`axis` must be "recurrence", "depth" or "training", but is {axis!r:.60}.')
         if axis == "depth" and block is not None:
-            raise SetupError('`axis="depth"` runs through all blocks: leave `block` out, or choose another axis.')
+            raise SetupError('`axis="depth"` runs through all blocks. Omit `block`, or choose another axis.')
         self.axis = axis
         self.block = None if block is None else whole_number("block", block, least=0)
         self.max_tokens = None if max_tokens is None else whole_number("max_tokens", max_tokens)
@@ -73,8 +77,9 @@ class Trajectories(Monitor):
             self._followed, calls = Counter(reversed(order)).most_common(1)[0]
             if calls == 1:
                 raise SetupError(
-                    f'`axis="recurrence"` needs a block that runs repeatedly, but each of {len(order)} blocks ran once '
-                    'on the probe, in eval mode. Pass `axis="depth"`; or `block=`, if it will repeat later in the run.'
+                    f'`axis="recurrence"` needs a block that runs repeatedly, but each of {len(order)} blocks ran '
+                    'once on the probe, in eval mode. Pass `axis="depth"`. If a block will repeat later in the run, '
+                    "pass `block=`."
                 )
         self._states()
 

@@ -112,7 +112,7 @@ class Alerting:
         """Return the state as migrated, or None if it cannot be read."""
         state = migration.migrated(state)
         if state["version"] > migration.VERSION:
-            warn("The checkpoint's alert baselines are from a newer release, so they start afresh.")
+            warn("The checkpoint's alert baselines are from a newer release, so they are reset.")
             return None
         if recent := state["recent"]:
             state = state | {"recent": recent | {"table": recent["table"].cpu().numpy()}}
@@ -159,7 +159,7 @@ class Alerting:
         known = self._context.checkpoints
         checkpoint, summary = last_before(known, alert.step), alert.summary
         if alert.cause not in ("resume", "data") and (alert.step - 1, checkpoint) in known:
-            summary += " The last checkpoint holds the weights that this step ran on, so an older one is safer."
+            summary += " The latest checkpoint contains the weights that this step ran on, so an older one is safer."
         return replace(alert, checkpoint=checkpoint and without_credentials(checkpoint), summary=summary)
 
 

@@ -45,7 +45,7 @@ class CallOrder:
 
     def _check_place(self, optimizer: Optimizer) -> None:
         if any(id(parameter) in self._stepped for parameter in parameters_of(optimizer)):
-            self.tell(f"`before_update` came after `optimizer.step()`, so gradients may be clipped. {_PLACE}")
+            self.tell(f"`before_update` was called after `optimizer.step()`, so gradients may be clipped. {_PLACE}")
             self.is_late = True
             self._has_gradients = True  # one message says enough
         elif not self._has_gradients:
@@ -84,12 +84,15 @@ class CallOrder:
     def _check_updates(self) -> None:
         if self._steps and not self._updates:
             self.tell(
-                "`before_update` was not called in the first steps, so their gradients and updates are not watched. "
-                "Call `recorder.before_update(optimizer)` between `backward()` and `optimizer.step()`, and give "
-                "`end_batch` `accumulating=True` for a batch without an update."
+                "`before_update` was not called in the first steps, so their gradients and updates are not "
+                "monitored. Call `recorder.before_update(optimizer)` between `backward()` and `optimizer.step()`. "
+                "For a batch without an update, pass `accumulating=True` to `end_batch`."
             )
         elif self._steps and not self._has_gradients:
-            self.tell(f"`before_update` finds no gradients, as after `zero_grad()` or before `backward()`. {_PLACE}")
+            self.tell(
+                "`before_update` found no gradients. This happens after `zero_grad()` and before `backward()`. "
+                f"{_PLACE}"
+            )
 
     def _after_optimizer_step(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
         if self._in_batch and not self._announced:

@@ -90,7 +90,7 @@ class Engine:
     def note_gradients(self, optimizer: Optimizer, scaler: Any) -> None:
         """Measure the gradients now, for a step that clips them before `before_update`."""
         if "gradients" in self._run.plan.wants:
-            with self._run.working(), self._run.warn_once.guard("The gradient norm could not be taken"):
+            with self._run.working(), self._run.warn_once.guard("The gradient norm could not be computed"):
                 self._totals.measured[id(optimizer)] = self._gradients.squares(optimizer, scaler)
 
     def before_update(self, optimizer: Optimizer, scaler: Any, *, is_late: bool = False, noted_as: Any = None) -> None:

@@ -230,7 +230,7 @@ class Health:
                     self.found.discard(check)
                     self._told_before.discard(check)
                     if self._context.ranks.rank == 0:
-                        self._context.say(f"HStats: the finding `{check}` has ended, by step {outcome.step}.")
+                        self._context.say(f"HStats: the finding `{check}` no longer applies at step {outcome.step}.")
                 continue
             self.found.add(outcome.check)
             if self._checks.stops_on(outcome):

@@ -80,7 +80,7 @@ class LoopHooks:
                 self._drop_batch()
             self.catch_up()
             if self._losses and self._engine.step == self._first_step:
-                warn("`watch` saw no `step()` of a `torch.optim.Optimizer`, so it logged no step. Use a `Recorder`.")
+                warn("`watch` saw no call of `torch.optim.Optimizer.step()`, so it logged no step. Use a `Recorder`.")
         self._hooks.close()
         self._engine.close(error, alone=is_alone)
 

@@ -57,8 +57,8 @@ class LossCheck:
         self._has_told = True
         if not _EXPLAIN_A_GAP.intersection(found):
             self._context.say(
-                f"HStats: at step {step}, a batch's mean cross-entropy is {gap.ours:.3f}, and the step's own loss "
-                f"{gap.step:.3f}. With other terms, DPO or RL they should differ. If the step uses other targets, "
+                f"HStats: at step {step}, a batch's mean cross-entropy is {gap.ours:.3f}, but the step's own loss is "
+                f"{gap.step:.3f}. This is expected with extra loss terms, DPO or RL. If the step uses other targets, "
                 "pass `batch_fn`."
             )
 
@@ -76,9 +76,15 @@ class LossCheck:
         if some_match or (not some_differ and (self._has_matched or self._head_is_given)):
             return None
         if means is not None and theirs:
-            why = f"give a loss of {means.ours:.4f} where its own is {theirs[-1]:.4f}. Let it return its logits"
+            why = (
+                f"give a loss of {means.ours:.4f}, but the model's own is {theirs[-1]:.4f}. Return the logits from "
+                "the model"
+            )
         else:
-            why = "could not be verified against its loss. Let it return its logits, vouch for them with `head=`"
+            why = (
+                "could not be verified against its loss. Return the logits from the model, confirm the head with "
+                "`head=`"
+            )
         if context.model.readout_fn is not None:
             return f"the model returns no logits, and those of `readout_fn` {why}."
         return f"the model returns no logits, and its final norm and head {why}, or pass {READOUT_FN}."

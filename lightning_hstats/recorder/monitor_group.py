@@ -125,7 +125,9 @@ class MonitorGroup:
         def measure(monitor: Monitor) -> Mapping[str, Tensor]:
             values = _declared(monitor, monitor.measure_block(states))
             if wrong := [name for name, value in values.items() if value.shape != states.shape[:2]]:
-                raise ValueError(f"`measure_block` must give {wrong[0]!r} as [batch, time]: a value for each token")
+                raise ValueError(
+                    f"`measure_block` must return {wrong[0]!r} as [batch, time], with a value for each token"
+                )
             return values
 
         return {name: value for values in self.each(measure, monitors) for name, value in values.items()}
@@ -169,7 +171,7 @@ class MonitorGroup:
             if name in agreed:
                 self._drop(monitor)
                 if agreed[name] and self.context.ranks.rank == 0:
-                    warn(f"{name} is off: {agreed[name]}")
+                    warn(f"{name} is disabled: {agreed[name]}")
             elif problems.get(name):
                 self._fail(monitor, SetupError(problems[name]))
 
@@ -199,12 +201,12 @@ class MonitorGroup:
         flag, lost, *others = merge(windows, context.ranks, flags)
         self.stop = max(compress(Stop, others), default=None)
         if lost and not context.probe.lost and first_rank:
-            warn("A probe pass failed on another rank. Step jumps and snapshots are off; training goes on.")
+            warn("A probe pass failed on another rank. Step jumps and snapshots are disabled. Training continues.")
         context.probe.lost = lost
         for monitor, anywhere in zip(list(self.active), others[len(Stop) :], strict=True):
             if anywhere:
                 if monitor not in self._failed and first_rank:
-                    warn(f"{name_of(monitor)} failed on another rank, and is off. Training goes on.")
+                    warn(f"{name_of(monitor)} failed on another rank, and is disabled. Training continues.")
                 self._drop(monitor)
         return flag
 
@@ -214,7 +216,7 @@ class MonitorGroup:
 
     def _fail(self, monitor: Monitor, error: Exception) -> None:
         self._failed.add(monitor)
-        warn(f"{name_of(monitor)} failed with {error!r:.300}, and is off. Training goes on.")
+        warn(f"{name_of(monitor)} failed with {error!r:.300}, and is disabled. Training continues.")
 
     def _drop(self, monitor: Monitor) -> None:
         self.active.remove(monitor)

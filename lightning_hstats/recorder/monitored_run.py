@@ -170,7 +170,7 @@ class MonitoredRun:
         if problem is not None:
             self._adopt(self.plan.without_readout(problem))
             if self.context.ranks.rank == 0:
-                warn(f"No loss curve and no JSD are logged: {problem} Training goes on.")
+                warn(f"No loss curve and no JSD are logged: {problem} Training continues.")
 
     def _take_pass(self, seen: Pass) -> None:
         if self._is_observed:
@@ -203,7 +203,7 @@ class MonitoredRun:
         if self._is_observed and self.startup.awaits_first_pass:
             self.startup.errors.append(error)
         else:
-            self.warn_once("A forward pass was not counted, nor will others like it be", error)
+            self.warn_once("A forward pass was not counted, and similar passes will be skipped too", error)
 
     # Start-up.
 
@@ -247,7 +247,9 @@ class MonitoredRun:
         evaluation, self.evaluation = self.evaluation, None
         first = self.capture.first_pass(evaluation.splits[0])
         if offers_probe and first and self.stored_probe is None and evaluation.splits[0] != "test":
-            with self.warn_once.guard("No probe could be made from validation data, so a training batch will serve"):
+            with self.warn_once.guard(
+                "No probe could be made from validation data, so a training batch is used instead"
+            ):
                 self.stored_probe = probe_setup.from_evaluation(first)
         if step is None:
             return

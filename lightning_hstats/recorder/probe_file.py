@@ -53,7 +53,9 @@ class ProbeFile:
         # A whole call is not always stored. It is then a rank's own, so all ranks agree on the answer.
         (differs,) = context.ranks.any(not _is_same(probe.batch.stored(), self._probe))
         if differs and self._probe is not None and context.ranks.rank == 0:
-            context.say("HStats: the probe is not the one from before the resume, so its values may jump here.")
+            context.say(
+                "HStats: the probe has changed since before the resume, so the values measured on it may jump here."
+            )
         return differs
 
     def set_apart(self, state: dict[str, Any]) -> dict[str, Any]:
@@ -71,7 +73,7 @@ class ProbeFile:
             return state | {"probe": None}
         file = f"hstats_probe_{self._context.origin.branch}.pt"
         if self._context.ranks.rank == 0:
-            with self._warn_once.guard("The probe could not be saved with the logs, so a resume may take a new one"):
+            with self._warn_once.guard("The probe could not be saved with the logs, so a resume may use a new one"):
                 self._write(file, {"version": VERSION, "probe": state["probe"], "private": self._private})
         return state | {"probe": {"file": file, "directory": without_credentials(_absolute(self._context.directory))}}
 
@@ -89,9 +91,9 @@ class ProbeFile:
                 if content["version"] <= VERSION:
                     return content["probe"], content["private"]
         if self._takes_own_probe:
-            outcome = "A new probe is taken, so its values are not comparable with earlier ones."
+            outcome = "A new probe is used, so its values are not comparable with earlier ones."
         else:
-            outcome = "What the monitors remember about tokens starts afresh."
+            outcome = "The monitors' per-token state is reset."
         warn(
             f"The probe of this checkpoint, {name}, could not be read from {reference['directory']}. {outcome} "
             f"To keep it, copy that file to {self._context.directory} and resume again."

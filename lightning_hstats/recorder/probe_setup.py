@@ -23,7 +23,7 @@ from lightning_hstats.model.probe.trial import DividesSequences, LeavesTrace, Wo
 from lightning_hstats.monitors.base import Context
 from lightning_hstats.recorder.monitor_group import MonitorGroup
 
-_FORWARD_FN = "Pass `forward_fn=lambda module, tokens: ...`, returning the logits for `tokens.ids`."
+_FORWARD_FN = "Pass `forward_fn=lambda module, tokens: ...`, which returns the logits for `tokens.ids`."
 
 
 def from_evaluation(first: FirstPass) -> dict[str, Any] | None:
@@ -63,7 +63,7 @@ def agree_on_probe(
         template = Template(first.call, first.tokens) if first.call else None
         batches = _own_batches(context, reader, first, template, stored)
     except Exception as error:
-        problem = str(error) if isinstance(error, SetupError) else f"Making the probe raised {error!r}."
+        problem = str(error) if isinstance(error, SetupError) else f"Creating the probe raised {error!r}."
     useful = bool(batches and batches[0].tokens.token_mask.any())
     shared = context.ranks.elect(batches[0].stored() if batches else None, score=useful)
     if (problem := context.ranks.elect(problem)) is None:
@@ -87,8 +87,8 @@ def agree_on_probe(
         monitors.lockstep.is_needed = context.model.sharding.passes_are_collective or working.communicates
     if trace and context.ranks.rank == 0:
         warn(
-            f"An extra pass through the model changed {trace}. That cannot be undone each time, so no more are run: "
-            "step jumps and snapshots are off. `probe=False` leaves out this first pass too."
+            f"An extra pass through the model changed {trace}. This cannot be undone, so step jumps and snapshots are "
+            "disabled. To skip this first pass too, pass `probe=False`."
         )
     if (
         problem
@@ -98,8 +98,8 @@ def agree_on_probe(
         raise SetupError(problem)
     if working is not None and working.readout.gap is not None and context.ranks.rank == 0:
         warn(
-            f"`readout_fn` does not give the model's logits for the last block (off by {working.readout.gap:.1%}). "
-            "`LayerJSD` compares the blocks through it all the same, and nothing else uses it."
+            "`readout_fn` does not reproduce the model's logits for the last block (off by "
+            f"{working.readout.gap:.1%}). `LayerJSD` still uses it to compare the blocks, but nothing else does."
         )
     return (None, None) if trace else (None, problem) if problem else (working, None)
 
@@ -127,13 +127,15 @@ def _own_batches(
     has_forward_fn, source = reader.options.forward_fn is not None, "the first batch"
     if not has_forward_fn:
         if first.call is None:
-            raise SetupError(f"The step calls no module with the ids, so there is no call to repeat. {_FORWARD_FN}")
+            raise SetupError(
+                f"The step passes the token ids to no module, so the probe has no call to repeat. {_FORWARD_FN}"
+            )
         unseen = [name for name, value in leaves(first.call.arguments).items() if isinstance(value, Unseen)]
         if unseen or (first.call.has_cache and not first.call.is_plain_data):
             what = (
                 f"`{unseen[0]}` cannot be read inside the compiled graph"
                 if unseen
-                else "holds a cache, which it changes"
+                else "contains a cache, which the call modifies"
             )
             raise SetupError(f"The model's call cannot be repeated: an argument {what}. {_FORWARD_FN}")
     if reader.options.probe is not None:

@@ -21,23 +21,25 @@ from lightning_hstats.records.rewinds import RewindEvent
 
 
 class Recorder:
-    """Watches ``module`` from now until `close`. Every rank makes the same calls.
+    """Monitors a model in a Fabric, Accelerate or plain PyTorch loop, through explicit calls.
+
+    Every rank must make the same calls. For most loops, `watch` is simpler.
 
     Args:
-        module: the model, wrapped or not.
-        monitors: as for `HStats`.
-        extra: as for `HStats`.
-        every_n_steps: as for `HStats`.
-        log_dir: where event files and alerts go; a path or an fsspec URL.
-        name: as for `HStats`.
-        loggers: Lightning or Fabric loggers that get the scalars too.
-        share_text: as for `HStats`.
-        hyperparameters: stored with the run, so that a sweep shows in which its runs differ. Secrets are hidden.
-        state: an earlier `state_dict`, to resume from.
-        step: how many updates the weights hold, for a resume without `state`.
-        recovery: a `Rewind`, as for `HStats`. A rewind happens inside `end_batch`, `state_dict` or `close`. End the
-            loop when `should_stop` turns true.
-        options: `probe` (a batch, texts or False), `tokenizer` and the overrides, as for `HStats`.
+        module: The model, wrapped or not.
+        monitors: See `HStats`.
+        extra: See `HStats`.
+        every_n_steps: See `HStats`.
+        log_dir: The path or fsspec URL for event files and alerts.
+        name: See `HStats`.
+        loggers: Lightning or Fabric loggers that also receive the scalars.
+        share_text: See `HStats`.
+        hyperparameters: Settings to store with the run, for comparing runs. Secrets are hidden.
+        state: The result of an earlier `state_dict`, to resume from.
+        step: The number of updates so far, for a resume without `state`.
+        recovery: A `Rewind`. Rewinds happen inside `end_batch`, `state_dict` or `close`. Leave the loop when
+            `should_stop` is true.
+        options: `probe`, `tokenizer` and the overrides. See `HStats`.
 
     Example:
         ::
@@ -102,17 +104,17 @@ class Recorder:
 
     @property
     def step(self) -> int:
-        """The step in progress, from 0."""
+        """The current step, counted from 0."""
         return self._engine.step
 
     @property
     def should_stop(self) -> bool:
-        """Whether an alert named in `stop_on` was raised, or recovery has given up. All ranks see it at once."""
+        """Whether `stop_on` has triggered, or recovery has given up. It changes on all ranks on the same step."""
         return self._engine.should_stop
 
     @property
     def may_save(self) -> bool:
-        """False once an alert has stopped the run, unless recovery has then put good weights back."""
+        """Whether it is safe to save. It is False after an alert stops the run, unless good weights were restored."""
         return self._engine.may_save
 
     @property
@@ -130,14 +132,14 @@ class Recorder:
         loader: int = 0,
         last_step: bool = False,
     ) -> None:
-        """Call it before the forward passes on a batch.
+        """Begin a batch. Call this before its forward passes.
 
         Args:
             batch: The batch, on any device.
-            epoch: For alerts to quote.
-            batch_idx: For alerts to quote.
+            epoch: The epoch, for alerts and the `repeated_data` check.
+            batch_idx: The index of the batch, for alerts.
             loader: Inside `evaluation`, the index of the batch's dataloader.
-            last_step: Whether the run ends with this step. A short run's step jumps are then those of this update.
+            last_step: Whether this is the run's last step. If so, step jumps are measured on this update.
         """
         if self._is_closed():
             return
@@ -148,11 +150,17 @@ class Recorder:
             self._engine.start_evaluation_batch(batch, epoch, batch_idx, loader)
         else:
             raise SetupError(
-                f"`loader` is {loader!r}, but `evaluation` was given `loaders={self._loaders}`, and they count from 0."
+                f"`loader` is {loader!r}, but `evaluation` was given `loaders={self._loaders}`. Loaders are counted "
+                "from 0."
             )
 
     def before_update(self, optimizer: Optimizer, scaler: Any = None) -> None:
-        """Call it for each optimizer after a step's last backward pass and before clipping, with any `GradScaler`."""
+        """Measure the gradients. Call this for each optimizer, after a step's last backward pass and before clipping.
+
+        Args:
+            optimizer: The optimizer that is about to step.
+            scaler: The `GradScaler`, if you use one. Those of Accelerate and Fabric are found automatically.
+        """
         if not hasattr(optimizer, "param_groups"):
             raise SetupError(
                 f"`before_update` takes one optimizer, but got a {type(optimizer).__name__}. "
@@ -165,13 +173,13 @@ class Recorder:
     def end_batch(
         self, loss: Tensor | float | None = None, *, accumulating: bool = False, weighted: bool = False
     ) -> None:
-        """Call it after the batch, and after its update if it has one.
+        """End a batch. If the batch has an update, call this after the update.
 
         Args:
-            loss: The batch's loss, neither scaled nor divided by the number of accumulated batches.
-            accumulating: Whether the step goes on with another batch. If a wrapper has skipped the update, as
-                Accelerate's does while it accumulates, the step goes on anyway.
-            weighted: Whether the loss is weighted by the batch's share of the tokens, and so is not its own mean.
+            loss: The batch's loss, not scaled and not divided by the number of accumulated batches.
+            accumulating: Whether the step continues with another batch. You can omit it if a wrapper skips the update,
+                as Accelerate does during accumulation.
+            weighted: Whether the loss is weighted by the batch's share of the step's tokens.
         """
         if self._is_closed():
             return
@@ -184,7 +192,14 @@ class Recorder:
 
     @contextmanager
     def evaluation(self, split: str = "val", loaders: int = 1) -> Iterator[None]:
-        """Enclose a validation or test run. It is logged at the last step that ended, unless an exception leaves it."""
+        """Mark the body of a ``with`` block as a validation or test run.
+
+        The results are logged at the last finished step. Nothing is logged if the block raises.
+
+        Args:
+            split: The name of the split in tags and records.
+            loaders: The number of dataloaders. Pass each batch's ``loader`` index to `start_batch`.
+        """
         if self._is_closed():
             yield
             return
@@ -196,14 +211,21 @@ class Recorder:
             self._loaders = None
 
     def state_dict(self, *, checkpoint: str | os.PathLike[str] | None = None) -> dict[str, Any]:
-        """Return what a resume needs. All ranks must call it, between batches. Alerts can point to ``checkpoint``."""
+        """Collect the state that a resume needs. Call this on all ranks, between batches.
+
+        Args:
+            checkpoint: The path of the checkpoint that you are saving, so that alerts can name it.
+
+        Returns:
+            A dict to pass to `Recorder` as ``state``.
+        """
         self._engine.before_checkpoint()
         if checkpoint is not None:
             self._engine.note_checkpoint(os.fspath(checkpoint))
         return self._engine.state_dict()
 
     def close(self) -> None:
-        """Log what is left of each window, and let go of the model."""
+        """Log the unfinished windows, and remove the hooks from the model."""
         self._close(None)
 
     def _close(self, error: BaseException | None) -> None:

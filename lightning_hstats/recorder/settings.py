@@ -60,7 +60,8 @@ class Settings:
             whole_number("every_n_steps", self.every_n_steps)
         if self.name and not (isinstance(self.name, str) and re.fullmatch(r"\w[\w.-]*", self.name)):
             raise SetupError(
-                f"`name` goes into tags and file names: use letters, digits, _ . and -, not {self.name!r}."
+                "`name` is used in tags and file names, so it may contain only letters, digits, _ . and -, not "
+                f"{self.name!r}."
             )
         if not isinstance(self.share_text, bool):
             raise SetupError(f"`share_text` must be True or False, but is {self.share_text!r:.60}.")
@@ -71,7 +72,7 @@ class Settings:
         if not isinstance(self.recovery, Rewind):
             raise SetupError(f"`recovery` must be `Rewind(...)` or None, but is {self.recovery!r:.60}.")
         if first_of(monitors, SpikeAlerts) is None:
-            raise SetupError("`recovery` acts on what `SpikeAlerts` finds. Add `SpikeAlerts()` to `monitors`.")
+            raise SetupError("`recovery` needs `SpikeAlerts`. Add `SpikeAlerts()` to `monitors`.")
 
     @property
     def chosen(self) -> list[Monitor]:

@@ -98,9 +98,9 @@ class Startup:
         if self.awaits_first_pass:
             rank, block = self._context.ranks.rank, self._context.blocks[0]
             warn(
-                f"In {self._idle_batches} batches, rank {rank} did not run `{block}` or any other watched block with "
-                "gradients, so there is nothing to monitor until it does. If another model is trained, pass its path "
-                "as `model=` or `blocks=`. Call blocks as `block(x)`, since `block.forward(x)` passes hooks by."
+                f"In {self._idle_batches} batches, rank {rank} did not run `{block}` or any other monitored block "
+                "with gradients, so there is nothing to monitor yet. If you train another model, pass its path as "
+                "`model=` or `blocks=`. Call blocks as `block(x)`, because `block.forward(x)` skips hooks."
             )
 
     def _raise_first_error(self) -> None:
@@ -171,18 +171,19 @@ class Startup:
         notes = self._capture.splits[self.split].notes
         if doubt := notes.doubt():
             return (
-                f"the targets are not known, so there is no loss curve: {doubt}. "
-                "Pass `batch_fn`, returning `Tokens(ids, mask, targets=...)`."
+                f"the targets are not known, so there is no loss curve: {doubt}. Pass a `batch_fn` that returns "
+                "`Tokens(ids, mask, targets=...)`."
             )
         if self._context.inspecting and notes.from_own_ids and self._capture.reader.masked:
-            return "the model is not causal, and the data have no masked labels, so there is no loss curve."
+            return "the model is not causal, and the data has no masked labels, so there is no loss curve."
         plan = first.losses
         if plan.source is None and plan.changes_logits:
             return (
-                f"the model changes its head's output, and the result cannot be seen. Return it, or pass {READOUT_FN}."
+                "the model changes its head's output, and does not return the result. Return the logits, or pass "
+                f"{READOUT_FN}."
             )
         if plan.source is None:
-            return f"the model gave no logits and no language head was found. Pass `head=`, or {READOUT_FN}."
+            return f"the model returned no logits and no language head was found. Pass `head=`, or {READOUT_FN}."
         if plan.relies_on_head and working is None and problem is None:
             return ""  # it would need the head to be run, and extra passes are off
         relies_on_head = plan.relies_on_head or (plan.overwritten and working is not None)
@@ -190,7 +191,7 @@ class Startup:
             working is None or working.readout.method not in ("modules", "function") or working.readout.gap is not None
         ):
             return (
-                "the model keeps no full logits in training, and its final norm and head were not shown to give them. "
-                f"Let the model return its logits, or pass {READOUT_FN}."
+                "the model keeps no full logits in training, and its final norm and head could not be verified to "
+                f"reproduce them. Return the logits from the model, or pass {READOUT_FN}."
             )
         return None

@@ -20,14 +20,14 @@ def readable(state: dict[str, Any] | None) -> dict[str, Any]:
     """Return ``state``, or nothing if this release cannot read it."""
     if state and "version" not in state:
         warn(
-            f"`state` is not from `recorder.state_dict()`: it holds {', '.join(map(str, list(state)[:3])):.80}, "
-            "as a model's state or a whole checkpoint would. Monitoring starts afresh."
+            f"`state` is not from `recorder.state_dict()`: it contains {', '.join(map(str, list(state)[:3])):.80}, "
+            "like a model's state or a whole checkpoint. Monitoring starts from scratch."
         )
         return {}
     if state and state.get("version") not in range(1, VERSION + 1):
         warn(
-            f"The checkpoint's state has version {state.get('version')}, and this release reads up to {VERSION}. "
-            "Monitoring starts afresh; upgrade lightning-hstats to carry it on."
+            f"The checkpoint's state has version {state.get('version')}, but this release reads up to {VERSION}. "
+            "Monitoring starts from scratch. Upgrade lightning-hstats to resume it."
         )
         return {}
     return state or {}

@@ -21,18 +21,18 @@ _DESTROY = "destroy_process_group"
 def watch(
     module: nn.Module, monitors: Sequence[Monitor] | None = None, *, log_dir: str | os.PathLike[str], **arguments: Any
 ) -> Recorder:
-    """Monitor a model in a plain, Accelerate or Fabric loop. Every rank must call it.
+    """Monitor a model in a plain PyTorch, Accelerate or Fabric loop. Every rank must call this.
 
-    Hooks report the batches, backward passes, updates and evaluations, so the loop needs no other change.
+    Hooks detect the batches, backward passes, updates and evaluations, so the loop needs no other change.
 
     Args:
-        module: the model, wrapped or not, once it is on its device.
-        monitors: as for `HStats`.
-        log_dir: where event files and alerts go; a path or an fsspec URL.
-        arguments: the other arguments of `Recorder`.
+        module: The model, wrapped or not. It must already be on its device.
+        monitors: See `HStats`.
+        log_dir: The path or fsspec URL for event files and alerts.
+        arguments: The other arguments of `Recorder`.
 
     Returns:
-        A `Recorder` that closes when the process exits, or earlier as a context manager or with `close`.
+        A `Recorder` that closes when the process exits. To close it earlier, call `close` or use a ``with`` block.
 
     Example:
         ::
@@ -59,7 +59,10 @@ class _Watcher(Recorder):
                     self._cleanup.enter_context(wrapped_method(owner, _DESTROY, self._close_before_group))
 
     def start_batch(self, *_args: Any, **_kwargs: Any) -> None:
-        self._order.tell("`watch` follows the loop by itself: remove `start_batch`, `before_update` and `end_batch`.")
+        self._order.tell(
+            "`watch` follows the loop automatically. Remove the calls of `start_batch`, `before_update` and "
+            "`end_batch`."
+        )
 
     before_update = end_batch = start_batch
 

@@ -101,9 +101,14 @@ CASES = {
     "no stack": (unstacked, {}, "no stack of blocks", {"blocks": ["model.early", "model.middle", "model.late"]}),
     "two models": (twins, {}, "2 models", {"model": "model"}),
     "one block for a list": (plain, {"blocks": "model.norm"}, "pass the list", {"blocks": "model.blocks"}),
-    "no states": (with_silent_modules, {"blocks": "model.silent"}, "no states", {"blocks": "model.blocks"}),
-    "the wrong last block": (plain, {"blocks": ["model.blocks.0"]}, "does not give the model's logits", NAMED),
-    "ids of another length": (plain, {"batch_fn": Tokens}, "Cannot tell which tokens", {"batch_fn": sliced}),
+    "no hidden states": (
+        with_silent_modules,
+        {"blocks": "model.silent"},
+        "no hidden states",
+        {"blocks": "model.blocks"},
+    ),
+    "the wrong last block": (plain, {"blocks": ["model.blocks.0"]}, "does not reproduce the model's logits", NAMED),
+    "ids of another length": (plain, {"batch_fn": Tokens}, "Cannot match the blocks' output", {"batch_fn": sliced}),
     "no Tokens": (plain, {"batch_fn": lambda batch: batch}, "must return `Tokens`", {"batch_fn": sliced}),
     "no call": (in_parts, {}, "no call to repeat", {"forward_fn": through_the_model}),
     "a pass that raises": (picky, {}, "A probe pass raised", {"forward_fn": through_the_model}),
@@ -194,7 +199,7 @@ def test_scripted_blocks_are_compiled_instead(tmp_path):
     for index, block in enumerate(compiled.model.blocks):
         scripted.model.blocks[index] = torch.jit.trace(scripted.model.blocks[index], torch.zeros(4, 12, 16))
         compiled.model.blocks[index] = torch.compile(block, backend="eager")
-    with pytest.raises(SetupError, match=r"`torch\.compile` works"):
+    with pytest.raises(SetupError, match=r"`torch\.compile` is supported"):
         fit(tmp_path / "refused", scripted, BATCHES, HStats(listed()))
     fit(tmp_path / "run", compiled, BATCHES, HStats(listed()))
     assert_right(read_run(tmp_path / "run"))

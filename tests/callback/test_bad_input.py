@@ -65,18 +65,18 @@ def one_hot():
     [
         (lambda: Lit(nn.Sequential(nn.Embedding(WORDS, 8), nn.Linear(8, WORDS))), {}, "no stack of blocks.*`blocks=`"),
         (two_models, {}, "2 models.*'model', 'twin'.*`model='model'`"),
-        (Lit, {"blocks": "model.layers"}, "`model` has no `layers`. It holds: embed, places, blocks"),
+        (Lit, {"blocks": "model.layers"}, "`model` has no `layers`. It contains: embed, places, blocks"),
         (Lit, {"head": "lm_head"}, "`head='lm_head'`"),
         (Lit, {"batch_fn": lambda batch: batch}, "`batch_fn` must return `Tokens`"),
         (Lit, {"batch_fn": lambda batch: batch.ids}, "`batch_fn` raised"),
-        (Lit, {"batch_fn": lambda batch: Tokens(batch)}, r"Cannot tell which tokens.*\[4, 12, 16\].*\[4, 13\]"),
-        (Lit, {"probe": "some text"}, "`probe` must be one batch"),
+        (Lit, {"batch_fn": lambda batch: Tokens(batch)}, r"Cannot match the blocks' output.*\[4, 12, 16\].*\[4, 13\]"),
+        (Lit, {"probe": "some text"}, "`probe` is text, which needs a tokenizer"),
         (Lit, {"probe": torch.full((2, 5), WORDS)}, "id 50, which is outside the model's vocabulary of 50"),
         (Lit, {"forward_fn": lambda module, tokens: 1 / 0}, "ZeroDivisionError"),
         (Lit, {"tokenizer": "gpt2"}, "`tokenizer` must be an object with `decode"),
         (Lit, {"monitors": [JumpNorms(boundary_ids=[WORDS])]}, "the model has 50 tokens"),
         (Lit, {"monitors": [LayerJSD()], "blocks": ["model.blocks.0.up"]}, "LayerJSD cannot run.*`blocks=`"),
-        (one_hot, {}, "Cannot tell which tokens.*float32.*`batch_fn`"),
+        (one_hot, {}, "Cannot match the blocks' output.*float32.*`batch_fn`"),
     ],
 )
 def test_what_cannot_work_raises_by_the_first_step(tmp_path, make, options, message):
@@ -96,7 +96,7 @@ def test_a_default_monitor_that_cannot_run_is_dropped_and_the_rest_go_on(tmp_pat
     module = Lit(GPT(), loss)
     with pytest.warns(HStatsWarning) as warned:
         fit(tmp_path, module, token_batches(2), HStats())
-    assert any("LayerJSD is off" in str(each.message) and "forward_fn" in str(each.message) for each in warned)
+    assert any("LayerJSD is disabled" in str(each.message) and "forward_fn" in str(each.message) for each in warned)
     assert not read_run(tmp_path).jsd
     assert scalars(tmp_path)["hstats_loss/train/mean"][1] == pytest.approx(float(sum(module.losses) / 2))
 

@@ -101,7 +101,7 @@ def test_the_state_is_small_and_does_not_grow_with_the_steps(tmp_path):
 
 
 def test_a_state_of_a_newer_version_is_left_with_a_warning():
-    with pytest.warns(HStatsWarning, match="version 99.*upgrade"):
+    with pytest.warns(HStatsWarning, match="version 99.*Upgrade"):
         HStats().load_state_dict({"version": 99})
 
 

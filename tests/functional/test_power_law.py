@@ -40,7 +40,7 @@ def test_values_and_errors_are_those_of_weighted_least_squares(seed):
         (T, np.full(1024, 4.1), "flat or rising"),
         (T, np.zeros(1024), "flat or rising"),
         (T, law(T, 4, -1, 0.5), "flat or rising"),
-        (T, 9 - 0.5 * np.log(T), "does not fix an exponent"),
+        (T, 9 - 0.5 * np.log(T), "does not determine an exponent"),
         (T[40:], law(T[40:], 3, 4, 0.5), "before position 41"),
         (T[:3], law(T[:3], 3, 4, 0.5), "fewer than five"),
         (T[:0], np.zeros(0), "fewer than five"),

@@ -136,7 +136,7 @@ def test_two_ranks_give_what_one_gives(tmp_path, on_ranks, layout):
     [
         ({"length": 7, "block_length": 3}, "multiple of `block_length`"),
         ({"length": 6, "block_length": 3, "steps": 5}, "multiple of the number of blocks"),
-        ({"length": 4, "answers": [[1, 2]] * 3, "answer_start": 3}, "within the generated `length` of 4"),
+        ({"length": 4, "answers": [[1, 2]] * 3, "answer_start": 3}, "fit in the generated `length` of 4"),
         ({"answers": [[1]]}, "1 items for 3 prompts"),
         ({"prompts": "one string"}, "must be a list"),
         ({"prompts": ["text"]}, "needs a tokenizer"),

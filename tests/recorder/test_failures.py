@@ -175,7 +175,7 @@ def test_an_unknown_word_in_wants_is_refused_at_once():
     class Wanting(Monitor):
         wants = frozenset({"norm"})
 
-    with pytest.raises(SetupError, match=r"`Wanting\.wants`.*'norms'.*holds 'norm'"):
+    with pytest.raises(SetupError, match=r"`Wanting\.wants`.*'norms'.*contains 'norm'"):
         Wanting()
 
 

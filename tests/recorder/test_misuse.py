@@ -37,10 +37,10 @@ RIGHT = "start backward before step zero end"
     ("order", "message"),
     [
         ("start backward step zero end", "`before_update` was not called"),
-        ("start backward step before zero end", r"`before_update` came after `optimizer.step\(\)`"),
-        ("start backward step zero before end", r"`before_update` came after `optimizer.step\(\)`"),
-        ("start backward zero before step end", "`before_update` finds no gradients"),
-        ("start wipe before backward step end", "`before_update` finds no gradients"),
+        ("start backward step before zero end", r"`before_update` was called after `optimizer.step\(\)`"),
+        ("start backward step zero before end", r"`before_update` was called after `optimizer.step\(\)`"),
+        ("start backward zero before step end", "`before_update` found no gradients"),
+        ("start wipe before backward step end", "`before_update` found no gradients"),
         ("start backward before step zero", "`end_batch` is never called"),
         ("backward before step zero end", "without `start_batch`"),
         (f"{RIGHT} close", "This `Recorder` is closed"),
@@ -60,12 +60,12 @@ def test_a_state_that_is_not_ours_gets_a_warning(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"step": 5.0}, "whole number"),
+        ({"step": 5.0}, "must be an integer"),
         ({"state": "x.pt"}, "load it with `torch.load`"),
         ({"loggers": CSVLogger("unused")}, r"`loggers=\[logger\]`"),
         ({"log_dir": None}, "`log_dir` must be"),
         ({"tokeniser": None}, "Did you mean `tokenizer`"),
-        ({"step": "5"}, "`step` must be a whole number"),
+        ({"step": "5"}, "`step` must be an integer"),
     ],
 )
 def test_any_other_is_refused(tmp_path, arguments, message):

@@ -149,7 +149,7 @@ def test_a_monitors_private_state_can_be_read_only_with_the_logs(tmp_path):
     train(tmp_path / "1", BATCHES, state, [monitor := Remembering()], probe=False)
     assert monitor.loaded == {"count": 1, "private": {"text": "confidential"}}
     shutil.rmtree(tmp_path / "0")
-    with pytest.warns(HStatsWarning, match="starts afresh"):
+    with pytest.warns(HStatsWarning, match="state is reset"):
         train(tmp_path / "2", BATCHES, state, [monitor], probe=False)
     assert monitor.loaded == {"count": 1, "private": {}}
 
@@ -186,7 +186,7 @@ def test_the_hugging_face_trainer_finds_the_probe_after_a_move_or_takes_validati
     (tmp_path / "first").rename(tmp_path / "moved")
     assert run("second", 2, "moved/checkpoint-1") == first
     shutil.rmtree(tmp_path / "moved/_hstats")
-    with pytest.warns(HStatsWarning, match="A new probe is taken"):
+    with pytest.warns(HStatsWarning, match="A new probe is used"):
         assert run("third", 2, "moved/checkpoint-1") == torch.cat([row["input_ids"] for row in ROWS[8:12]]).tolist()
 
 
@@ -235,7 +235,7 @@ def test_without_its_file_a_resume_takes_a_new_probe_says_so_and_keeps_that(tmp_
         file.write_bytes(file.read_bytes()[:500])
     else:
         torch.save(torch.load(file) | {"version": 2}, file)
-    with pytest.warns(HStatsWarning, match=f"{file.name}, could not be read.*A new probe is taken") as warnings:
+    with pytest.warns(HStatsWarning, match=f"{file.name}, could not be read.*A new probe is used") as warnings:
         state = train(tmp_path, OTHERS, state, monitors())
     assert len(warnings) == 1
     train(tmp_path, BATCHES, state, monitors())
@@ -254,7 +254,7 @@ def test_without_its_file_a_resume_takes_a_new_probe_says_so_and_keeps_that(tmp_
 def test_an_earlier_checkpoint_keeps_its_probe_when_a_resume_is_given_another(tmp_path, caplog):
     state = train(tmp_path, BATCHES)
     train(tmp_path, BATCHES, state, probe=OTHERS[0])
-    assert "the probe is not the one from before the resume" in caplog.text
+    assert "the probe has changed since before the resume" in caplog.text
     train(tmp_path / "again", OTHERS, state)
     assert probe_in(tmp_path / "again") == PROBE
 

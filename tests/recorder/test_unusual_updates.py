@@ -77,7 +77,7 @@ def test_updates_inside_backward_are_measured_from_the_second_on(tmp_path):
     model = GPT()
     for parameter in model.parameters():
         parameter.register_post_accumulate_grad_hook(step_at_once)
-    with pytest.warns(HStatsWarning, match="finds no gradients"):
+    with pytest.warns(HStatsWarning, match="found no gradients"):
         early = loop(tmp_path / "early", model, torch.optim.SGD.step)
     usual = loop(tmp_path / "usual", GPT(), torch.optim.SGD.step)
     for tag in ("hstats_jump/step/mean", "hstats_update/max_ratio"):

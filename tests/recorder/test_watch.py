@@ -269,10 +269,10 @@ def test_misuse_is_reported(tmp_path):
     with pytest.raises(SetupError, match="Did you mean `tokenizer`"):
         watch(GPT(), log_dir=tmp_path, tokeniser=None)
     recorder = watch(model := GPT(), [PositionLoss()], log_dir=tmp_path)
-    with pytest.warns(HStatsWarning, match="remove `start_batch`"):
+    with pytest.warns(HStatsWarning, match="Remove the calls of `start_batch`"):
         recorder.start_batch(BATCHES[0])
     loss_of(model, *BATCHES[0]).backward()
-    with pytest.warns(HStatsWarning, match="saw no `step"):
+    with pytest.warns(HStatsWarning, match="saw no call of `torch.optim.Optimizer.step"):
         recorder.close()
 
 

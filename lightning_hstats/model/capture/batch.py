@@ -203,7 +203,8 @@ class BatchCapture:
             return
         if not event.given:
             raise SetupError(
-                f"`{self.parts.blocks[event.site]}` returns no states. Pass `blocks=` with the list of blocks."
+                f"`{self.parts.blocks[event.site]}` returns no hidden states. Pass `blocks=` with the path of the "
+                "list of blocks."
             )
         device = event.given[0].device
         found = self._read_tokens(event, site)
@@ -297,10 +298,10 @@ class BatchCapture:
             unknown = ReadBatch(token_source.unknown_tokens(states), [])
             return _Tokens(unknown, ids_time_first=False, shape=StateShape(), is_decoder=False, has_other_inputs=False)
         if found is None:
-            source = f"`batch_fn` gave {outline(given)}" if given else f"The batch is {outline(self.batch)}"
+            source = f"`batch_fn` returned {outline(given)}" if given else f"The batch is {outline(self.batch)}"
             raise SetupError(
-                f"Cannot tell which tokens the blocks' output of {outline(states)} belongs to. {source}. Pass "
-                "`batch_fn`, returning `Tokens(ids, mask, positions, targets)` with a [batch, time] id for each state."
+                f"Cannot match the blocks' output of {outline(states)} to tokens. {source}. Pass a `batch_fn` that "
+                "returns `Tokens(ids, mask, positions, targets)`, with a [batch, time] id for each hidden state."
             )
         ids, ids_time_first, shape = found
         notes, cut = self.split.notes, find_cut(batch, ids)

@@ -46,12 +46,12 @@ class BatchNotes:
     def doubt(self) -> str | None:
         """Why the targets are not known."""
         if self.targets is None:
-            return "no labels line up with the ids that the model was given"
+            return "no labels line up with the model's input ids"
         unexplained = self.label_like - {name.removesuffix(".T") for name, _ in self.fitted}
         if self.from_own_ids and unexplained:
             return f"`{min(unexplained)}` looks like labels, but lines up with neither the ids nor the next ids"
         if self.label_like and not self.shows_shift:
-            return "every row repeats one id, so the label shift cannot be told"
+            return "every sequence repeats one id, so the label shift cannot be determined"
         return None
 
 
@@ -200,14 +200,14 @@ class BatchReader:
         if decoder:  # its start token is often the pad id
             kept = tokens.up_to_last(kept)
             kept[:, 0] = True
-        return token_mask & kept, f"a row's leading and trailing runs of id {self.pad_id}"
+        return token_mask & kept, f"leading and trailing runs of id {self.pad_id}"
 
     def _targets(self, ids: Tensor, candidates: dict[str, Tensor], notes: BatchNotes) -> labels.Labels:
         if notes.open and labels.masked_labels(ids, candidates) is not None:
             self.masked = True
         if self.masked:
             nothing = ids.new_zeros((), dtype=torch.bool)
-            notes.targets = "the tokens behind the mask token"
+            notes.targets = "the masked tokens"
             return labels.Labels(labels.hidden_targets(ids, candidates), nothing, ~nothing)
         if not notes.open and len(notes.sure) == 1 and not notes.from_own_ids:
             (choice,) = notes.sure

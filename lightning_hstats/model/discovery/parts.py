@@ -117,8 +117,8 @@ def find_parts(root: nn.Module, options: Options, optimised: Collection[int] = (
     above = [path for path in ancestors(blocks[0]) if all(within(block, path) for block in blocks)]
     if scripted := next((path for path in (*reversed(above), *blocks) if is_scripted(unwrapped(modules[path]))), None):
         raise SetupError(
-            f"`{scripted}` is TorchScript, which takes no hooks, so its states cannot be seen. Train the model without "
-            "`torch.jit.script` or `torch.jit.trace`; `torch.compile` works."
+            f"`{scripted}` is a TorchScript module, which does not support hooks. Train the model without "
+            "`torch.jit.script` or `torch.jit.trace`. `torch.compile` is supported."
         )
     rivals = {
         next(path for path in reversed([stack[0], *ancestors(stack[0])]) if not within(blocks[0], path)): stack

@@ -107,8 +107,8 @@ def given_sources(sources: Any, tokens: TokenLayout) -> RowField:
             found = RowField("sources", read[0].view(shape), read[1])
     if found is None:
         raise SetupError(
-            f"`Tokens.sources` must hold a name or an integer for each of the {shape[0]} rows, or for each of their "
-            f"{shape[1]} tokens, but is {outline(sources)}."
+            f"`Tokens.sources` must hold a name or an integer for each of the {shape[0]} sequences, or for each of "
+            f"their {shape[1]} tokens, but is {outline(sources)}."
         )
     return found
 

@@ -83,8 +83,8 @@ def choose_blocks(
         named = list(children(modules[model]).items())[:_MOST_NAMES]
         found = ", ".join(f"{name} ({type(child).__name__})" for name, child in named)
         raise SetupError(
-            f"Found no stack of blocks in {type(unwrapped(modules[model])).__name__}, which holds: {found or 'nothing'}"
-            ". Pass `blocks=` with the path of the list of blocks, or with a list of their paths."
+            f"Found no stack of blocks in {type(unwrapped(modules[model])).__name__}, which contains: "
+            f"{found or 'nothing'}. Pass `blocks=` with the path of the list of blocks, or with a list of their paths."
         )
 
     def weight(stack: list[str]) -> int:
@@ -107,8 +107,8 @@ def choose_blocks(
         best = [decoder]
     if len(best) > 1:
         raise SetupError(
-            f"Found {len(best)} models that could be the one in training: {', '.join(map(repr, best))}. "
-            f"Pass the one to watch, as in `model={best[0]!r}`."
+            f"Found {len(best)} models that could be the one being trained: {', '.join(map(repr, best))}. Pass the "
+            f"one to monitor, as in `model={best[0]!r}`."
         )
     largest = max(by_model[best[0]], key=weight)
     if closing := _closing_norms(modules, largest):

@@ -20,14 +20,16 @@ _LOSS_NAME = re.compile(r"loss|label|target|completion|assistant")
 
 @dataclass(frozen=True)
 class Tokens:
-    """A batch as `batch_fn` returns it and `forward_fn` gets it. All tensors are ``[batch, time]``.
+    """Describes a batch of tokens. `batch_fn` returns it, and `forward_fn` receives it.
+
+    All tensors have shape ``[batch, time]``.
 
     Args:
-        ids: The token ids that the model is given.
+        ids: The model's input ids.
         mask: True at real tokens, and false at padding.
         positions: Position ids. A new document starts where they restart.
-        targets: What the output at each position should predict, or -100 where nothing counts.
-        sources: For `DataLoss`, where the data comes from: a name or an integer for each row, or for each token.
+        targets: The token that each output should predict, or -100 to ignore it.
+        sources: The data source for `DataLoss`: a name or an integer for each sequence, or for each token.
 
     Example:
         >>> text = torch.tensor([[5, 6, 7]])

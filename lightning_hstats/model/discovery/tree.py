@@ -69,6 +69,6 @@ def resolve(root: nn.Module, path: str, argument: str) -> nn.Module:
             continue
         if name not in children(module):
             found = ", ".join(list(children(module))[:12]) or "no modules"
-            raise SetupError(f"`{argument}={path!r}`: {reached} has no `{name}`. It holds: {found}.")
+            raise SetupError(f"`{argument}={path!r}`: {reached} has no `{name}`. It contains: {found}.")
         module, reached = children(module)[name], f"`{name}`"
     return module

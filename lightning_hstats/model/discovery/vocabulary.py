@@ -91,7 +91,9 @@ class Vocabulary:
     def encode(self, text: str, *, special_tokens: bool = False) -> list[int]:
         """The ids of a text; ``special_tokens`` lets the tokenizer add its own."""
         if not callable(getattr(self.tokenizer, "encode", None)):
-            raise SetupError("Text needs a tokenizer with `encode(text)`: pass `tokenizer=`, or ids instead of text.")
+            raise SetupError(
+                "Text needs a tokenizer with `encode(text)`. Pass `tokenizer=`, or pass token ids instead of text."
+            )
         asks = "add_special_tokens" in signature(self.tokenizer.encode).parameters
         encoded = self.tokenizer.encode(text, **({"add_special_tokens": special_tokens} if asks else {}))
         return [int(token) for token in getattr(encoded, "ids", encoded)]

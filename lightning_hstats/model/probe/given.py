@@ -32,15 +32,15 @@ _VIEWS: tuple[Callable[[Tensor], Tensor], ...] = (
 def check_ids(what: str, ids: Tensor, parts: Parts, accepted_length: int) -> None:
     """Raise `SetupError` if ``[batch, time]`` ids would index past the model's embeddings."""
     if not ids.numel():
-        raise SetupError(f"{what} holds no token: its ids are shaped {list(ids.shape)}.")
+        raise SetupError(f"{what} has no tokens: its ids have shape {list(ids.shape)}.")
     low, high = int(ids.min()), int(ids.max())
     if low < 0 or (parts.id_limit is not None and high >= parts.id_limit):
         raise SetupError(
-            f"{what} holds the id {low if low < 0 else high}, which is outside the model's vocabulary of "
+            f"{what} contains the id {low if low < 0 else high}, which is outside the model's vocabulary of "
             f"{parts.id_limit} tokens. Use the model's own tokenizer."
         )
     if (longest := parts.longest_row(accepted_length)) is not None and ids.shape[1] > longest:
-        raise SetupError(f"{what} has rows of {ids.shape[1]} tokens, but the model has {longest} positions.")
+        raise SetupError(f"{what} has sequences of {ids.shape[1]} tokens, but the model has {longest} positions.")
 
 
 def from_user(
@@ -63,20 +63,22 @@ def from_user(
         is_labels = template is not None and name in template.labels
         limit = parts.longest_row(accepted) if POSITION_NAME.search(name) else parts.vocab_size if is_labels else None
         if limit is not None and int(tensor.max()) >= limit:
-            raise SetupError(f"`probe` holds {int(tensor.max())} in `{name}`, where the model takes up to {limit - 1}.")
+            raise SetupError(
+                f"`probe` contains {int(tensor.max())} in `{name}`, but the model accepts at most {limit - 1}."
+            )
     if not tokens.token_mask.any():
-        raise SetupError(f"`probe` ({outline(probe)}) has no real token: all of it is padding.")
+        raise SetupError(f"`probe` ({outline(probe)}) contains only padding.")
     if template is not None and template.unsafe and not batch.replays_whole_call and reader.options.forward_fn is None:
         raise SetupError(
-            f"`probe` does not say what the model's argument `{template.unsafe[0]}` should be for its tokens. Leave "
-            "`probe` out, give it a key for each argument of the model, or pass `forward_fn`."
+            f"`probe` has no value for the model's argument `{template.unsafe[0]}`. Omit `probe`, give it a key for "
+            "each argument of the model, or pass `forward_fn`."
         )
     return batch
 
 
 def _from_texts(texts: Any, vocabulary: Vocabulary, device: torch.device) -> ProbeBatch:
     if vocabulary.tokenizer is None:
-        raise SetupError("`probe` must be one batch of ids, since text needs a tokenizer. Pass `tokenizer=`.")
+        raise SetupError("`probe` is text, which needs a tokenizer. Pass `tokenizer=`, or pass one batch of ids.")
     rows = [torch.tensor(vocabulary.encode(text, special_tokens=True), dtype=torch.int64) for text in texts]
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1).to(device)
     return replace(ProbeBatch.of_ids(ids.clamp_min(0), ids >= 0), source="the given text")
@@ -114,7 +116,9 @@ def _from_batch(probe: Any, first: FirstPass, template: Template | None, reader:
     for name, value in arguments.items():
         per_token = name in seen and seen[name].ndim == 2 and seen[name].shape[1] - time in (0, 1)
         if per_token and value.shape != (len(ids), ids.shape[1] + seen[name].shape[1] - time):
-            raise SetupError(f"In `probe`, `{name}` is shaped {list(value.shape)}, but the ids {list(ids.shape)}.")
+            raise SetupError(
+                f"In `probe`, `{name}` has shape {list(value.shape)}, but the ids have shape {list(ids.shape)}."
+            )
     arguments = {name: value for name, value in arguments.items() if len(value) == len(ids)}
     notes = BatchNotes(open=False)
     time_first = first.shape.time_first

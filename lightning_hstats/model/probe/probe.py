@@ -102,7 +102,7 @@ class Probe:
             if self._checking:
                 raise
             self.lost, self._states = True, None
-            warn(f"A probe pass failed with {error!r:.300}. Step jumps and snapshots are off; training goes on.")
+            warn(f"A probe pass failed with {error!r:.300}. Step jumps and snapshots are disabled. Training continues.")
             raise NoProbe from None
 
     def clear_cache(self) -> None:
@@ -183,7 +183,7 @@ class Probe:
                 check_ids(what, ids, runner.parts, runner.first.tokens.ids.shape[1])
             if template is not None and template.unsafe and runner.options.forward_fn is None:
                 raise SetupError(
-                    f"the model's `{template.unsafe[0]}` cannot be made to fit other tokens. Pass `forward_fn`."
+                    f"the model's argument `{template.unsafe[0]}` cannot be adapted to other tokens. Pass `forward_fn`."
                 )
             batch = ProbeBatch.of_ids(ids.to(runner.device))
             if (logits := runner.logits_by_token(runner.run(batch, logits=True), batch)) is not None:

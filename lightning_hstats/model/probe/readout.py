@@ -22,7 +22,7 @@ T = TypeVar("T")
 ToLogits = Callable[[Tensor], Tensor]  # [rows, width] to [rows, vocabulary]
 Method = Literal["function", "modules", "one token", "same shape"]
 
-READOUT_FN = "`readout_fn=lambda module, states: ...`, returning the logits for the last block's states"
+READOUT_FN = "`readout_fn=lambda module, states: ...`, which returns the logits for the last block's hidden states"
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Readout:
         logits = runner.run(batch, hooks, logits=True, pre_hooks=[(taker, before_norm)] if taker else [])
         logits = logits if self.method == "one token" else runner.logits_by_token(logits, batch)
         if logits is None:
-            raise ValueError("the model makes logits for only some tokens")
+            raise ValueError("the model computes logits for only some tokens")
         return logits.flatten(0, -2)[: len(states)]
 
 
@@ -159,7 +159,9 @@ def find_readout(runner: Runner, batch: ProbeBatch, sample: ProbeBatch) -> Reado
         is_placed = by_token is not None or not sample.replays_whole_call
         return _with_function(readout, states, _last_logits(logits, by_token, sample) if is_placed else None)
     if logits is None and parts.head is None:
-        return replace(readout, problem=f"no language head was found. If there is one, pass `head=`, or {READOUT_FN}")
+        return replace(
+            readout, problem=f"no language head was found. If the model has one, pass `head=`, or {READOUT_FN}"
+        )
     is_unplaced = logits is not None and by_token is None and sample.replays_whole_call
     is_useless = logits is None or (is_unplaced and _is_among(logits, seen.head_outputs))
     if runner.on_any_rank(is_useless) or logits is None:
@@ -189,9 +191,9 @@ def find_readout(runner: Runner, batch: ProbeBatch, sample: ProbeBatch) -> Reado
             return tried
         failures.append(failure or "on another rank")
     problem = (
-        f"the readout of `{parts.blocks[states.order[-1]]}` does not give the model's logits ({failures[0]}). "
-        "If a part was found wrongly, pass `blocks=`, `final_norm=` or `head=`. If the model does more than call its "
-        f"norm and its head, pass {READOUT_FN}"
+        f"the readout of `{parts.blocks[states.order[-1]]}` does not reproduce the model's logits ({failures[0]}). If "
+        "the wrong modules were detected, pass `blocks=`, `final_norm=` or `head=`. If the model applies more than "
+        f"its final norm and head, pass {READOUT_FN}"
     )
     return replace(readout, problem=problem)
 
@@ -214,7 +216,7 @@ def _with_function(readout: Readout, states: States, theirs: Tensor | None) -> R
     ours, plan = _last_read(readout, states), runner.first.losses
     if theirs is not None and ours.shape[-1] != theirs.shape[-1]:
         raise SetupError(
-            f"`readout_fn` gives {ours.shape[-1]:,} logits for a token, and the model {theirs.shape[-1]:,}."
+            f"`readout_fn` returns {ours.shape[-1]:,} logits per token, but the model returns {theirs.shape[-1]:,}."
         )
     gap = None if theirs is None else _gap(ours, theirs)
     return replace(

@@ -272,7 +272,9 @@ class Runner:
         pre_hooks = [*pre_hooks, *((path, before_norm) for path in takers)]
         returned = self.run(batch, [*hooks, *keeping], logits=logits, around=around, pre_hooks=pre_hooks, routes=routes)
         if not values:
-            raise SetupError("The probe pass ran none of the blocks. Pass a `forward_fn` that calls the watched model.")
+            raise SetupError(
+                "The probe pass ran none of the blocks. Pass a `forward_fn` that calls the monitored model."
+            )
         return PassResult(States(torch.stack(values), tuple(order)), returned, layouts[-1])
 
     def _layout(self, states: Tensor, time: int) -> TensorParallelLayout:

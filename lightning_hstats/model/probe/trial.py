@@ -59,8 +59,9 @@ def try_probe(runner: Runner, batches: Sequence[ProbeBatch]) -> WorkingProbe:
                 except Exception as error:
                     failures.append(error)
     raise SetupError(
-        f"A probe pass raised {failures[-1]!r:.300}. Pass a smaller `probe`, shaped like a training batch; or "
-        "`forward_fn=lambda module, tokens: ...`, returning the logits for `tokens.ids`; or `probe=False`."
+        f"A probe pass raised {failures[-1]!r:.300}. Pass a smaller `probe`, shaped like a training batch. "
+        "Alternatively, pass `forward_fn=lambda module, tokens: ...` to compute the logits for `tokens.ids`, or "
+        "`probe=False` to disable the probe."
     ) from failures[-1]
 
 
@@ -71,7 +72,9 @@ def _tried(runner: Runner, batch: ProbeBatch) -> WorkingProbe:
     if runner.on_any_rank(exchanges.divides_sequences):
         raise DividesSequences
     if _moved(states, runner.states(batch).states):
-        raise LeavesTrace("state outside its modules, such as a closure or a global: two equal passes differed")
+        raise LeavesTrace(
+            "state outside its modules, such as a closure or a global (two identical passes gave different results)"
+        )
     sample = _first_tokens(batch, runner, rows=1)
     with _leaving_no_trace(runner.parts):  # this pass also runs the head, and what follows it
         if runner.on_any_rank(runner.first.losses.is_unproven):

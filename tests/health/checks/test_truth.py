@@ -81,7 +81,7 @@ def test_a_finding_ends_when_it_stops_being_true(tmp_path, caplog):
     assert (run.findings, [(each.check, each.step) for each in run.ended_findings]) == ([], [("no_gradient", 24)])
     assert "no_gradient" in run.checks.passed
     assert "no_gradient" not in judge(run).brief
-    assert caplog.text.count("`no_gradient` has ended") == 1
+    assert caplog.text.count("`no_gradient` no longer applies") == 1
 
 
 @pytest.mark.parametrize(

@@ -159,7 +159,7 @@ def test_a_readout_that_needs_earlier_states_is_used_with_a_warning(tmp_path):
     nn.init.normal_(model.head.weight)
     with pytest.raises(SetupError, match=r"LayerJSD cannot run.*readout_fn"):
         train(tmp_path / "none", model)
-    with pytest.warns(HStatsWarning, match="`readout_fn` does not give the model's logits"):
+    with pytest.warns(HStatsWarning, match="`readout_fn` does not reproduce the model's logits"):
         run, own = train(tmp_path / "given", model, readout_fn=lambda module, states: module.model.read(states))
     assert_jsd(run.jsd[-1], model)
     np.testing.assert_allclose([curve.mean for curve in run.losses if curve.split == "train"], own, rtol=1e-5)
@@ -171,7 +171,7 @@ def test_a_readout_that_needs_earlier_states_is_used_with_a_warning(tmp_path):
         ("head", "must be a function"),
         (lambda module, states: module.missing(states), "`readout_fn` raised AttributeError"),
         (lambda module, states: states[0], "must return .batch, time, vocabulary."),
-        (lambda module, states: states, "gives 16 logits for a token, and the model 50"),
+        (lambda module, states: states, "returns 16 logits per token, but the model returns 50"),
     ],
 )
 def test_a_readout_fn_that_cannot_work_is_refused(tmp_path, function, message):

@@ -79,7 +79,7 @@ def test_scripted_blocks_are_refused_clearly(tmp_path, scope):
         module.model = torch.jit.script(module.model)
     else:
         module.model.blocks = torch.nn.ModuleList(map(torch.jit.script, module.model.blocks))
-    with pytest.raises(SetupError, match=r"TorchScript.*`torch\.compile` works"):
+    with pytest.raises(SetupError, match=r"TorchScript.*`torch\.compile` is supported"):
         fit(tmp_path, module, BATCHES, HStats())
 
 

@@ -206,7 +206,7 @@ def test_the_head_runs_in_the_precision_of_training_where_autocast_is_inside_the
 
 
 def test_a_readout_that_does_not_give_the_models_loss_logs_nothing(tmp_path):
-    with pytest.warns(HStatsWarning, match="No loss curve and no JSD.*where its own is"):
+    with pytest.warns(HStatsWarning, match="No loss curve and no JSD.*but the model's own is"):
         fit_fused(tmp_path, Fused(0.25), BATCHES, [PositionLoss(), LayerJSD()])
     run = read_run(tmp_path)
     assert (run.losses, run.jsd) == ([], [])

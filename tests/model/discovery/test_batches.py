@@ -137,7 +137,7 @@ def unrelated_targets():
 
 def test_without_known_targets_there_is_no_loss_curve_and_a_line_says_so(tmp_path):
     batches, _ = unrelated_targets()
-    with pytest.warns(HStatsWarning, match="PositionLoss is off: .*no loss curve.*batch_fn"):
+    with pytest.warns(HStatsWarning, match="PositionLoss is disabled: .*no loss curve.*batch_fn"):
         fit(tmp_path, Lit(), batches, HStats())
     run = read_run(tmp_path)
     assert not run.losses

@@ -63,7 +63,7 @@ def test_a_watched_encoder_is_not_given_the_decoders_loss(tmp_path):
     with pytest.warns(HStatsWarning) as warned:
         fit(tmp_path, Lit(seq2seq("t5")), dict_batches(1), HStats(model="model.encoder"))
     run = read_run(tmp_path)
-    assert "PositionLoss is off" in str(next(each.message for each in warned if each.category is HStatsWarning))
+    assert "PositionLoss is disabled" in str(next(each.message for each in warned if each.category is HStatsWarning))
     assert (len(run.losses), len(run.jsd), run.jumps[0].norm.count.tolist()) == (0, 0, [52] * 4)
 
 
@@ -153,7 +153,7 @@ def test_hand_written_soft_prompts(tmp_path, place):
 
 
 def test_virtual_tokens_inside_the_text_are_refused_with_advice_that_works(tmp_path):
-    with pytest.raises(SetupError, match=r"Cannot tell which tokens.*`batch_fn`"):
+    with pytest.raises(SetupError, match=r"Cannot match the blocks' output.*`batch_fn`"):
         fit(tmp_path / "refused", prompted(6), token_batches(2), HStats())
 
     def tokens(batch):
@@ -228,7 +228,7 @@ def test_a_loss_that_overwrites_the_logits(tmp_path, spoil):
 
 
 def test_overwritten_logits_that_are_not_the_heads_give_no_curve(tmp_path):
-    with pytest.warns(HStatsWarning, match="PositionLoss is off: the model keeps no full logits"):
+    with pytest.warns(HStatsWarning, match="PositionLoss is disabled: the model keeps no full logits"):
         fit(tmp_path, overwriting("gradient", lambda logits: logits * 0.5), token_batches(2), HStats())
     assert not read_run(tmp_path).losses
 

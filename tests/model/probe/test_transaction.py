@@ -138,7 +138,7 @@ def test_a_write_that_no_operator_shows_is_named_and_no_more_passes_run(tmp_path
         module.model.blocks[1].up.register_forward_pre_hook(write_unseen)
         return module
 
-    with pytest.warns(HStatsWarning, match=r"changed `model\.blocks\.1\.up\.weight`.*no more are run") as warned:
+    with pytest.warns(HStatsWarning, match=r"changed `model\.blocks\.1\.up\.weight`.*snapshots are disabled") as warned:
         train_both(tmp_path, make, BATCHES)
     assert (len(passes), sum(each.category is HStatsWarning for each in warned)) == (1, 1)
     assert not read_run(tmp_path).jsd
