@@ -1,8 +1,8 @@
-"""Check on your own hardware that several ranks log what one process logs on the same data.
+"""Check on your own hardware that a distributed run logs the same values as a single process.
 
 torchrun --nproc-per-node 8 examples/compare_ranks.py --strategy fsdp2
 
-Rank 0 then repeats the run alone, prints the largest differences, and fails if one is more than rounding.
+Rank 0 then repeats the run alone, prints the largest differences, and fails if any exceeds rounding error.
 """
 
 import argparse
@@ -64,7 +64,7 @@ def train_alone(batches: list, size: int, logdir: str, device: torch.device) -> 
 
 
 def differences(ranks: str, alone: str) -> list[tuple[float, str]]:
-    """Each tag's difference as a share of what it may be: none for counts, a bin for quantiles, else rounding."""
+    """Return each tag's difference over its tolerance: zero for counts, one bin for quantiles, otherwise rounding."""
     many, one = read_run(ranks).scalars, read_run(alone).scalars
     found = []
     for tag, (steps, expected) in one.items():

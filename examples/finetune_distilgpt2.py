@@ -1,4 +1,4 @@
-"""Fine-tune distilgpt2 on a text file of yours, and watch its hidden states. Needs `pip install transformers`.
+"""Fine-tune distilgpt2 on your own text file, and monitor its hidden states. Needs `pip install transformers`.
 
 python examples/finetune_distilgpt2.py my_text.txt --logdir runs/distilgpt2
 tensorboard --logdir runs/distilgpt2

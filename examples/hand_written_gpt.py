@@ -1,4 +1,4 @@
-"""A plain character-level GPT. The only line that knows of HStats is the Trainer's `callbacks`.
+"""A plain character-level GPT. HStats is added in one line, through the Trainer's `callbacks`.
 
 python examples/hand_written_gpt.py --logdir runs/gpt
 tensorboard --logdir runs/gpt
@@ -20,7 +20,7 @@ CONTEXT, WIDTH, HEADS, DEPTH = 128, 128, 4, 4
 
 
 class Bytes:
-    """Anything with `decode(ids)` will do as a tokenizer. It gives tokens their text, and sentences their ends."""
+    """Any object with `decode(ids)` works as a tokenizer. HStats uses it to show text and to find sentence ends."""
 
     def decode(self, ids: list[int]) -> str:
         return bytes(ids).decode(errors="replace")
@@ -70,7 +70,7 @@ class GPT(L.LightningModule):
 
 
 def loaders(batch_size: int = 16) -> tuple[DataLoader, DataLoader]:
-    """Python's own reference manual, for training and validation. Its topics overlap, so paragraphs are taken once."""
+    """Return training and validation loaders for Python's reference manual, without its duplicate paragraphs."""
     paragraphs = dict.fromkeys(" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
     windows = torch.tensor(list("\n".join(paragraphs).encode())).unfold(0, CONTEXT + 1, CONTEXT)
     training, held_out = (TensorDataset(part[:, :-1], part[:, 1:]) for part in (windows[:-96], windows[-96:]))

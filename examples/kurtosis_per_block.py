@@ -1,4 +1,4 @@
-"""A monitor of your own: the kurtosis of each block's states, which rises when a few channels grow far beyond the rest.
+"""A custom monitor: the kurtosis of each block's hidden states, which rises when a few channels become outliers.
 
 python examples/kurtosis_per_block.py --logdir runs/kurtosis
 tensorboard --logdir runs/kurtosis
@@ -14,7 +14,7 @@ from lightning_hstats import HStats, Monitor, Signal, SpikeAlerts
 
 
 class Kurtosis(Monitor):
-    """The declaration is all it takes for the values to be merged over ranks, stored, drawn and judged."""
+    """Declares a signal. HStats merges its values over ranks, stores and plots them, and checks them for anomalies."""
 
     signals = (Signal("kurtosis", per="block", merge="mean", bad="high", least_change=1.5),)
 

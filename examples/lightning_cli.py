@@ -1,4 +1,4 @@
-"""HStats from a YAML file. Run it in this folder.
+"""Configure HStats from a YAML file with LightningCLI. Run this from the examples folder.
 
 python lightning_cli.py fit --config lightning_cli.yaml
 """

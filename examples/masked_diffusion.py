@@ -1,9 +1,9 @@
-"""A masked-diffusion model learns to sort numbers and to name their median, and `DecodingTrace` shows when it knows.
+"""Train a masked-diffusion model to sort numbers and find their median. `DecodingTrace` shows when answers settle.
 
     python examples/masked_diffusion.py --logdir runs/diffusion
     tensorboard --logdir runs/diffusion
 
-To the prompt ``7 21 9 4 30 12 5 :`` the response is ``4 5 7 9 12 21 30 . . min 4 max 30 median 9 end``.
+For the prompt ``7 21 9 4 30 12 5 :``, the response is ``4 5 7 9 12 21 30 . . min 4 max 30 median 9 end``.
 """
 
 import argparse
@@ -43,7 +43,7 @@ def problem(rng: random.Random, count: int) -> tuple[list[int], list[int]]:
 
 
 def batches(held_out: list[list[int]], rows: int = 48) -> Iterator[dict[str, Tensor]]:
-    """Each row hides a random share of its response. A batch has one prompt length, so it needs no padding."""
+    """Mask a random fraction of each response. A batch has one prompt length, so it needs no padding."""
     rng = random.Random(0)
     unseen = {frozenset(prompt) for prompt in held_out}  # in any order
     while True:

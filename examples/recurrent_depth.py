@@ -1,4 +1,4 @@
-"""A language model that loops its middle block learns English, and `Trajectories` shows its states converge.
+"""Train a language model that loops its middle block. `Trajectories` shows how its hidden states converge.
 
 python examples/recurrent_depth.py --logdir runs/recurrent
 tensorboard --logdir runs/recurrent
@@ -57,7 +57,7 @@ class Block(nn.Module):
 
 
 class RecurrentLM(L.LightningModule):
-    """prelude → core, again and again from a random state, with the prelude's output fed in each time → coda"""
+    """Runs a prelude, a looped core and a coda. The core starts from noise, and gets the prelude's output each time."""
 
     def __init__(self, vocabulary: int, width: int = 64) -> None:
         super().__init__()

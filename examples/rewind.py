@@ -1,4 +1,4 @@
-"""One run twice, with a weight that is corrupted on the way: left alone, and saved by `Rewind`.
+"""Corrupt a weight during training, and compare the run with and without `Rewind`.
 
 python examples/rewind.py --logdir runs/rewind   # also draws runs/rewind/rewind.png
 """
@@ -15,7 +15,7 @@ from lightning_hstats import HStats, Rewind, read_run
 
 
 class CorruptWeight(L.Callback):
-    """Stands in for a flipped bit."""
+    """Simulates a flipped bit in a weight."""
 
     def __init__(self, step: int) -> None:
         self.step = step

@@ -1,6 +1,6 @@
-"""Shows what happens inside a language model while it trains.
+"""Monitors the training of language models: checks for mistakes, alerts on instabilities, and logs diagnostics.
 
-Names load on first use: TensorBoard imports this package for its tab, and must not get torch with it.
+Names are imported lazily, because TensorBoard imports this package for its tab and should not load torch.
 """
 
 from importlib import import_module

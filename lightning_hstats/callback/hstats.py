@@ -32,34 +32,37 @@ from lightning_hstats.recorder.state import readable, shareable
 
 
 class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
-    """Shows a language model's hidden states in TensorBoard while it trains, and alerts on spikes.
+    """Monitors a language model's training: checks for mistakes, alerts on instabilities, and logs diagnostics.
+
+    The arguments from ``model`` onwards are overrides. Pass them only if automatic detection fails.
 
     Args:
-        monitors: by default `JumpNorms`, `PositionLoss`, `LayerJSD`, `SpikeAlerts`, `Stability` and `Checks`. A list
-            takes the place of all of these.
-        extra: monitors on top of the list or the defaults. One of a class that is already there takes its place.
-        every_n_steps: The period of the default monitors, except for `SpikeAlerts`. One above 50 does not shorten
-            the period of `LayerJSD`. Monitors that you pass keep their own.
-        recovery: a `Rewind`, to go back past a NaN or a lasting instability. Without it, nothing is copied.
-        probe: what the extra passes run on, for step jumps, JSD and attention logits: one batch that is shaped like a
-            training batch, or a text or a list of texts, which need a tokenizer. By default about 256 tokens of the
-            first validation batch if one comes before training, else of the first training batch. With False, no
-            extra pass is run, and those values are not logged.
-        tokenizer: anything with ``decode(ids)``. By default the module's or the datamodule's ``tokenizer``.
-        name: keeps the tags and the state of two instances apart.
-        log_dir: a path or an fsspec URL. By default the logger's directory.
-        share_text: whether W&B, MLflow and other trackers may get training text. By default their figures show
-            positions in place of tokens.
-        model: the dotted path of the model to watch, where the module holds several.
-        blocks: the path of the list of blocks, or a list of their paths.
-        final_norm: the path of the norm after the last block.
-        head: the path of the language head.
-        batch_fn: turns a batch into `Tokens`.
-        forward_fn: gives the logits for `Tokens`, for the probe.
-        readout_fn: gives the logits for the last block's ``[batch, time, width]`` states, where the final norm and the
-            head do not. Like ``forward_fn``, it is first given the module.
-        pad_id: without a mask, a row's leading and trailing runs of it are padding. By default the tokenizer's.
-        document_end_id: a new document starts after it.
+        monitors: A list that replaces the default monitors: `JumpNorms`, `PositionLoss`, `LayerJSD`, `SpikeAlerts`,
+            `Stability`, `Checks` and `DataLoss`.
+        extra: Additional monitors. Each replaces any monitor of the same class.
+        every_n_steps: The logging interval of the default monitors, except for `SpikeAlerts` and `Checks`. A value
+            above 50 does not shorten the interval of `LayerJSD`. Monitors that you pass keep their own interval.
+        recovery: A `Rewind`, to roll back automatically after a NaN or a lasting instability.
+        probe: The fixed batch on which step jumps, JSD and attention logits are measured. Pass a batch shaped like a
+            training batch, or one or more strings, which need a tokenizer. By default, it is about 256 tokens of
+            validation data if that is available before training, and otherwise of the first training batch. Pass False
+            to run no extra passes.
+        tokenizer: Any object with ``decode(ids)``. By default, the module's or the datamodule's ``tokenizer``.
+        name: A prefix that separates the tags and the state of two instances.
+        log_dir: A path or an fsspec URL. By default, the logger's directory.
+        share_text: Whether W&B, MLflow and other trackers may receive training text. By default, their figures show
+            positions instead of tokens.
+        model: The dotted path of the model to monitor, if the module contains several.
+        blocks: The path of the list of transformer blocks, or a list of their paths.
+        final_norm: The path of the norm after the last block.
+        head: The path of the language head.
+        batch_fn: A function that converts a batch to `Tokens`.
+        forward_fn: ``forward_fn(module, tokens)`` returns the logits for the probe's `Tokens`.
+        readout_fn: ``readout_fn(module, states)`` returns the logits for the last block's ``[batch, time, width]``
+            hidden states. Pass it if the final norm and the head alone do not produce them.
+        pad_id: The pad token. Without a mask, its leading and trailing runs count as padding. By default, the
+            tokenizer's.
+        document_end_id: The token after which a new document starts.
 
     Example:
         >>> from lightning_hstats import LayerJSD, SpikeAlerts, Stability
@@ -221,7 +224,7 @@ class HStats(pl.Callback, older_name.Callback):  # type: ignore[misc]
             self._state = {}  # left by another run
         info = self._run_info(trainer, facts.updates_done(trainer, self._state))
         if self._settings.recovery and any(isinstance(c, HStats) and c._settings.recovery for c in info.callbacks):
-            raise SetupError("Two HStats callbacks have `recovery`, and would undo each other. Give it to one.")
+            raise SetupError("Two HStats callbacks have `recovery`, and would undo each other. Pass it to only one.")
         engine = Engine(facts.watched_module(trainer), self._settings_for(trainer), info)
         self._run = TrainerRun(trainer, engine, self._cleanup)
         self._guard = CheckpointGuard(trainer, self._run, self._saved_tensors)

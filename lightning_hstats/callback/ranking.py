@@ -94,7 +94,7 @@ def rankings_of(trainer: pl.Trainer) -> list[Ranking]:
         if not is_a(callback, "ModelCheckpoint"):
             continue
         if missing := missing_names(callback, private.MODEL_CHECKPOINT):
-            warn(f"This `ModelCheckpoint` has no {missing}, so it may replace a good checkpoint with a ruined one.")
+            warn(f"This `ModelCheckpoint` has no {missing}, so it may replace a good checkpoint with a damaged one.")
         else:
             rankings.append(Ranking(trainer, callback))
     return rankings

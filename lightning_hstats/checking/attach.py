@@ -72,7 +72,9 @@ class _Script:
         try:
             yield
         except ImportError as error:
-            self._folder.give_up(f"Install lightning-hstats for {sys.executable}, where it does not load: {error}.")
+            self._folder.give_up(
+                f"lightning-hstats cannot be imported by {sys.executable}: {error}. Install it in that environment."
+            )
 
 
 def _without_a_run(init: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

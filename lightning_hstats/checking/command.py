@@ -15,8 +15,8 @@ from lightning_hstats.trial_folder import TrialFolder
 
 _POLL, _PATIENCE = 0.05, 10  # seconds
 _NOT_TRAINED = (
-    "The command ended before it trained a model for a step. If it did train, make sure that it uses a "
-    "`torch.optim.Optimizer`, adds to PYTHONPATH instead of replacing it, and starts Python without -I, -E or -S."
+    "The command ended before it trained a model for a step. If it did train, check that it uses a "
+    "`torch.optim.Optimizer`, appends to PYTHONPATH instead of replacing it, and starts Python without -I, -E or -S."
 )
 
 

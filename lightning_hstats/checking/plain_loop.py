@@ -32,7 +32,7 @@ class ModelFinder:
         self.optimizers: WeakSet[Optimizer] = WeakSet()
         self._folder, self._updates = folder, 0
         self._tried: WeakSet[nn.Module] = WeakSet()
-        self._problem = "No module holds the optimizer's parameters."
+        self._problem = "No module contains the optimizer's parameters."
         self._hooks = ExitStack()
         self._hooks.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(self._after_update)))
         call = nn.Module.__call__

@@ -50,22 +50,26 @@ class Result:
         return "\n".join(map(visible, self._lines()))
 
     def _lines(self) -> Iterator[str]:
+        """The findings come last, so that a long list of skipped checks does not scroll them out of view."""
+        is_complete = self.problem is None and not self.is_elsewhere
+        if is_complete:
+            yield from self._other_checks()
         for finding in sorted(self.findings, key=lambda finding: finding.severity != "error"):
             first, *details = str(finding).splitlines()
             yield first
             yield from (f"    {line}" for line in details)
         yield from (f"alert: {headline(alert)}" for alert in self.alerts)
-        if self.problem is not None:
-            return
-        if self.is_elsewhere:
+        if is_complete:
+            warnings = counted(sum(finding.severity != "error" for finding in self.findings), "warning")
+            yield (
+                f"Checked {counted(self.steps, 'step')}: {counted(self.errors, 'error')}, {warnings}, "
+                f"{len(self.passed)} passed, {len(self.not_made)} skipped."
+            )
+        elif self.problem is None:
             yield f"Checked {counted(self.steps, 'step')}. The result is on the node of rank 0."
-            return
-        if self.passed:
-            yield f"passed: {', '.join(self.passed)}"
+
+    def _other_checks(self) -> Iterator[str]:
         for reason in dict.fromkeys(self.not_made.values()):
             yield f"skipped: {', '.join(check for check, why in self.not_made.items() if why == reason)} ({reason})"
-        warnings = sum(finding.severity != "error" for finding in self.findings)
-        yield (
-            f"Checked {counted(self.steps, 'step')}: {counted(self.errors, 'error')}, {counted(warnings, 'warning')}, "
-            f"{len(self.passed)} passed, {len(self.not_made)} skipped."
-        )
+        if self.passed:
+            yield f"ruled out: {', '.join(self.passed)}"

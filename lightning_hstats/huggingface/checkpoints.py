@@ -122,7 +122,7 @@ class Checkpoints:
         with self._deleting_nothing() if is_out_of_turn else nullcontext():
             result = save_checkpoint(*args, **kwargs)
         self._saved_at = trainer.state.global_step
-        with self._warn_once.guard("Our state could not be added to a checkpoint"):
+        with self._warn_once.guard("The HStats state could not be added to a checkpoint"):
             if trainer.args.should_save:
                 torch.save(state, os.path.join(folder, _file_name(engine.context.origin.name)))
         return result

@@ -26,23 +26,23 @@ from lightning_hstats.transformers_private import calling_trainer
 class HStatsCallback(TrainerCallback):
     """`HStats` for `transformers.Trainer` and its subclasses: ``Trainer(..., callbacks=[HStatsCallback()])``.
 
-    A Trainer gives its callbacks neither the batch nor the loss, and calls them only after it has clipped the
-    gradients. So while it trains, a few of its methods are wrapped.
+    The Trainer does not give its callbacks the batch, the loss or the unclipped gradients. So this callback wraps a few
+    of the Trainer's methods during training.
 
-    What `report_to` names gets our values at the Trainer's ``global_step``, which is our step plus 1. The default probe
-    comes from an ``eval_dataset`` that is a list, or a `datasets.Dataset` without a transform.
+    The integrations in ``report_to`` receive values at the Trainer's ``global_step``, which is the HStats step plus 1.
+    The default probe comes from ``eval_dataset``, if that is a list or a `datasets.Dataset` without a transform.
 
     Args:
-        monitors: As for `HStats`.
-        extra: As for `HStats`.
-        every_n_steps: As for `HStats`.
-        recovery: A `Rewind`, to go back past an instability. Checkpoints that were saved between its onset and the
-            rewind are deleted, and one of the restored weights is saved in their place.
-        name: As for `HStats`.
-        log_dir: A path or an fsspec URL. By default ``_hstats`` in the Trainer's ``output_dir``, which
-            ``push_to_hub`` does not upload.
-        share_text: As for `HStats`.
-        options: The other arguments of `HStats`. The tokenizer is by default the Trainer's ``processing_class``.
+        monitors: See `HStats`.
+        extra: See `HStats`.
+        every_n_steps: See `HStats`.
+        recovery: A `Rewind`, to roll back after an instability. Checkpoints that were saved after the problem began are
+            renamed to ``spoiled-checkpoint-N``, and the restored weights are saved instead.
+        name: See `HStats`.
+        log_dir: A path or an fsspec URL. By default, ``_hstats`` in the Trainer's ``output_dir``, which ``push_to_hub``
+            does not upload.
+        share_text: See `HStats`.
+        options: The other arguments of `HStats`. The default tokenizer is the Trainer's ``processing_class``.
 
     Example:
         >>> callbacks = [HStatsCallback(recovery=Rewind(), probe="The quick brown fox jumps over the lazy dog.")]
@@ -79,7 +79,10 @@ class HStatsCallback(TrainerCallback):
         retried = self._run.retried if self._run is not None else {}
         self.on_train_end(args, state, control)
         if args.n_gpu > 1:
-            raise SetupError("`DataParallel` runs the model in several threads at once. Start one process per GPU.")
+            raise SetupError(
+                "`DataParallel` is not supported, because it runs the model in several threads. Start one process "
+                "per GPU, as with `torchrun`."
+            )
         trainer, given = calling_trainer(Trainer)
         check_trainer(trainer)
         settings = self._settings

@@ -20,8 +20,8 @@ def log_folder(trainer: Any, given: str | os.PathLike[str] | None) -> str | os.P
             _move_earlier_logs(output_dir)
         elif trainer.args.push_to_hub and _is_uploaded(Path(given), output_dir):
             warn(
-                f"`log_dir` ({given}) will be pushed to the Hub with `output_dir`, and it holds training text. "
-                "To keep it private, leave `log_dir` out or start the folder's name with an underscore."
+                f"`log_dir` ({given}) contains training text, and will be pushed to the Hub with `output_dir`. To "
+                "keep it private, omit `log_dir` or start the folder's name with an underscore."
             )
     return given or os.path.join(trainer.args.output_dir, _FOLDER)
 
@@ -40,7 +40,7 @@ def _move_earlier_logs(output_dir: Path) -> None:
             earlier.rename(target)
         say(f"HStats: moved {earlier} to {target}, so that `push_to_hub` does not publish its training text.")
     except OSError as error:
-        warn(f"{earlier} holds training text, which `push_to_hub` would publish. It could not be moved: {error}.")
+        warn(f"{earlier} contains training text, which `push_to_hub` would publish. It could not be moved: {error}.")
 
 
 def _is_uploaded(folder: Path, output_dir: Path) -> bool:

@@ -25,7 +25,7 @@ def read_text(path: str) -> str:
     """Return a UTF-8 file's text, or raise `SetupError` with one line."""
     file = Path(path).expanduser()
     if not file.is_file():
-        raise SetupError(f"--text {path} is no file.")
+        raise SetupError(f"--text {path} is not a file.")
     if (size := file.stat().st_size) > MOST_BYTES:
         raise SetupError(f"{path} has {size:,} bytes, and the limit is {MOST_BYTES >> 20} MiB. Pass a part of it.")
     try:
@@ -34,7 +34,7 @@ def read_text(path: str) -> str:
         raise SetupError(f"{path} is not UTF-8 (at byte {error.start:,}). Save it with the UTF-8 encoding.") from None
     if "\0" in text:
         raise SetupError(
-            f"{path} is not UTF-8 text: it holds zero bytes, as UTF-16 does. Save it with the UTF-8 encoding."
+            f"{path} is not UTF-8 text: it contains null bytes, as UTF-16 does. Save it with the UTF-8 encoding."
         )
     if not text.strip():
         raise SetupError(f"{path} is empty.")
@@ -62,7 +62,10 @@ def inspect_models(names: Sequence[str], text: str, length: int | None, logdir: 
         warnings.showwarning = lambda message, *_, **__: tqdm.write(f"HStats: {message}", sys.stderr)
         for run, tokenizer in zip(runs, tokenizers, strict=True):
             if run.left_out is not None:
-                warn(f"The model in {run.left_out} itself is left out, since its step is not known. Use `--separate`.")
+                warn(
+                    f"The model in {run.left_out} itself is skipped, because its step is not known. To include it, "
+                    "use `--separate`."
+                )
             taken[run.label] += 1
             label = run.label if taken[run.label] == 1 else f"{run.label}-{taken[run.label]}"
             _inspect(run, label, tokenizer, text, length, f"{logdir}/{label}")

@@ -36,7 +36,7 @@ def evaluate(inspector: Inspector, batches: Iterable[Any], options: Options) -> 
                 _call(parts, batch, tokens.ids)
         inspector.end_evaluation_batch()
     if index < 0:
-        raise SetupError("`data` is empty: it holds no text and no batch.")
+        raise SetupError("`data` is empty: it contains no text and no batch.")
     inspector.end_evaluation()
 
 
@@ -44,7 +44,7 @@ def _tokens_in(batch: Any) -> Tokens:
     tensors = tensors_in(batch)
     ids_name = find_ids(tensors)
     if ids_name is None:
-        raise SetupError(f"`data` must hold integer ids shaped [batch, time], but a batch is {outline(batch)}.")
+        raise SetupError(f"`data` must contain integer ids of shape [batch, time], but a batch is {outline(batch)}.")
     mask = next((tensor for name, tensor in tensors.items() if last_name(name) == "attention_mask"), None)
     return Tokens(tensors[ids_name], mask)
 

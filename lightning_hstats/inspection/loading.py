@@ -48,7 +48,9 @@ def model_of(source: ModelSource) -> nn.Module:
     missing = sorted(details["missing_keys"])
     if missing:  # transformers fills them at random
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise SetupError(f"The model {str(base)!r} is no whole language model: its files lack `{missing[0]}`{more}.")
+        raise SetupError(
+            f"The model {str(base)!r} is not a complete language model: its files lack `{missing[0]}`{more}."
+        )
     if source != base:
         from peft import PeftModel
 

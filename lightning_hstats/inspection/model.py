@@ -28,23 +28,25 @@ def inspect_model(
     length: int | None = None,
     **options: Any,
 ) -> Run:
-    """Run a model on some data, without training or changing it, and return what the monitors saw.
+    """Run the monitors on a model and some data, without training or changing the model.
 
     Args:
-        model: Any model that `HStats` serves. It runs where it is, in eval mode. Or a series of its
-            checkpoints, as ``(step, model)`` pairs. A generator of pairs, in step order, holds one model at a time.
-        data: One or more texts; or batches, each a dict of the model's arguments, a pair of ids and targets, or a
-            tensor of ids; or one such tensor or dict.
-        tokenizer: Anything with ``encode(text)`` and ``decode(ids)``. Texts need it.
-        monitors: By default `JumpNorms`, `PositionLoss`, `LayerJSD` and `Trajectories`.
-        extra: Monitors on top of those. One of a class that is already there takes its place.
-        every_n_steps: As for `HStats`. It changes nothing here, since each monitor reports once.
-        log_dir: Where to keep the run for TensorBoard. By default it is not kept.
-        length: Texts are cut into rows of at most so many tokens. By default 1,024, or the model's limit if lower.
-        options: `probe` and the overrides, as for `HStats`.
+        model: Any model that `HStats` supports. It runs on its current device, in eval mode. For a series of
+            checkpoints, pass ``(step, model)`` pairs. A generator that yields them in step order keeps only one model
+            in memory.
+        data: One or more strings, or one or more batches. A batch is a dict of the model's arguments, a pair of ids and
+            targets, or a tensor of ids. Pass one pair inside a list.
+        tokenizer: Any object with ``encode(text)`` and ``decode(ids)``. Required for strings.
+        monitors: A list that replaces the default monitors: `JumpNorms`, `PositionLoss`, `LayerJSD`, `Trajectories`
+            and `Checks`.
+        extra: Additional monitors. Each replaces any monitor of the same class.
+        every_n_steps: Has no effect here, because each monitor reports once.
+        log_dir: Where to keep the run for TensorBoard. By default, it is not kept.
+        length: The maximum sequence length for strings. By default 1,024, or the model's limit if that is lower.
+        options: `probe` and the overrides. See `HStats`.
 
     Returns:
-        A run at step 0, or at the checkpoints' steps. Its loss curves have the split "val".
+        A `Run` with records at step 0, or at the checkpoints' steps. Its loss curves have the split "val".
 
     Example:
         >>> import torch
@@ -82,7 +84,7 @@ def inspect_model(
                 del pair  # before a generator loads the next
                 series.release()
         if series.run_id is None:
-            raise SetupError("`model` is empty: it holds no pair of a step and a model.")
+            raise SetupError("`model` is empty: it contains no `(step, model)` pair.")
         return read_run(directory, run_id=series.run_id)
 
 
@@ -97,5 +99,5 @@ def _in_order(checkpoints: ModelsByStep) -> Iterable[Any]:
 
 def _step_and_model(pair: Any) -> tuple[int, nn.Module]:
     if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[1], nn.Module)):
-        raise SetupError(f"`model` must be a loaded model, or pairs of a step and one, but holds {pair!r:.60}.")
+        raise SetupError(f"`model` must be a loaded model or `(step, model)` pairs, but contains {pair!r:.60}.")
     return whole_number("step", pair[0], least=0), pair[1]

@@ -48,7 +48,7 @@ class CheckpointSeries:
     ) -> None:
         """Add what the monitors see of ``model`` on ``data`` to the run. ``progress`` may wrap the batches."""
         if step <= self._last_step:
-            raise SetupError(f"The steps of a series must rise, but step {step:,} follows {self._last_step:,}.")
+            raise SetupError(f"The steps of a series must increase, but step {step:,} follows {self._last_step:,}.")
         root = past_data_parallel(model)
         options = options_from({"tokenizer": tokenizer_of(self.tokenizer, unwrapped(root)), **self.options})
         settings = Settings(
@@ -61,8 +61,8 @@ class CheckpointSeries:
         parts = find_parts(root, options)
         if self._blocks not in (None, len(parts.blocks)):
             raise SetupError(
-                f"The model of step {step:,} has {len(parts.blocks)} blocks, and those before it {self._blocks}. "
-                "Inspect different models one by one."
+                f"The model of step {step:,} has {len(parts.blocks)} blocks, but the earlier ones have "
+                f"{self._blocks}. Inspect different models separately."
             )
         batches, settings = self._batches(data, parts, settings)
         info = RunInfo(

@@ -35,7 +35,7 @@ class PlannedRun:
 
     def add(self, step: int, source: ModelSource) -> None:
         if self.by_step.setdefault(step, source) != source:
-            raise SetupError(f"{self.by_step[step]} and {source} are both of step {step:,}. Pass `--separate`.")
+            raise SetupError(f"{self.by_step[step]} and {source} are both from step {step:,}. Pass `--separate`.")
 
 
 def plan_runs(names: Sequence[str], *, separate: bool = False) -> list[PlannedRun]:
@@ -70,7 +70,10 @@ def _source_of(name: str, path: Path) -> ModelSource:
         return ModelSource(str(Path(name).expanduser()))
     repository, _, revision = name.partition("@")
     if revision and Path(repository).expanduser().is_dir():
-        raise SetupError(f"{repository} is a folder, which has no revision {revision!r}. Those are on the hub.")
+        raise SetupError(
+            f"{repository} is a local folder, so it has no revision {revision!r}. Only models on the Hub have "
+            "revisions."
+        )
     return ModelSource(repository, revision or None)
 
 

@@ -60,7 +60,7 @@ class Kernels:
         if self._may_fuse:
             self._may_fuse = False
             cause = f"{type(error).__name__}: {error!s:.300}".rstrip(". ")
-            warn(f"The Triton kernels cannot be used, so the slower torch path is: {cause}. Training goes on.")
+            warn(f"The Triton kernels cannot be used: {cause}. Training continues on the slower torch path.")
 
     def token_losses(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return the losses and log Z, both ``[batch, time]``, from ``[batch, time, vocabulary]`` logits."""

@@ -275,9 +275,9 @@ def test_a_warning_fails_only_a_strict_check():
     result = Result(steps=3, findings=[finding], passed=["a"], not_made={"b": "too few steps", "c": "too few steps"})
     assert [result.exit_code(strict=strict) for strict in (False, True)] == [0, 1]
     assert result.as_text().splitlines() == [
+        "skipped: b, c (too few steps)",
+        "ruled out: a",
         "warning at step 0 (padding_in_loss): Padding is trained.",
         "    advice: Mask.",
-        "passed: a",
-        "skipped: b, c (too few steps)",
         "Checked 3 steps: 0 errors, 1 warning, 1 passed, 2 skipped.",
     ]

@@ -89,7 +89,7 @@ def test_the_model_is_left_as_it_was():
         ("text", {}, "needs a tokenizer"),
         ("a", {"tokenizer": Alphabet()}, "too short"),
         ("abc", {"tokenizer": Alphabet(), "length": 257}, "`length` may be at most 256"),
-        (BATCHES[0].float(), {}, "must hold integer ids"),
+        (BATCHES[0].float(), {}, "must contain integer ids"),
         (BATCHES[0] + WORDS, {}, "outside the model's vocabulary"),
         (BATCHES[0], {"monitors": [LayerJSD()], "blocks": ["blocks.0"]}, "LayerJSD cannot run"),
     ],
@@ -166,7 +166,7 @@ def test_texts_may_come_from_a_generator():
         ("a é".encode("cp1252"), 0, "not UTF-8"),
         ("a b".encode("utf-16"), 0, "not UTF-8"),
         ("a b".encode("utf-16-le"), 0, "not UTF-8"),
-        (None, 0, "is no file"),
+        (None, 0, "is not a file"),
         (b"a b", None, "Cannot load the model"),
     ],
 )

@@ -68,7 +68,7 @@ def test_a_list_is_sorted_and_one_model_has_no_step(tmp_path):
     ("series", "message"),
     [
         (lambda: [], "is empty"),
-        (lambda: [GPT()], "pairs of a step and one"),
+        (lambda: [GPT()], "or `.step, model.` pairs"),
         (lambda: [(1.5, GPT())], "`step`"),
         (lambda: iter([(5, GPT()), (3, GPT())]), "step 3 follows 5"),
     ],

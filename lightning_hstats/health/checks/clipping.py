@@ -91,9 +91,11 @@ class ScaledClipping(Family):
             review.find(
                 "clipped_while_scaled",
                 "error",
-                "Gradients are clipped before they are unscaled, which leaves almost nothing of them.",
-                evidence=f"at a loss scale of {scale:,.0f}, the optimizer got {applied / own:.2g} of the gradient, "
-                f"with a norm of {whole:.2g}",
+                "Gradients are clipped before they are unscaled, which shrinks them to almost zero.",
+                evidence=(
+                    f"at a loss scale of {scale:,.0f}, the optimizer received {applied / own:.2g} of the gradient, "
+                    f"with a norm of {whole:.2g}"
+                ),
                 advice="Call `scaler.unscale_(optimizer)` before `clip_grad_norm_`.",
             )
         else:

@@ -39,7 +39,7 @@ class CacheMismatch(DeepFamily):
             review.skip("the model has no `generate`, and takes no `past_key_values`", *self.checks)
             return
         if "future_leak" not in review.open or not self.run.description.causal or batch.example.is_decoder:
-            review.skip("the model is not a causal decoder of its own", *self.checks)
+            review.skip("the model is not a causal, decoder-only model", *self.checks)
             return
         if ids.shape[1] < _PROMPT + _DECODED:
             review.skip("no examined batch had enough tokens", *self.checks)
@@ -52,7 +52,10 @@ class CacheMismatch(DeepFamily):
             review.skip(f"the model could not decode from ids alone in float32: {error!r:.100}", *self.checks)
             return
         if operations.competes_after is not None or operations.quantizes:
-            review.skip("tokens share a scale or compete for experts, so they differ one at a time", *self.checks)
+            review.skip(
+                "tokens share a scale or compete for experts, so decoding one at a time is expected to differ",
+                *self.checks,
+            )
         else:
             self._judge(review, cached, whole)
 
@@ -75,21 +78,25 @@ class CacheMismatch(DeepFamily):
         for block, calls in whole.items():
             lengths = [len(each) for each in (*calls, *cached[block])]
             if lengths != [_PROMPT + _DECODED - 1, _PROMPT, *[1] * (_DECODED - 1)]:
-                review.skip("the blocks do not take one new token at a time", *self.checks)
+                review.skip("the blocks do not decode one new token at a time", *self.checks)
                 return
             moved = movement(calls[0], torch.cat(cached[block]))
             if not moved.isfinite().all() or moved[:_PROMPT].max() > limit:
-                review.skip("the prompt's own states depend on its length", *self.checks)
+                review.skip("the prompt's hidden states depend on its length", *self.checks)
                 return
             if (size := float(moved[_PROMPT:].median())) > limit:
                 review.find(
                     "cache_mismatch",
                     "error",
-                    "Decoding with the cache gives other states than a full pass, so the model generates worse than it "
-                    "was trained to.",
-                    evidence=f"decoded tokens' states differ by {size:.2g} of their norm, starting in block {block}",
-                    advice="Give a new token its position after the cached ones, and let it attend to all of them: "
-                    "`is_causal=True` hides them from a single query.",
+                    "Decoding with the KV cache does not match a full forward pass, which makes generation worse.",
+                    evidence=(
+                        f"the hidden states of decoded tokens differ by {size:.2g} of their norm, starting in block "
+                        f"{block}"
+                    ),
+                    advice=(
+                        "Offset a new token's position by the cache length, and let it attend to all cached tokens. "
+                        "With a single query, `is_causal=True` masks them out."
+                    ),
                     layer=block,
                 )
                 return

@@ -69,16 +69,18 @@ class WrongBackward(DeepFamily):
 
     def _judge(self, review: Review, block: int, mismatch: _Mismatch) -> None:
         if not mismatch.error > max(_WRONG, _OVER_NOISE * mismatch.noise):
-            review.skip(f"the finite differences of block {block} are too noisy to tell", *self.checks)
+            review.skip(f"the finite differences of block {block} are too noisy", *self.checks)
         elif mismatch.is_deliberate or not mismatch.custom:  # torch's own derivatives are right
-            review.skip(f"block {block} stops gradients or passes them straight through, on purpose", *self.checks)
+            review.skip(f"block {block} stops gradients or uses a straight-through estimator", *self.checks)
         else:
             review.find(
                 "wrong_backward",
                 "error",
                 "A block's backward pass is not the derivative of its forward pass, so the gradients are wrong.",
-                evidence=f"in block {block}, it differs from a finite difference by {mismatch.error:.2g}, where the "
-                f"noise is {mismatch.noise:.1g}",
+                evidence=(
+                    f"in block {block}, it differs from a finite difference by {mismatch.error:.2g}, with a noise of "
+                    f"{mismatch.noise:.1g}"
+                ),
                 advice=f"Test {', '.join(f'`{name}`' for name in mismatch.custom)} with `torch.autograd.gradcheck`.",
                 layer=block,
             )
@@ -88,7 +90,7 @@ def _test_block(block: nn.Module, args: Any, kwargs: Any) -> _Mismatch | None:
     """Test the gradient of the block's input, and then that of its trained weights. None means that both are right."""
     given = first_states(args, kwargs)
     if given is None:
-        raise ValueError("it takes no states")
+        raise ValueError("it takes no hidden states")
     states = given.detach().float().clone().requires_grad_()
     operations = InFloat32(1, 1)
 

@@ -55,16 +55,22 @@ class FrozenWeights(Family):
         }
         untouched = [name for name, each in norms.items() if len(weights.sample(each, 64).unique()) == 1]
         if not untouched:
-            review.skip("the loss is near a blind guess's, but nothing shows that frozen weights are random", check)
+            review.skip(
+                "the loss is near that of uniform guessing, but nothing shows that the frozen weights are random", check
+            )
             return
         review.find(
             check,
             "error",
             "The frozen weights were never trained, so the fine-tune starts from a random model.",
-            evidence=f"the loss is {min(losses):.3f}, where a blind guess has {math.log(parts.vocab_size):.3f}, and "
-            f"{some_names(untouched)} still have their initial values",
-            advice="Check that the pretrained weights were loaded. `load_state_dict(..., strict=False)` skips all keys "
-            "with another prefix, and returns them.",
+            evidence=(
+                f"the loss is {min(losses):.3f}, uniform guessing gives {math.log(parts.vocab_size):.3f}, and "
+                f"{some_names(untouched)} still have their initial values"
+            ),
+            advice=(
+                "Check that the pretrained weights were loaded. `load_state_dict(..., strict=False)` silently skips "
+                "keys with another prefix, and lists them in its result."
+            ),
             layer=weights.first_block(parts, untouched),
         )
 
@@ -88,14 +94,21 @@ class FrozenWeights(Family):
         if not suspects:
             review.passes(check)
             return
-        why = "are zero or the mean of the others" if blank else "were added, and their loss is above a blind guess's"
+        why = (
+            "are zero or the mean of the others"
+            if blank
+            else "were added, and their loss is worse than uniform guessing"
+        )
         review.find(
             check,
             "error" if blank else "warning",
-            "The data use tokens whose embeddings are frozen and were never trained, so the model cannot learn them.",
+            "The data contains tokens whose embeddings are frozen and untrained, so the model cannot learn them.",
             evidence=f"the embeddings of ids {some_names(list(map(str, suspects)))} {why}",
-            advice='Train their rows: in PEFT, pass `trainable_token_indices`, or `modules_to_save=["embed_tokens", '
-            '"lm_head"]`.' + ("" if blank else " If the base model has been trained on them, ignore this check."),
+            advice=(
+                "Train their embeddings. In PEFT, pass `trainable_token_indices`, or "
+                '`modules_to_save=["embed_tokens", "lm_head"]`.'
+            )
+            + ("" if blank else " If the base model has been trained on them, ignore this check."),
         )
 
     def _added_and_unknown(self, batches: Sequence[TrainedBatch], tokens: list[int]) -> list[int]:

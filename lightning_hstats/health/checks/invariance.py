@@ -12,12 +12,12 @@ from lightning_hstats.health.checks.trained import shift_of
 from lightning_hstats.model.probe.operations import Operations
 
 _LENGTH = 16  # tokens of a row, after any padding
-_TOO_NOISY = "outputs are not finite, or moved too little to tell from rounding"
+_TOO_NOISY = "the outputs are not finite, or changed too little to rule out rounding"
 _GAUSSIAN = {"randn", "randn_like", "normal_"}
-_ROWS_MIX = "A row's output depends on the rest of the batch, so the model behaves differently when it is used."
+_ROWS_MIX = "A sequence's output depends on the rest of the batch, so the model behaves differently at inference."
 _DIMENSIONS = (
-    "Look for a mix-up of the batch and time dimensions: torch's attention and transformer layers need "
-    "`batch_first=True`, and a table of positions must be indexed by time."
+    "Check whether the batch and time dimensions are swapped. PyTorch's attention and transformer layers need "
+    "`batch_first=True`. Position embeddings must be indexed by time."
 )
 
 
@@ -70,7 +70,7 @@ class Invariance(Family):
         if "rows_mix" not in review.open:
             return
         if some_have_one_row:
-            review.skip("the step's call has one row, and cannot be given another", "rows_mix")
+            review.skip("the batch has one sequence, and a second one cannot be added", "rows_mix")
             return
         ids = None
         with review.guard("rows_mix"):
@@ -78,9 +78,9 @@ class Invariance(Family):
             ids[1] = Changes(batch, self.special, _LENGTH).of_whole_row(pair.rows[1])[: pair.length]
             if torch.equal(ids, pair.tokens.ids.cpu()):
                 review.skip("no examined batch had two ordinary tokens to swap", "rows_mix")
-        variants = {"changing another row": partial(steady, ids)}
+        variants = {"changing another sequence": partial(steady, ids)}
         if swapped is not None:
-            variants["swapping two rows"] = partial(swapped.run, kept.flip(0), operations=operations)
+            variants["swapping two sequences"] = partial(swapped.run, kept.flip(0), operations=operations)
         for what, variant in variants.items():
             answer = compare(review, "rows_mix", ranks, steady, variant, watched)
             if answer.has_moved:
@@ -103,7 +103,7 @@ class Invariance(Family):
         if not operations.drops_out and not operations.draws:
             review.passes("random_in_eval")
         elif difference is None:
-            review.skip("the model draws random numbers, but they were not seen to change its output", "random_in_eval")
+            review.skip("the model draws random numbers, but they did not change its output", "random_in_eval")
         elif not operations.drops_out and (operations.draws <= _GAUSSIAN or not self.run.description.causal):
             review.skip(
                 "the model may sample on purpose, as a VAE, a denoiser or a looped model does", "random_in_eval"
@@ -111,13 +111,18 @@ class Invariance(Family):
         else:
             advice = "Use `dropout_p=self.p if self.training else 0.0` in attention, and pass `training=self.training`."
             if not operations.drops_out:
-                advice = "Draw only `if self.training`, unless the model is meant to sample, as stochastic rounding is."
+                advice = (
+                    "Draw random numbers only `if self.training`. If the model is meant to sample, as with "
+                    "stochastic rounding, ignore this check."
+                )
             review.find(
                 "random_in_eval",
                 "error" if operations.drops_out else "warning",
-                "The model is random in eval mode too, which adds noise to validation and to generation.",
-                evidence=f"{'dropout' if operations.drops_out else 'random numbers'} moved an output by "
-                f"{difference.size:.2g} of its norm, starting {difference.place}",
+                "The model is random in eval mode, which adds noise to validation and generation.",
+                evidence=(
+                    f"{'dropout' if operations.drops_out else 'random numbers'} changed an output by "
+                    f"{difference.size:.2g} of its norm, starting {difference.place}"
+                ),
                 advice=advice,
                 layer=difference.layer,
             )
@@ -126,13 +131,13 @@ class Invariance(Family):
         if difference is None or not difference.is_proof or difference.may_be_chance:
             review.skip(_TOO_NOISY, "rows_mix")
         elif operations.quantizes or operations.has_routed or operations.normalizes_batch:
-            review.skip("rows may share a scale, a batch norm or an expert's capacity, on purpose", "rows_mix")
+            review.skip("sequences may share a scale, a batch norm or an expert's capacity by design", "rows_mix")
         else:
             review.find(
                 "rows_mix",
                 "error",
                 _ROWS_MIX,
-                evidence=f"{what} moved an output by {difference.size:.2g} of its norm, starting {difference.place}",
+                evidence=f"{what} changed an output by {difference.size:.2g} of its norm, starting {difference.place}",
                 advice=_DIMENSIONS,
                 layer=difference.layer,
             )

@@ -9,7 +9,7 @@ from lightning_hstats.model.discovery.nested import tensors_in
 from lightning_hstats.model.discovery.tree import unwrapped, within
 
 _SHIFTS = ("labels_not_shifted", "labels_shifted_twice")
-_SHOWN_BY = {"gradient": "the loss's gradient trains", "loss": "the loss equals, to within rounding, that of training"}
+_SHOWN_BY = {"gradient": "the loss's gradient trains", "loss": "the loss matches, up to rounding, that of training"}
 
 
 class LabelChecks(Family):
@@ -35,7 +35,7 @@ class LabelChecks(Family):
             latest = 0
         elif latest is None:
             severity, latest = "warning", 0
-            doubt = " That is not a mistake if the model shifts its own input, which could not be tested."
+            doubt = " If the model shifts its own input, this is not a mistake. That could not be tested."
         if latest + 1 in batch.shifts or batch.shift == 1 <= latest:  # the last is a leak
             review.passes(*_SHIFTS)
         elif batch.shift <= latest:
@@ -43,22 +43,23 @@ class LabelChecks(Family):
             review.find(
                 "labels_not_shifted",
                 severity,
-                "Each position is trained to repeat its own token, so the model learns to copy, and not to predict.",
-                evidence=f"{shown_by} {count:,} positions of a batch on the token that each was given",
+                "Each position is trained to output its own input token, so the model learns to copy instead of "
+                "predict.",
+                evidence=f"{shown_by} {count:,} positions of a batch on their own input token",
                 advice=_advice_on_copying(batch) + doubt,
             )
         elif self._has_several_heads():
             review.skip("the model has several heads, and another may predict the next token", *_SHIFTS)
         else:
             review.passes("labels_not_shifted")
-            cause = "A Hugging Face model does it itself: pass `labels=input_ids`."
+            cause = "A Hugging Face model shifts them itself, so pass `labels=input_ids`."
             if latest < 0:
-                cause = "This model shifts its own input, so compare its logits with the ids as they are."
+                cause = "This model shifts its own input, so compare its logits with the unshifted ids."
             review.find(
                 "labels_shifted_twice",
                 severity,
                 "Each position is trained on the token after the next, so the model will skip every other token.",
-                evidence=f"{shown_by} {count:,} positions of a batch on the token two places after the last one seen",
+                evidence=f"{shown_by} {count:,} positions of a batch on the token two positions after their last input",
                 advice=f"Shift the labels only once. {cause}{doubt}",
             )
 
@@ -92,8 +93,8 @@ class LabelChecks(Family):
             review.find(
                 "padding_in_loss",
                 "warning",
-                "The model is trained to predict padding, which wastes part of each update and flatters the loss.",
-                evidence=f"{shown_by} {trained:,} of {total:,} positions that `{name}` calls padding",
+                "The model is trained to predict padding, which wastes compute and makes the loss look too low.",
+                evidence=f"{shown_by} {trained:,} of {total:,} positions that `{name}` marks as padding",
                 advice="Set the labels to -100 at the padding: `labels = ids.masked_fill(attention_mask == 0, -100)`.",
             )
         else:
@@ -111,7 +112,9 @@ def _is_given_shifted_labels(batch: TrainedBatch) -> bool:
 
 def _advice_on_copying(batch: TrainedBatch) -> str:
     if _is_given_shifted_labels(batch):
-        return "The labels are shifted already, but the blocks are given the labels. Give them the inputs."
+        return (
+            "The labels are already shifted, but the model receives them as its input. Pass it the input ids instead."
+        )
     if batch.example.is_decoder:
-        return "Give the decoder the labels shifted to the right, behind a start token."
+        return "Give the decoder the labels shifted to the right, with a start token in front."
     return "Shift the labels once: compare `logits[:, :-1]` with `ids[:, 1:]`."

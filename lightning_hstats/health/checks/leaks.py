@@ -22,30 +22,33 @@ _QUESTIONS = ("future_leak", "future_leak", "document_leak", "padding_leak")  # 
 
 _NOTHING_TO_CHANGE = {
     "future_leak": "no examined batch had two ordinary tokens to swap",
-    "document_leak": "the model was not told of a second document in any examined row",
-    "padding_leak": "no examined row had padding before real tokens",
+    "document_leak": "no examined sequence marked the start of a second document",
+    "padding_leak": "no examined sequence had padding before real tokens",
 }
 _LONGEST_PAUSE = 1600  # steps
-_TOO_NOISY = "outputs are not finite, or moved too little to tell a leak from rounding"
+_TOO_NOISY = "the outputs are not finite, or changed too little to rule out rounding"
 _SUMMARIES = {
     "future_leak": "The model can attend to future tokens, so its loss says nothing about how well it generates.",
-    "document_leak": "The model is told where packed documents start, but one still sees another.",
-    "padding_leak": "Real tokens see the padding, so the model's output depends on how a row was padded.",
+    "document_leak": "The model receives the boundaries of packed documents, but can still attend across them.",
+    "padding_leak": "Real tokens can attend to padding, so the model's output depends on how a sequence was padded.",
 }
 _CHANGED = {"future_leak": "later tokens", "document_leak": "an earlier document", "padding_leak": "the padding"}
 _ADVICE = {
-    "future_leak": "Hide all later tokens there: pass `is_causal=True`, or a mask that ends at the diagonal.",
-    "document_leak": "Give attention a mask by document. A Hugging Face model makes one from `position_ids`, but only "
-    "with `use_cache=False` and no `attention_mask`.",
+    "future_leak": "Make attention causal: pass `is_causal=True`, or a lower-triangular mask.",
+    "document_leak": (
+        "Use a block-diagonal attention mask. A Hugging Face model builds one from `position_ids`, but only with "
+        "`use_cache=False` and no `attention_mask`."
+    ),
     "padding_leak": "Pass the attention mask down to every block, or pad on the right.",
 }
 _COMPETING = (
-    "Tokens compete for places there, as in expert choice, mixture of depths or a limit on an expert's tokens. Such "
-    "designs look ahead on purpose, and need a causal router to generate. If that is not meant, check the block's mask."
+    "Tokens compete for slots in this block, as in expert choice, mixture of depths or an expert capacity limit. "
+    "Such designs look ahead on purpose, and need a causal router to generate. If this is not intended, check the "
+    "block's mask."
 )
 _WHOLE_BATCH = (
-    "It comes through a statistic of the whole batch, as in batch norm or a limit on an expert's tokens. If that is "
-    "not meant, use a layer that treats each token by itself."
+    "The leak comes from a statistic of the whole batch, as in batch norm or an expert capacity limit. If this is "
+    "not intended, use a layer that treats each token independently."
 )
 
 
@@ -107,7 +110,7 @@ class Leaks(Family):
         if batch.shift is None or (batch.shift == 0 and self.run.description.latest_seen != -1):
             review.skip("the model is not trained on the next token", *self.checks)
         elif _encoder_has_same_ids(batch):
-            review.skip("the encoder is given the decoder's own tokens", *self.checks)
+            review.skip("the encoder receives the decoder's own tokens", *self.checks)
         elif (maker := Changes(batch, self.special, _LENGTH if review.passed_before else _FIRST_LENGTH)).has_ids:
             found["future_leak"] = maker.of_later_tokens()
             if batch.shift == 1:
@@ -220,7 +223,9 @@ class Leaks(Family):
             review.skip(_TOO_NOISY, check)
             return
         if check == "future_leak" and not leak.layer and not self._is_meant_to_be_causal(batch):
-            review.skip("the model sees later tokens, and nothing shows that it is trained on the next one", check)
+            review.skip(
+                "the model attends to later tokens, but nothing shows that it is trained on the next token", check
+            )
             return
         severity, advice = "warning" if check == "document_leak" else "error", _ADVICE[check]
         if operations.competes_after is not None and operations.competes_after < leak.depth:
@@ -231,8 +236,10 @@ class Leaks(Family):
             check,
             severity,
             _SUMMARIES[check],
-            evidence=f"in {'training' if review.is_deep else 'eval'} mode, changing {_CHANGED[check]} moved a trained "
-            f"output by {leak.size:.2g} of its norm, starting {leak.place}",
+            evidence=(
+                f"in {'training' if review.is_deep else 'eval'} mode, changing {_CHANGED[check]} changed a trained "
+                f"output by {leak.size:.2g} of its norm, starting {leak.place}"
+            ),
             advice=advice,
             layer=leak.layer,
         )

@@ -43,15 +43,17 @@ class NotLearning(Family):
         elif review.rates.steps and not review.rates.has_been_at_full_rate:
             review.skip("the learning rate is 0, or still warming up", *self.checks)
         elif not self._lowest > _WORSE_THAN_COUNTING * (by_counting := _loss_by_counting(self._pairs, size)):
-            review.skip("counting tokens predicts the data no better than a blind guess, either", *self.checks)
+            review.skip("a bigram model does no better than uniform guessing on this data", *self.checks)
         else:
             review.find(
                 "not_learning",
                 "warning",
-                f"After {review.steps_seen:,} steps, the model predicts about as badly as a blind guess, or worse.",
-                evidence=f"the loss is {losses[-1]:.3f}; a guess among {size:,} tokens has {math.log(size):.3f}, "
-                f"and counting pairs of tokens gives {by_counting:.3f}",
-                advice="Check the rate: from scratch, Adam needs about 1e-4 to 1e-3. Then read some batches.",
+                f"After {review.steps_seen:,} steps, the model predicts no better than uniform guessing.",
+                evidence=(
+                    f"the loss is {losses[-1]:.3f}; uniform guessing among {size:,} tokens gives "
+                    f"{math.log(size):.3f}, and a bigram model gives {by_counting:.3f}"
+                ),
+                advice="Check the learning rate: from scratch, Adam needs about 1e-4 to 1e-3. Then read some batches.",
             )
 
 
@@ -93,9 +95,12 @@ class EvalMode(Family):
         review.find(
             "eval_mode",
             "warning",
-            "The model is trained in eval mode, so its dropout is off and any batch norm keeps its old statistics.",
+            "The model is trained in eval mode, so dropout is off and batch norm statistics are not updated.",
             evidence=f"{some_names(names)} ran in eval mode in a training step",
-            advice="Call `model.train()`: `from_pretrained` gives a model in eval mode, and Lightning leaves it so.",
+            advice=(
+                "Call `model.train()`. `from_pretrained` returns a model in eval mode, and Lightning does not change "
+                "that."
+            ),
             layer=weights.first_block(parts, names),
         )
 

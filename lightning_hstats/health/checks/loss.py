@@ -20,12 +20,15 @@ class WrongLoss(Family):
             used = batch.example.used_log_probs
             mistake = (used and _mistake_in(used)) or self._mistake_in_order(batch)
             if mistake:
-                summary = "The loss is not the cross-entropy of the model's predictions, so it trains the wrong thing."
+                summary = (
+                    "The loss is not the cross-entropy of the model's predictions, so training optimizes the wrong "
+                    "objective."
+                )
                 review.find("wrong_loss", "error", summary, evidence=mistake[0], advice=mistake[1])
             elif (used is not None and _is_normalized(used)) or batch.proof == "loss":
                 review.passes(*self.checks)
             else:
-                review.skip("the loss is compiled, fused, or no plain cross-entropy", *self.checks)
+                review.skip("the loss is compiled, fused, or not a plain cross-entropy", *self.checks)
 
     def _mistake_in_order(self, batch: TrainedBatch) -> tuple[str, str] | None:
         ours = batch.example.tokens.targets
@@ -41,8 +44,9 @@ class WrongLoss(Family):
         if not self.run.description.causal or not is_same_set or (ours == theirs)[ours >= 0].float().mean() > 0.5:
             return None
         return (
-            "the gradient trains the batch's labels, but most of them at other positions than their own",
-            "Flatten the logits and the labels in the same order: one of them has time first, and the other batch.",
+            "the gradient trains the batch's labels, but most of them at the wrong positions",
+            "Flatten the logits and the labels in the same order. One of them is time-first, and the other is "
+            "batch-first.",
         )
 
 
@@ -56,7 +60,7 @@ def _mistake_in(used: UsedLogProbs) -> tuple[str, str] | None:
     if not _is_normalized(used) and set(operators) <= {"Softmax", "LogSoftmax", "Log"}:
         total = float(values.logsumexp(1).median().exp())
         return (
-            f"the probabilities that it uses for a token add up to {total:.3g}",
+            f"the probabilities that the loss uses for a token add up to {total:.3g}",
             "Pass the logits to `cross_entropy`, with the vocabulary as their second dimension. `nll_loss` needs "
             "their `log_softmax` over the vocabulary.",
         )
@@ -64,11 +68,11 @@ def _mistake_in(used: UsedLogProbs) -> tuple[str, str] | None:
         return (
             f"`cross_entropy` is given the output of a {operators[1].lower()}, so no token's probability can be more "
             "than 2.7 times another's",
-            "Pass the logits as they are: `cross_entropy` applies the softmax itself.",
+            "Pass the raw logits: `cross_entropy` applies the softmax itself.",
         )
     if operators == ("LogSoftmax",) and values.shape[1] == used.head.width > CORNER and not _are_of_tokens(used):
         return (
-            "the values that it takes for one token's logits come from different tokens",
+            "the values that the loss uses as one token's logits come from different tokens",
             "Use `transpose(1, 2)` or `flatten(0, 1)` on the logits. `view` and `reshape` do not move a dimension.",
         )
     return None

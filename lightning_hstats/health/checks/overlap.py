@@ -135,7 +135,7 @@ class ValidationOverlap(Family):
         if has_grown:
             self._choose_samples(review)
         if not self._samples:
-            review.skip("no validation data were seen", *self.checks)
+            review.skip("no validation data was seen", *self.checks)
         elif has_grown or review.is_thorough or review.is_last:
             self._judge(review, self._overlaps(review))
 
@@ -173,7 +173,7 @@ class ValidationOverlap(Family):
             # A span that crosses the border between two training rows cannot match.
             of_possible = (spans.share or 0) / max(0.5, 1 - (self._length - 1) / self._time)
             if rows.found >= min(_LEAST_SHARED, len(sample.rows)) and (rows.share or 0) >= _SHARED_ROWS:
-                found[split] = "error", f"{rows.share:.0%} of a sample of {len(sample.rows):,} rows of `{split}`"
+                found[split] = "error", f"{rows.share:.0%} of {len(sample.rows):,} sampled sequences of `{split}`"
             # A small share may still grow, so its warning waits for the end.
             elif spans.found >= _LEAST_KNOWN // 2 and of_possible >= (
                 _SUSPECT_SPANS if review.is_last else _SHARED_SPANS
@@ -181,16 +181,18 @@ class ValidationOverlap(Family):
                 what = f"{spans.share:.0%} of {len(sample.spans):,} sampled spans of {self._length} tokens of `{split}`"
                 found[split] = "error" if of_possible >= _SHARED_SPANS else "warning", what
             elif rows.share is None or (spans.share is None and sample.spans):
-                review.skip("validation began too late in a long run to tell", *self.checks)
+                review.skip("validation began too late in a long run", *self.checks)
         if not found:
             if "validation_in_training" not in review.reasons:
                 review.passes(*self.checks)
             return
         severity, what = min(found.values())
-        advice = "Split the data before it is copied or cut into windows, and remove from training what both hold."
+        advice = (
+            "Split the data before you copy it or cut it into windows. Remove the shared samples from the training set."
+        )
         if len(found) < len(overlaps):
             severity = "warning"
-            advice += ' If this set is training data on purpose, beside the held-out one, put "train" in its name.'
+            advice += ' If this set is meant to be training data, put "train" in its name.'
         elif severity == "warning":
             advice += " Text with much boilerplate, such as source code, can also share this much."
         review.find(

@@ -21,7 +21,7 @@ _BLOCK_PATIENCE = 20  # updates on which a block ran
 _PART_PATIENCE, _PART_PATIENCE_AT_END = 75, 5
 _ADAPTER = re.compile(r"lora|adapter|ia3")
 _EXPERT = re.compile(r"expert")
-_HIDDEN = "the optimizer keeps the gradients to itself"
+_HIDDEN = "the optimizer does not expose the gradients"
 
 
 class NotInOptimizer(Family):
@@ -71,9 +71,9 @@ class NotInOptimizer(Family):
         review.find(
             "not_in_optimizer",
             "warning",
-            "Some parameters get gradients, but no optimizer holds them, so they are never trained.",
+            "Some parameters get gradients but are not in any optimizer, so they are never trained.",
             evidence=f"an update left {some_names(names)} unchanged",
-            advice="Make the optimizer once the model is complete. To freeze them, set `requires_grad = False`.",
+            advice="Create the optimizer after the model is complete. To freeze them, set `requires_grad = False`.",
             layer=weights.first_block(self.run.model, names),
             parameters=tuple(names),
         )
@@ -162,7 +162,7 @@ class NoGradient(Family):
             if max(window.runs.values(), default=0) >= _BLOCK_PATIENCE and not parts:
                 del self._windows[key]
         if is_in_doubt:
-            review.skip("too few steps have run to tell", *self.checks)
+            review.skip("too few steps have run", *self.checks)
         else:
             review.passes(*self.checks)
 
@@ -173,9 +173,9 @@ class NoGradient(Family):
             return
         named = weights.named_parameters(parts).items()
         names = [name for name, each in named if each.requires_grad and weights.block_of(parts, name) in blocks]
-        advice = "Look for a gate or a scale that is 0 and is not trained, and for two layers in a row that start at 0."
+        advice = "Look for a frozen gate or scale that is 0, and for two consecutive layers that are initialized to 0."
         if not review.trains_language:
-            advice += " Under RL, groups whose rewards are all equal give no gradient either."
+            advice += " In RL, groups whose rewards are all equal also give no gradient."
         review.find(
             "no_gradient",
             "error" if review.trains_language else "warning",
@@ -216,24 +216,24 @@ class NoGradient(Family):
         return any(re.fullmatch(pattern, other) for other in self._ever_had if other != name)
 
     def _find(self, review: Review, severity: str, names: list[str], updates: int) -> None:
-        advice = (
-            "If they are not meant to be trained, set `requires_grad = False`. Else look for a `detach` or `no_grad`."
-        )
+        advice = "If they should be frozen, set `requires_grad = False`. Otherwise, look for a `detach` or `no_grad`."
         if severity == "error":
             advice = (
-                "Under activation checkpointing with frozen embeddings, pass `use_reentrant=False`, or call "
-                "`model.enable_input_require_grads()`. Else look for a `detach` or `no_grad` on the way to the loss."
+                "With activation checkpointing and frozen embeddings, pass `use_reentrant=False`, or call "
+                "`model.enable_input_require_grads()`. Otherwise, look for a `detach` or `no_grad` on the way to the "
+                "loss."
             )
         elif self._under_no_grad:
             advice = (
-                "The blocks run under `no_grad`. If they are only frozen for a while, this finding ends after that."
+                "The blocks run under `no_grad`. If they are only frozen temporarily, this finding ends when they "
+                "train."
             )
         self._reported.update(names)
         review.find(
             "no_gradient",
             severity,
-            "Some parameters are meant to be trained, but get no gradient, so they learn nothing.",
-            evidence=f"{some_names(names)} had none on any of the last {min(updates, _BLOCK_PATIENCE)} updates",
+            "Some trainable parameters get no gradient, so they learn nothing.",
+            evidence=f"{some_names(names)} had no gradient on any of the last {min(updates, _BLOCK_PATIENCE)} updates",
             advice=advice,
             layer=weights.first_block(self.run.model, names),
             parameters=tuple(names),

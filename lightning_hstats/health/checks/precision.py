@@ -63,7 +63,7 @@ class PrecisionLoss(DeepFamily):
         for (block, right), (_, rounded) in zip(in_float32.angles, as_it_is.angles, strict=False):
             off = float((right - rounded).abs().max()) if right.shape == rounded.shape else 0.0
             if off > _WRONG_ANGLE and right.abs().max() >= _SHORTEST:  # only positions make such large angles
-                evidence = f"rotary angles are off by up to {off:.2g} radians from those of float32"
+                evidence = f"rotary angles differ from float32 by up to {off:.2g} radians"
                 review.find("precision_loss", "error", _SUMMARY, evidence=evidence, advice=_ADVICE, layer=block)
                 return
         if wide:

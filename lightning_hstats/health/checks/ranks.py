@@ -69,15 +69,18 @@ class Replicas(Family):
             review.find(
                 "replicas_differ",
                 "error",
-                "Ranks that should hold the same model hold different ones, and a checkpoint keeps only one of them.",
+                "The model's replicas have different weights on different ranks, and a checkpoint keeps only one of "
+                "them.",
                 evidence=f"{some_names(meant)} on rank {ranks.rank} differ from the first rank's",
-                advice="Start all ranks from the same weights, by one seed or a broadcast. Run each forward pass "
-                "through the DDP wrapper, not through `.module`, and make the same updates on all ranks.",
+                advice=(
+                    "Start all ranks from the same weights, with one seed or a broadcast. Run each forward pass "
+                    "through the DDP wrapper, not through `.module`. Make the same updates on all ranks."
+                ),
                 layer=weights.first_block(self.run.model, meant),
                 parameters=tuple(meant),
             )
         elif some_unequal and not some_meant:
-            review.skip("the ranks hold different weights, and nothing says that they should not", "replicas_differ")
+            review.skip("the ranks hold different weights, but are not known to be replicas", "replicas_differ")
         elif "replicas_differ" not in review.reasons:
             review.passes("replicas_differ")
         return not some_unequal
@@ -137,14 +140,14 @@ class Replicas(Family):
         elif some_have_more:
             review.skip(OTHER_INPUTS, "same_data_on_ranks")
         elif some_lack:
-            review.skip("a rank had no row that is long enough to compare", "same_data_on_ranks")
+            review.skip("a rank had no sequence that is long enough to compare", "same_data_on_ranks")
         else:
             review.find(
                 "same_data_on_ranks",
                 "error",
-                "All ranks train on the same rows, so every rank but one does no useful work.",
-                evidence=f"all {ranks.size} ranks had the same {len(rows or ()):,} rows in this step",
-                advice="Give each rank its part: use a `DistributedSampler`, or shard an `IterableDataset` by rank.",
+                "All ranks train on the same samples, so every rank except one does redundant work.",
+                evidence=f"all {ranks.size} ranks had the same {len(rows or ()):,} samples in this step",
+                advice="Use a `DistributedSampler`, or shard the `IterableDataset` by rank.",
             )
 
 

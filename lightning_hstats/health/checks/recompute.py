@@ -108,7 +108,7 @@ class Recomputation(Family):
             if self._is_compiled:
                 review.skip("the run is compiled, which hides recomputation from hooks", *self.checks)
             elif review.steps_seen > _OBSERVED_STEPS[0]:
-                review.skip("no block was seen to be recomputed", *self.checks)
+                review.skip("no block was recomputed", *self.checks)
             return
         differing = [path for path, sample, earlier in recomputed if _differs_from_all(sample, earlier)]
         if not differing and not other_state:
@@ -116,14 +116,16 @@ class Recomputation(Family):
             return
         layer = weights.first_block(self.run.model, [*differing, *other_state])
         in_block = [path for path in differing if weights.block_of(self.run.model, path) == layer]
-        evidence = f"block {layer} has dropout, and was recomputed from another state of the random generator"
+        evidence = f"block {layer} has dropout, and was recomputed with a different RNG state"
         review.find(
             "recompute_differs",
             "error",
-            "Activation checkpointing recomputes other values than the forward pass had, so the gradients are wrong.",
-            evidence=f"`{in_block[0]}` gave another output in the backward pass" if in_block else evidence,
-            advice="Leave `preserve_rng_state=True`. A block must not draw from a generator of its own, or read state "
-            "that changes between its forward and its backward pass.",
+            "Activation checkpointing does not reproduce the forward pass, so the gradients are wrong.",
+            evidence=f"`{in_block[0]}` returned a different output in the backward pass" if in_block else evidence,
+            advice=(
+                "Keep `preserve_rng_state=True`. A block must not use its own random generator, or read state that "
+                "changes between its forward and backward passes."
+            ),
             layer=layer,
         )
 

@@ -53,10 +53,13 @@ class Reloading(Family):
             review.find(
                 "weights_untied",
                 "error",
-                "The config ties the head to the embedding, but they are trained apart, so one is lost on loading.",
-                evidence=f"`{flags[0]}` is set, and `{parts.head}` has other weights than `{parts.embedding}`",
-                advice=f"Tie them again after `to_empty()` or a load with `assign=True`, before the optimizer is made: "
-                f"call `model.tie_weights()`. To keep them apart, set `{flags[0]}` to False.",
+                "The config ties the head to the embedding, but they are trained separately, so one is lost on "
+                "loading.",
+                evidence=f"`{flags[0]}` is set, but the weights of `{parts.head}` and `{parts.embedding}` differ",
+                advice=(
+                    "Call `model.tie_weights()` after `to_empty()` or a load with `assign=True`, and before you "
+                    f"create the optimizer. To keep them separate, set `{flags[0]}` to False."
+                ),
             )
         else:
             review.skip("the head and the embedding are separate, but still equal", "weights_untied")
@@ -68,16 +71,19 @@ class Reloading(Family):
             review.find(
                 "buffers_differ",
                 "error",
-                "Some buffers do not hold what the model's own code computes, so it changes when it is loaded.",
+                "Some buffers differ from what the model's own code computes, so the model will change when it is "
+                "reloaded.",
                 evidence=f"{some_names(wrong)} is empty, or differs from what its module builds from its config",
-                advice="`to_empty()` leaves buffers unset, and a checkpoint lacks those that are not persistent. "
-                "Compute them again after it.",
+                advice=(
+                    "Recompute the buffers after `to_empty()`. It leaves them uninitialized, and checkpoints do not "
+                    "contain non-persistent buffers."
+                ),
                 layer=weights.first_block(self.run.model, wrong),
             )
         elif outcomes:
             review.passes("buffers_differ")
         else:
-            review.skip("the model has no buffer whose right value is known", "buffers_differ")
+            review.skip("the model has no buffer whose correct value is known", "buffers_differ")
 
     def _compared_buffers(self) -> Iterator[tuple[str, bool]]:
         for path, module in self.run.model.root.named_modules():
@@ -101,7 +107,7 @@ class Reloading(Family):
             return
         if (tensors := self.run.saved_tensors()) is None:
             review.skip(
-                "`on_save_checkpoint` decides what is saved, and no save has shown that", "checkpoint_incomplete"
+                "`on_save_checkpoint` decides what is saved, and nothing has been saved yet", "checkpoint_incomplete"
             )
             return
         saved, held = [each for each in tensors if is_dense(each)], held_by(self.run.optimizers)
@@ -118,13 +124,11 @@ class Reloading(Family):
         layer = weights.first_block(parts, missing)
         advice = "With PEFT, list their modules in `modules_to_save`. Otherwise, keep them in the `state_dict`."
         if layer is None:
-            advice += (
-                " A head that only helps in training need not be saved, and PEFT saves a resized embedding itself."
-            )
+            advice += " An auxiliary head need not be saved, and PEFT saves a resized embedding itself."
         review.find(
             "checkpoint_incomplete",
             "warning" if layer is None else "error",
-            "Some parameters are trained but not saved, so a checkpoint is not the model that was trained.",
+            "Some parameters are trained but not saved, so checkpoints do not contain the trained model.",
             evidence=f"what the trainer saves does not include {some_names(missing)}",
             advice=advice,
             layer=layer,

@@ -61,9 +61,7 @@ class RepeatedRows(Family):
         if self._has_other_inputs:
             review.skip(OTHER_INPUTS, *self.checks)
         if self._epoch.number is None:
-            review.skip(
-                "the epoch is not known. A trainer gives it, and so does `start_batch(epoch=...)`", *self.checks
-            )
+            review.skip("the epoch is not known. Use a trainer, or call `start_batch(epoch=...)`", *self.checks)
         self._judge(review, is_over=review.is_last)
 
     def _judge(self, review: Review, *, is_over: bool) -> None:
@@ -71,23 +69,25 @@ class RepeatedRows(Family):
         if epoch.number is None:
             return
         if not review.trains_language:
-            review.skip("the step's loss is not a cross-entropy on text, and others reuse their rows", *self.checks)
+            review.skip(
+                "the step's loss is not a cross-entropy on text, and other objectives reuse samples", *self.checks
+            )
         elif epoch.repeated >= max(_LEAST_REPEATED, _REPEATED_SHARE * epoch.rows):
             if epoch.could_be_drawn_at_random():
-                review.skip("rows come again at random, as under sampling with replacement", *self.checks)
+                review.skip("samples repeat at random, as in sampling with replacement", *self.checks)
                 return
             review.find(
                 "repeated_data",
                 "warning",
-                "The same rows come again and again within one epoch, so the model learns them by heart.",
-                evidence=f"{epoch.repeated:,} of {epoch.rows:,} recent rows had come before in epoch {epoch.number}",
-                advice="Look for a loader that starts over, or an `IterableDataset` that each worker reads in full.",
+                "The same samples repeat within one epoch, so the model memorizes them.",
+                evidence=f"{epoch.repeated:,} of {epoch.rows:,} recent samples were repeats in epoch {epoch.number}",
+                advice="Look for a dataloader that restarts, or an `IterableDataset` that each worker reads in full.",
             )
         elif epoch.rows >= _LEAST_REPEATED / _REPEATED_SHARE or (is_over and epoch.batches > 1):
             review.passes(*self.checks)
             epoch.restart_counts()
         else:
-            review.skip("too few rows have been seen to tell", *self.checks)
+            review.skip("too few samples have been seen", *self.checks)
 
 
 class _Epoch:

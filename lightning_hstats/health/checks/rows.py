@@ -14,7 +14,7 @@ from lightning_hstats.model.discovery.tokens import TokenLayout, on_device
 
 SHORTEST = 8  # tokens; shorter rows come again in any text
 NO_HASH = 2**63 - 1  # stands for a row or span that is too short. All other hashes lie from 0 up to it
-OTHER_INPUTS = "the rows have other inputs than their tokens, such as images or an encoder's text"
+OTHER_INPUTS = "the samples have inputs other than tokens, such as images or an encoder's text"
 _HELD_TOKENS, _HELD_PASSES = 2**20, 256
 _MIXERS = (6364136223846793005, 1442695040888963407)  # odd, with well spread bits; products wrap around
 

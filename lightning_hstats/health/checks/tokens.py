@@ -50,7 +50,7 @@ class SpecialTokens(Family):
     def _check_end(self, review: Review) -> None:
         eos = self.special.eos
         if eos is None:
-            review.skip("the end token is not known: pass `tokenizer=`", "eos_not_trained")
+            review.skip("the EOS token is not known: pass `tokenizer=`", "eos_not_trained")
             return
         for batch in review.batches:
             if batch.shift == 1 and (batch.proof is not None or batch.example.has_labels):
@@ -59,28 +59,30 @@ class SpecialTokens(Family):
         is_also_padding, ends = eos == self.special.pad, self._ends
         if not self._ends_trained and self._ends_left_out >= (1 if is_also_padding else 2):
             if self._may_end_otherwise():
-                review.skip("all answers close with one token, which may be an end of turn", "eos_not_trained")
+                review.skip("all answers end with the same token, which may be an end-of-turn token", "eos_not_trained")
                 return
-            cause = "It is also the pad token, which the collator leaves out of the labels. " if is_also_padding else ""
+            cause = "EOS is also the pad token, which the collator removes from the labels. " if is_also_padding else ""
             review.find(
                 "eos_not_trained",
                 "error",
-                "Answers end with the end token, but it is never a target, so the model does not learn to stop.",
+                "Answers end with the EOS token, but it is never a target, so the model does not learn to stop.",
                 evidence=f"id {eos} ends {self._ends_left_out:,} trained texts, and is a target in none",
-                advice=f"{cause}Set labels to -100 by the attention mask and not by id, or use another pad token.",
+                advice=(
+                    f"{cause}Set labels to -100 by the attention mask instead of by token id, or use another pad token."
+                ),
             )
         elif ends.are_answers and ends.ended and ends.cut_off >= max(_LEAST_ROWS, _CUT_SHARE * ends.rows):
             review.find(
                 "eos_not_trained",
                 "warning",
-                "Most answers are cut off before their end token, so the model seldom learns to stop.",
-                evidence=f"{ends.cut_off:,} of {ends.rows:,} rows reach the length limit without id {eos}",
-                advice="Raise the length limit, or leave out the rows that exceed it.",
+                "Most answers are truncated before their EOS token, so the model rarely learns to stop.",
+                evidence=f"{ends.cut_off:,} of {ends.rows:,} sequences reach the length limit without id {eos}",
+                advice="Raise the length limit, or drop the samples that exceed it.",
             )
         elif self._ends_trained and not (ends.are_answers and ends.cut_off >= _CUT_SHARE * ends.rows):
             review.passes("eos_not_trained")
         else:
-            review.skip("too few examined answers ended with the end token", "eos_not_trained")
+            review.skip("too few examined answers ended with the EOS token", "eos_not_trained")
 
     def _note_left_out(self, batch: TrainedBatch, eos: int) -> None:
         """Count the end tokens that close a trained text, and are not trained themselves."""
@@ -111,14 +113,14 @@ class SpecialTokens(Family):
     def _check_start(self, review: Review) -> None:
         bos = self.special.bos
         if bos is None:
-            review.skip("no start token is known", "double_bos")
+            review.skip("the BOS token is not known", "double_bos")
             return
         for batch in review.batches:
             if batch.example.is_decoder:
-                review.skip("a decoder's own start token may come before the text's", "double_bos")
+                review.skip("a decoder's own start token may come before the BOS token", "double_bos")
                 continue
             if bos == self.special.pad and batch.padding is None:
-                review.skip("the start token is also the pad token, and there is no mask", "double_bos")
+                review.skip("the BOS token is also the pad token, and there is no mask", "double_bos")
                 continue
             for ids, token_mask in zip(batch.ids, batch.token_mask, strict=True):
                 start = ids[token_mask][:3].tolist()
@@ -129,9 +131,9 @@ class SpecialTokens(Family):
             review.find(
                 "double_bos",
                 "error",
-                "Rows begin with two start tokens, which is not what the model will be given when it is used.",
-                evidence=f"{self._doubled_rows:,} of {self._rows:,} examined rows begin with id {bos} twice",
-                advice="The chat template adds one already, so tokenize its text with `add_special_tokens=False`.",
+                "Sequences begin with two BOS tokens, which does not match the model's input at inference.",
+                evidence=f"{self._doubled_rows:,} of {self._rows:,} examined sequences begin with id {bos} twice",
+                advice="The chat template already adds one, so tokenize its text with `add_special_tokens=False`.",
             )
         elif self._rows:
             review.passes("double_bos")
@@ -144,12 +146,14 @@ class SpecialTokens(Family):
             review.find(
                 "nothing_supervised",
                 "error" if ends.without_target == ends.rows else "warning",
-                "Many rows have no target, so they cost time and teach the model nothing.",
-                evidence=f"all labels are ignored in {ends.without_target:,} of {ends.rows:,} rows",
-                advice="Raise the length limit if it cuts off the answers, and check that the collator finds their "
-                "start. If rows are masked on purpose, ignore this check.",
+                "Many sequences have no target, so they cost compute and teach the model nothing.",
+                evidence=f"all labels are ignored in {ends.without_target:,} of {ends.rows:,} sequences",
+                advice=(
+                    "Raise the length limit if it truncates the answers, and check that the collator finds where "
+                    "they start. If sequences are masked on purpose, ignore this check."
+                ),
             )
         elif ends.rows >= _LEAST_ROWS or (review.is_last and ends.rows and not ends.without_target):
             review.passes("nothing_supervised")
         else:
-            review.skip("too few rows with labels have been seen to tell", "nothing_supervised")
+            review.skip("too few sequences with labels have been seen", "nothing_supervised")

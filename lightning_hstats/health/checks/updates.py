@@ -29,9 +29,12 @@ class ZeroRate(Family):
         rates = review.rates
         is_whole_run = review.is_last and rates.zero_steps == rates.steps > 1 and not rates.may_wait_for_scaler
         if rates.zero_steps >= _ZERO_STEPS or is_whole_run:
-            advice = 'Step the scheduler after every update (in Lightning, `"interval": "step"`), and check the rate.'
+            advice = (
+                'Step the scheduler after every update (in Lightning, `"interval": "step"`). Check the base learning '
+                "rate."
+            )
             if rates.peak:
-                advice = "The schedule has ended before the run. Give it the run's true number of updates."
+                advice = "The schedule ended before the run did. Give the scheduler the run's actual number of updates."
             review.find(
                 "zero_learning_rate",
                 "error",
@@ -42,7 +45,7 @@ class ZeroRate(Family):
         elif rates.peak:
             review.passes(*self.checks)
         else:
-            review.skip("too few steps with a learning rate have run to tell", *self.checks)
+            review.skip("too few steps with a learning rate have run", *self.checks)
 
 
 @dataclass
@@ -118,9 +121,9 @@ class LostUpdates(Family):
         if names and has_stepped:
             self._find(review, names)
         elif self._has_own_optimizer:
-            review.skip("the optimizer is not one of torch's, and may make up for rounding", *self.checks)
+            review.skip("the optimizer is not from `torch.optim`, and may compensate for rounding", *self.checks)
         elif suspects or (self._unmoved and not review.rates.peak):
-            review.skip("too few steps have run at the full learning rate to tell", *self.checks)
+            review.skip("too few steps have run at the full learning rate", *self.checks)
         elif self._has_looked:
             review.passes(*self.checks)
 
@@ -138,8 +141,7 @@ class LostUpdates(Family):
         review.find(
             "updates_lost",
             "error" if is_error else "warning",
-            f"{'Most' if is_error else 'Some'} weights are kept in {dtype}, where their updates are too small to "
-            "change them.",
+            f"{'Most' if is_error else 'Some'} weights are stored in {dtype}, and their updates are lost to rounding.",
             evidence=f"{some_names(names)} had gradients, and most of their values did not move at a learning rate of "
             f"{first.rates.peak:.2g}",
             advice=advice,
@@ -217,7 +219,10 @@ class StaleGradients(Family):
                 review.find(
                     "gradients_not_cleared",
                     "error",
-                    "Gradients are not cleared between steps, so each update also applies all those before it.",
-                    evidence=f"on {stale:,} of {len(intervals):,} steps, backward added to used gradients",
+                    "Gradients are not cleared between steps, so each update also applies all earlier gradients.",
+                    evidence=(
+                        f"on {stale:,} of {len(intervals):,} steps, `backward()` added to the previous update's "
+                        "gradients"
+                    ),
                     advice="Call `optimizer.zero_grad()` once in every step, after `optimizer.step()`.",
                 )

@@ -100,7 +100,7 @@ class CheckpointPolicy:
             return
         if self._ranks.rank == 0 and (rewind.is_good or last_before(self._known, rewind.first_spoiled - 1)):
             for path in own:
-                with self._warn_once.guard("A spoiled checkpoint could not be set aside"):
+                with self._warn_once.guard("A spoiled checkpoint could not be renamed"):
                     _set_aside(path)
         self._ranks.any(False)  # no rank saves before the files have moved
         if rewind.is_good:
@@ -137,7 +137,7 @@ class CheckpointPolicy:
                 with self._warn_once.guard("A replaced checkpoint could not be removed"):
                     self._remove(path, replaced)
             elif run_ends and self._ranks.rank == 0:
-                say(f"HStats: {path} is kept, since an alert came before the checkpoint that replaced it.")
+                say(f"HStats: {path} is kept, because an alert was raised before the checkpoint that replaced it.")
 
     def _remove(self, path: str, replaced: _Replaced) -> None:
         if replaced.remove is not None:
@@ -178,4 +178,4 @@ def _set_aside(path: str) -> None:
         number += 1
         target = posixpath.join(folder, f"{name}-{number}")
     files.mv(inner, target, recursive=True)
-    say(f"HStats: {path} was saved after the onset, and is set aside as {posixpath.basename(target)}.")
+    say(f"HStats: {path} was saved after the problem began, and was renamed to {posixpath.basename(target)}.")

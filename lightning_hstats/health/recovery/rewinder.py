@@ -27,7 +27,7 @@ from lightning_hstats.records.alerts import with_ending
 from lightning_hstats.records.rewinds import RewindEvent
 
 _WATCHED_STEPS = 200  # after its latest alert, for which trouble that is left alone may still be undone
-_NO_SNAPSHOT = "no snapshot from before the onset was followed by a healthy step"
+_NO_SNAPSHOT = "no snapshot from before the problem was followed by a healthy step"
 
 
 @dataclass
@@ -155,7 +155,9 @@ class Rewinder:
         if not self.is_on or not self._snapshots.held:
             return None
         if not self._optimizers and detector.rules.age:
-            raise SetupError("`recovery` has met no optimizer. Call `recorder.before_update(optimizer)` in each step.")
+            raise SetupError(
+                "`recovery` has not seen an optimizer. Call `recorder.before_update(optimizer)` in each step."
+            )
         if trouble is None:
             self._snapshots.note_healthy(detector.healthy_until)
             self._forget_trouble()
@@ -175,7 +177,7 @@ class Rewinder:
     def switch_off(self, why: str) -> None:
         """The cut of the rate stays."""
         if self.is_on and self._ranks.rank == 0:
-            warn(f"Recovery is off, and training goes on. {why}")
+            warn(f"Recovery is disabled, and training continues. {why}")
         self.is_on, self._trial = False, None
         self._snapshots.clear()
 
@@ -206,7 +208,7 @@ class Rewinder:
         if not self._snapshots.best_for(trouble.onset).is_good_for(trouble.onset):
             return _NO_SNAPSHOT
         if self._count >= self._settings.max_rewinds:
-            return f"`max_rewinds` is {self._settings.max_rewinds}, and they are used up"
+            return f"the limit of `max_rewinds={self._settings.max_rewinds}` is reached"
         return None
 
     def _act_on_finite(self, step: int, trouble: Trouble) -> Verdict | None:
@@ -234,7 +236,7 @@ class Rewinder:
     def _watch(self, step: int, trouble: Trouble, why: str) -> Verdict | None:
         if why not in self._said and self._tried_at is None and not trouble.has_passed:
             self._said.add(why)
-            self._say(f"training goes on without a rewind to before step {trouble.onset}, since {why}.")
+            self._say(f"training continues without a rewind to before step {trouble.onset}, because {why}.")
         latest = trouble.alerts[-1].raised_at or trouble.onset
         if trouble.has_passed or not self._detector.rules.incidents.is_open or step - latest >= _WATCHED_STEPS:
             self._forget_trouble()
@@ -262,7 +264,10 @@ class Rewinder:
             with suppress(Exception):
                 self._snapshots.restore(present)
                 return
-        warn(f"The run ended at step {present.step} while recovery tried older weights, which the model still holds.")
+        warn(
+            f"The run ended at step {present.step} while recovery was testing older weights. The model still has "
+            "those weights."
+        )
 
     def _end_trial(self, step: int, trouble: Trouble) -> Verdict | None:
         assert self._trial is not None
@@ -276,16 +281,18 @@ class Rewinder:
         try:
             self._snapshots.restore(present)
         except SnapshotError:
-            return self._rewind(step, trouble, stop_reason="the weights could not be put back after a trial")
+            return self._rewind(
+                step, trouble, stop_reason="the latest weights could not be restored after a trial step"
+            )
         is_first, self._tried_at = self._tried_at is None, step - 1
         if does_better or loss is None or not is_first:
             return verdict
         good_step = self._snapshots.best_for(trouble.onset).step
-        tried = f"the weights of step {good_step} do no better on the present batches (loss {loss:.3g})"
+        tried = f"the weights of step {good_step} do no better on the current batches (loss {loss:.3g})"
         if situation.may_be_data:
-            self._say(f"the data changed at step {trouble.onset}: {tried}. Training goes on.")
+            self._say(f"the data changed at step {trouble.onset}: {tried}. Training continues.")
             return Verdict(trouble.onset, blames_data=True)
-        self._say(f"training goes on without a rewind, since {tried}.")
+        self._say(f"training continues without a rewind, because {tried}.")
         return None
 
     # Going back.
@@ -360,12 +367,12 @@ def refuse_unserved(model: Parts, device_type: str) -> None:
     if model.sharding.hides_parameters or deepspeed.defines(model.root):
         unserved = "DeepSpeed"
     elif model.sharding.wrappers:
-        unserved = "`FullyShardedDataParallel`, the first FSDP"
+        unserved = "FSDP1 (`FullyShardedDataParallel`)"
     elif device_type == "xla":
         unserved = "XLA"
     else:
         return
     raise SetupError(
-        f"`recovery` cannot restore a model under {unserved}. Use one device, DDP or FSDP2 "
-        "(`fully_shard`, or Lightning's `ModelParallelStrategy`), or leave `recovery` out."
+        f"`recovery` cannot restore a model under {unserved}. Use one device, DDP or FSDP2 (`fully_shard`, or "
+        "Lightning's `ModelParallelStrategy`), or omit `recovery`."
     )

@@ -10,22 +10,24 @@ from lightning_hstats.records.rewinds import RewindEvent
 
 
 class Rewind:
-    """Puts the weights back to before a NaN or a lasting instability, and goes on with the next batches.
+    """Rolls the model back after a NaN or a lasting instability, and continues with the next batches.
 
-    Weights, buffers, optimizer state and the loss scaler are copied to host memory at regular steps. When
-    `SpikeAlerts` finds a non-finite value, or an incident that persists and has done harm, all ranks restore the newest
-    good copy from before its onset. The data, the step counter and the schedule do not go back, so the bad batches are
-    skipped. Where that copy does no better on the present batches, the data has changed, and training goes on.
+    `Rewind` regularly copies the weights, buffers, optimizer state and loss scaler to host memory. When `SpikeAlerts`
+    detects a non-finite value or a lasting, harmful incident, all ranks restore the latest good snapshot from before
+    it. The dataloader, the step counter and the scheduler are not rolled back, so the bad batches are skipped.
+
+    If the snapshot does no better on the current batches, the data has changed, and there is no rollback.
 
     Args:
-        every_n_steps: Steps between two snapshots. Three are kept, or four if this is below 25.
-        max_rewinds: How often a run may go back, counted across resumes. After that, a run that is not finite or has
-            diverged is stopped on the best snapshot, and any other trains on. With 0, it stops where it would go back.
-        lr_factor: Multiplies the learning rate each time the trouble comes back from the same snapshot. Above 0 and at
-            most 1.
-        also_restore: Modules outside the model that go back with it, such as an average of its weights. Those that a
-            Lightning Trainer's callbacks hold as attributes are found without this.
-        on_rewind: Called on rank 0 with each `RewindEvent`.
+        every_n_steps: Steps between snapshots. Three snapshots are kept, or four if this is below 25.
+        max_rewinds: The maximum number of rewinds, counted across resumes. After that, a run that is non-finite or has
+            diverged stops on the best snapshot, and any other run continues. With 0, the run stops instead of
+            rewinding.
+        lr_factor: Multiplies the learning rate each time the problem returns after a rewind to the same snapshot. It
+            must be above 0 and at most 1.
+        also_restore: Modules outside the model to roll back too, such as an EMA of its weights. Modules that are
+            attributes of a Lightning callback are found automatically.
+        on_rewind: A function that is called on rank 0 with each `RewindEvent`.
 
     Example:
         >>> from lightning_hstats import HStats

@@ -47,7 +47,7 @@ def _keep_parameter(read: Callable[[], Any], name: str, value: Tensor) -> None:
     if value.layout != torch.strided:
         read().copy_(value)
     elif value is not read():
-        raise ValueError(f"the parameter {name} has another shape or type than in the snapshot")
+        raise ValueError(f"the parameter {name} has a different shape or dtype than in the snapshot")
 
 
 def _set_buffer(module: nn.Module, name: str, sizes: dict[str, Any], value: Tensor) -> None:
@@ -99,8 +99,8 @@ def restorable(wrapped: Any) -> Optimizer:
     optimizer = without_trainer(wrapped)
     if not isinstance(optimizer, Optimizer) or deepspeed.defines(optimizer):
         raise SetupError(
-            f"`recovery` cannot restore a {type(optimizer).__name__}, which keeps weights and state of its own. "
-            "Use a `torch.optim.Optimizer` with DDP or FSDP2, or leave `recovery` out."
+            f"`recovery` cannot restore a {type(optimizer).__name__}, which manages its own weights and state. Use a "
+            "`torch.optim.Optimizer` with DDP or FSDP2, or omit `recovery`."
         )
     return optimizer
 

@@ -216,9 +216,9 @@ class Snapshots:
         free, needed, problem = host_memory.free_bytes(), self.most * each + once, None
         if free is not None and needed - held > _USABLE * free:
             problem = (
-                f"`recovery` needs at least {in_words(needed)} of host memory for {self.most} snapshots, and "
-                f"rank {ranks.rank}'s host has {in_words(free + held)} free. Give the job more memory, spread it over "
-                "more hosts, or leave `recovery` out."
+                f"`recovery` needs at least {in_words(needed)} of host memory for {self.most} snapshots, but rank "
+                f"{ranks.rank}'s host has {in_words(free + held)} free. Give the job more memory, spread it over more "
+                "hosts, or omit `recovery`."
             )
         if problem := ranks.elect(problem):
             raise SnapshotError(problem)

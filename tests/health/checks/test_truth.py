@@ -49,7 +49,7 @@ def test_a_block_that_predicts_further_ahead_is_no_part_of_the_trunk(tmp_path):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("lightnings_demo_gives_its_decoder_the_target", "shifted already"),
+        ("lightnings_demo_gives_its_decoder_the_target", "already shifted"),
         ("shifted_for_a_model_that_shifts_its_ids", "shifts its own input"),
         ("expert_choice", "expert choice"),
         ("batch_norm", "batch norm"),

@@ -61,7 +61,7 @@ def test_the_latest_and_the_last_are_saved_again(tmp_path, caplog, save_last, ke
     assert [path.name for path in in_use(tmp_path / "saved")] == names
     aside = ["last.ckpt.spoiled", "step=123.ckpt.spoiled"] if save_last is True else ["step=123.ckpt.spoiled"]
     assert set_aside(tmp_path / "saved") == aside
-    assert "is set aside as step=123.ckpt.spoiled" in caplog.text
+    assert "was renamed to step=123.ckpt.spoiled" in caplog.text
     assert all(map(sound, [saving.best_model_path, saving.last_model_path, *in_use(tmp_path / "saved")]))
     assert torch.load(saving.last_model_path, weights_only=True)["global_step"] == REWIND
 

@@ -152,4 +152,4 @@ def test_with_its_rewinds_used_up_a_run_that_has_not_diverged_trains_on(tmp_path
 
     _, run = train(tmp_path, fault=scale, max_rewinds=1)
     assert (len(run.recovery_events), run.status) == (1, "finished")
-    assert "since `max_rewinds` is 1" in caplog.text
+    assert "because the limit of `max_rewinds=1` is reached" in caplog.text

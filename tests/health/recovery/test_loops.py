@@ -182,7 +182,7 @@ def test_recovery_goes_off_with_a_detector_that_fails(tmp_path, monkeypatch):
         monkeypatch.setattr("lightning_hstats.health.alerts.detector.Detector.judge", lambda *_: 1 / 0)
         with pytest.warns(HStatsWarning) as caught:
             train(model, optimizer, BATCHES[:20], recorder)
-    assert ["Recovery is off" in str(each.message) for each in caught] == [False, True]
+    assert ["Recovery is disabled" in str(each.message) for each in caught] == [False, True]
     assert recorder.step == 25
 
 

@@ -105,7 +105,7 @@ def _refused(directory, layout):
     return str(caught.value)
 
 
-@pytest.mark.parametrize(("layout", "message"), [("fsdp", "the first FSDP.*FSDP2"), ("ddp", "rank 1's host has")])
+@pytest.mark.parametrize(("layout", "message"), [("fsdp", "FSDP1.*FSDP2"), ("ddp", "rank 1's host has")])
 def test_a_refusal_reaches_every_rank(tmp_path, on_ranks, layout, message):
     assert all(re.search(message, text) for text in on_ranks(_refused, tmp_path, layout))
 

@@ -31,8 +31,8 @@ def widen(model):
 
 
 FAILURES = {
-    "a parameter of another shape": (grow, "Embedding.weight has another shape"),
-    "a frozen parameter of another type": (widen, "GPT.spare has another shape or type"),
+    "a parameter of another shape": (grow, "Embedding.weight has a different shape"),
+    "a frozen parameter of another type": (widen, "GPT.spare has a different shape or dtype"),
     "a parameter that was removed": (lambda model: delattr(model, "spare"), "GPT.spare"),
     "a new parameter": (lambda model: setattr(model, "new", nn.Parameter(torch.ones(2))), "'new' was added"),
     "a new buffer with a NaN": (lambda model: model.register_buffer("new", torch.tensor(math.nan)), "'new' was added"),

@@ -239,7 +239,7 @@ def test_a_snapshot_that_fails_later_costs_recovery_and_not_the_run(tmp_path, mo
     def break_memory(_):
         monkeypatch.setattr(host_memory.HostMemory, "allocate", Mock(side_effect=MemoryError))
 
-    with pytest.warns(HStatsWarning, match="Recovery is off.*MemoryError"):
+    with pytest.warns(HStatsWarning, match="Recovery is disabled.*MemoryError"):
         made = fit(tmp_path, adam(), BATCHES[:25], Plant(5, fault=break_memory), recovering())
     assert (made.global_step, read_run(tmp_path).status) == (25, "finished")
 
@@ -252,7 +252,7 @@ def test_after_max_rewinds_the_best_state_is_restored_and_the_run_stops(tmp_path
     run = read_run(tmp_path / "run")
     assert told(run.rewinds) == [(30, 20, 1), (35, 20, 0.5), (40, 20, 0.25)]
     assert (made.global_step, run.status, told([run.gave_up])) == (45, "stopped", [(45, 20, 0.25)])
-    assert "training stops, since `max_rewinds` is 3" in caplog.text
+    assert "training stops, since the limit of `max_rewinds=3` is reached" in caplog.text
 
 
 def test_with_no_good_snapshot_the_run_stops_on_its_first_weights(tmp_path):
@@ -309,7 +309,7 @@ def test_bad_arguments_are_refused(make, message):
 
 
 def test_two_callbacks_with_recovery_are_refused(tmp_path):
-    with pytest.raises(SetupError, match="Give it to one"):
+    with pytest.raises(SetupError, match="Pass it to only one"):
         fit(tmp_path, adam(), BATCHES[:2], recovering(), HStats(name="other", recovery=Rewind()))
 
 
