@@ -30,7 +30,9 @@ def test_docs_and_examples_import_nothing_private(pytestconfig):
 
 
 def test_the_documented_monitor_logs_and_its_named_run_is_found(pytestconfig, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (pytestconfig.rootpath / "docs/usage.md").read_text(), re.DOTALL)
+    blocks = re.findall(
+        r"```python\n(.*?)```", (pytestconfig.rootpath / "docs/custom-monitors.md").read_text(), re.DOTALL
+    )
     exec(next(block for block in blocks if "class RowLength" in block), found := {})
     fit(tmp_path, Lit(), token_batches(2), HStats([found["RowLength"]()], name="own"))
     assert scalars(tmp_path)["own/mine/length"] == {1: 12}

@@ -46,7 +46,9 @@ def test_a_users_figure_is_stored_and_drawn_without_the_users_code(tmp_path):
 
 
 def test_the_documented_chart_is_stored(tmp_path, pytestconfig):
-    blocks = re.findall(r"```python\n(.*?)```", (pytestconfig.rootpath / "docs/records.md").read_text(), re.DOTALL)
+    blocks = re.findall(
+        r"```python\n(.*?)```", (pytestconfig.rootpath / "docs/custom-monitors.md").read_text(), re.DOTALL
+    )
     exec(next(block for block in blocks if "class BlockWeights" in block), found := {})
     fit(tmp_path, module := Lit(), token_batches(2), HStats([found["BlockWeights"]()]))
     largest = torch.nn.utils.parameters_to_vector(module.model.blocks[2].parameters()).abs().max().item()

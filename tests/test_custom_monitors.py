@@ -1,4 +1,4 @@
-"""The monitors in docs/architecture.md, against the states and losses of the same model."""
+"""The monitors in docs/custom-monitors.md, against the states and losses of the same model."""
 
 import re
 
@@ -19,7 +19,7 @@ TOKENS = torch.cat(BATCHES)
 @pytest.fixture
 def run_of(pytestconfig, tmp_path):
     def run(name, module=None, batches=BATCHES):
-        text = (pytestconfig.rootpath / "docs/architecture.md").read_text()
+        text = (pytestconfig.rootpath / "docs/custom-monitors.md").read_text()
         (code,) = (each for each in re.findall(r"```python\n(.*?)```", text, re.DOTALL) if f"class {name}" in each)
         exec(code, found := {})
         assert isinstance(found["callback"], HStats)
