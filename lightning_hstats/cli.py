@@ -1,12 +1,9 @@
 """The ``lightning-hstats`` command. Each subcommand imports what it needs, so that ``report`` loads no torch."""
 
 import argparse
-import shlex
-import shutil
-import subprocess
 import sys
-import sysconfig
 import tempfile
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -32,32 +29,32 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="{check,demo,diff,inspect,report}")
 
-    about = "run the first steps of an unchanged training script, and name its mistakes"
+    about = "run the first steps of an unchanged training script, and report its mistakes"
     check = commands.add_parser(
         "check",
         help=about,
         description=about,
         usage="%(prog)s [-h] [--steps N] [--strict] [--json] [--logdir DIR] -- COMMAND ...",
-        epilog="The script is ended after its Nth update: its code after the training loop does not run, and its "
-        "trainer's final save is not made. What it writes in its first steps is still written, and a plain loop of "
-        "fewer steps runs to its end. No W&B run is started. The exit code is 0 if there is no error, 1 if there is "
-        "one, and 2 if the script failed or never trained.",
+        epilog="The script is stopped after N optimizer steps. Code after the training loop does not run, and the "
+        "trainer does not save its final checkpoint. Files that the script writes during those steps are still "
+        "written, and a plain loop with fewer steps runs to its end. No W&B run is started. The exit code is 0 if no "
+        "error was found, 1 if one was found, and 2 if the script failed or never trained.",
     )
     check.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as: python train.py")
-    check.add_argument("--steps", type=_positive, default=30, metavar="N", help="updates; default: %(default)s")
-    check.add_argument("--strict", action="store_true", help="exit with 1 for a warning too")
-    check.add_argument("--json", action="store_true", help="print the result as JSON, and all else to stderr")
+    check.add_argument("--steps", type=_positive, default=30, metavar="N", help="optimizer steps; default: %(default)s")
+    check.add_argument("--strict", action="store_true", help="also exit with 1 on a warning")
+    check.add_argument("--json", action="store_true", help="print the result as JSON, and send other output to stderr")
     check.add_argument("--logdir", metavar="DIR", help="run all default monitors, and keep their logs there")
     check.set_defaults(run=_check)
 
-    about = "train a small GPT on Python's own documentation, with one planted fault"
+    about = "train a small GPT on Python's own documentation, with a planted fault and a planted mistake"
     demo = commands.add_parser("demo", help=about, description=about)
     demo.add_argument("--steps", type=_positive, default=600, metavar="N", help="default: %(default)s")
     demo.add_argument("--logdir", default="hstats_demo", metavar="DIR", help="default: %(default)s")
     demo.add_argument("--serve", action="store_true", help="start TensorBoard afterwards")
     demo.set_defaults(run=_demo)
 
-    about = "say at which step, signal and block two runs begin to differ"
+    about = "find the first step, signal and block at which two runs differ"
     diff = commands.add_parser(
         "diff",
         help=about,
@@ -80,29 +77,33 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         metavar="MODEL",
         help="a folder or a name on the hub, also of a PEFT adapter. A Trainer's folder of checkpoints, or several "
-        "revisions such as NAME@step1000, are one run over their steps",
+        "revisions such as NAME@step1000, are shown as one run",
     )
     inspect.add_argument("--text", required=True, metavar="FILE", help="UTF-8, of up to 16 MiB")
     inspect.add_argument(
-        "--length", type=_positive, metavar="N", help="tokens in a row; default: 1024, or the model's limit"
+        "--length", type=_positive, metavar="N", help="sequence length; default: 1024, or the model's limit"
     )
     inspect.add_argument("--logdir", metavar="DIR", help="keep the runs there, for TensorBoard")
     inspect.add_argument("-o", "--output", metavar="REPORT", help="where to write the report")
-    inspect.add_argument("--separate", action="store_true", help="make each MODEL a run of its own, with no series")
+    inspect.add_argument(
+        "--separate", action="store_true", help="treat each MODEL as a separate run, not as a checkpoint of one run"
+    )
     inspect.set_defaults(run=_inspect)
 
     about = "print a verdict per run, and write one HTML file that needs no server"
     report = commands.add_parser("report", help=about, description=about)
     report.add_argument("logdir", metavar="LOGDIR", help="a run's directory, or one above it")
-    report.add_argument("-o", "--output", metavar="FILE", help="where to write it")
-    report.add_argument("--json", action="store_true", help="give a summary as JSON instead")
-    report.add_argument("--figures", metavar="DIR", help="write each figure as a file there")
-    report.add_argument("--format", choices=["pdf", "svg", "png"], default="pdf", help="of those; default: %(default)s")
+    report.add_argument("-o", "--output", metavar="FILE", help="where to write the HTML file")
+    report.add_argument("--json", action="store_true", help="print a JSON summary instead")
+    report.add_argument("--figures", metavar="DIR", help="save each figure as a file in DIR")
+    report.add_argument(
+        "--format", choices=["pdf", "svg", "png"], default="pdf", help="of the figures; default: %(default)s"
+    )
     report.add_argument(
         "--width", choices=["column", "page"], default="column", help="3.4 or 6.4 inches; default: %(default)s"
     )
     report.add_argument(
-        "--fail-on", choices=["bad", "unsure"], help="exit with 1 if a run's verdict is red, or with unsure also amber"
+        "--fail-on", choices=["bad", "unsure"], help="exit with 1 if a verdict is red (bad), or red or amber (unsure)"
     )
     report.set_defaults(run=_report)
     return parser
@@ -126,7 +127,7 @@ def _made(logdir: str) -> str:
     try:
         Path(logdir).mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise SetupError(f"Cannot make the directory {logdir} ({error.strerror}): pass another --logdir.") from error
+        raise SetupError(f"Cannot create the directory {logdir} ({error.strerror}): pass another --logdir.") from error
     return logdir
 
 
@@ -173,16 +174,19 @@ def _demo(arguments: argparse.Namespace) -> int:
     from lightning_hstats.demo.training import train
 
     train(arguments.steps, logdir)
-    print(f"\nTo see the run:\n  {shlex.join([_tensorboard(), '--logdir', logdir])}", flush=True)
     if arguments.serve:
-        return subprocess.call([sys.executable, "-m", "tensorboard.main", "--logdir", logdir])
+        _serve(logdir)
     return 0
 
 
-def _tensorboard() -> str:
-    """This environment's own, which has our tab, even if the environment is not activated."""
-    own = shutil.which("tensorboard", path=sysconfig.get_path("scripts"))
-    return "tensorboard" if own in (None, shutil.which("tensorboard")) else str(own)
+def _serve(logdir: str) -> None:
+    """Run TensorBoard until Ctrl-C. Its own message would give an address that does not open our tab."""
+    from tensorboard.program import TensorBoard
+
+    board = TensorBoard()
+    board.configure(logdir=logdir)
+    print(f"TensorBoard is running at {board.launch()}#hstats (press Ctrl-C to quit)", flush=True)
+    threading.Event().wait()
 
 
 def _report(arguments: argparse.Namespace) -> int:

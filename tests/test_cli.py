@@ -3,8 +3,10 @@
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
+from tensorboard.program import TensorBoard
 
 from benchmarks.tab import made_up
 from lightning_hstats import Finding, HStats, SpikeAlerts, cli
@@ -48,10 +50,11 @@ def test_a_logdir_that_cannot_be_made_is_refused(tmp_path, capsys):
 def test_serve_starts_tensorboard_on_the_run(tmp_path, monkeypatch, capsys):
     calls, logdir = [], str(tmp_path / "my logs")
     monkeypatch.setattr("lightning_hstats.demo.training.train", lambda *arguments: calls.append(arguments))
-    monkeypatch.setattr(subprocess, "call", lambda command: calls.append(command[1:]) or 0)
+    monkeypatch.setattr(TensorBoard, "launch", lambda board: calls.append(board.flags.logdir) or "http://host:7/")
+    monkeypatch.setattr(cli, "threading", Mock())
     assert cli.main(["demo", "--steps", "7", "--logdir", logdir, "--serve"]) == 0
-    assert calls == [(7, logdir), ["-m", "tensorboard.main", "--logdir", logdir]]
-    assert capsys.readouterr().out.endswith(f"tensorboard --logdir '{logdir}'\n")
+    assert calls == [(7, logdir), logdir]
+    assert "http://host:7/#hstats " in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -42,4 +42,4 @@ def test_the_documented_monitor_logs_and_its_named_run_is_found(pytestconfig, tm
 
 def test_a_printed_alert_reads_as_in_the_log():
     alert = Alert(step=7, kind="spike", signal="norm", layer=2, value=9.0, baseline=3.0, sample=1)
-    assert str(alert).splitlines()[:2] == ["spike at step 7: norm of block 2 is 9, against 3 before", "row 1"]
+    assert str(alert).splitlines()[:2] == ["spike at step 7: typical norm of block 2 rose from 3 to 9", "sample 1"]

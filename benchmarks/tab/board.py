@@ -63,7 +63,7 @@ def open_tab(page, url):
 
 
 def settle(frame):
-    frame.wait_for_selector('.cards[aria-busy="false"]', state="attached")
+    frame.wait_for_selector('main .cards[aria-busy="false"]', state="attached")
 
 
 def show(frame, view):

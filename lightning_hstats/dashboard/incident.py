@@ -7,7 +7,7 @@ from typing import Any
 from lightning_hstats.dashboard.runs import Shown, ShownAlert
 from lightning_hstats.figures import Figure
 from lightning_hstats.figures.style import number, visible
-from lightning_hstats.records.alerts import headline, outcome_of, place
+from lightning_hstats.records.alerts import cause_in_words, headline, outcome_of, place
 from lightning_hstats.records.reading.verdict import has_settled
 from lightning_hstats.records.views.cards import Card, Controls, View
 from lightning_hstats.records.views.incident import incident_figure
@@ -27,6 +27,7 @@ def card(run: Shown, shown: ShownAlert, *, brief: bool = False) -> Card:
         return Figure([]) if brief else incident_figure(shown.entry.load())
 
     title = headline(shown.alert)
+    title = title[0].upper() + title[1:]
     if shown.abandoned:
         title += " (abandoned by a rollback)"
     return Card(title, draw, run.key, wide=True, extras=partial(_details, shown))
@@ -35,10 +36,9 @@ def card(run: Shown, shown: ShownAlert, *, brief: bool = False) -> Card:
 def _details(shown: ShownAlert) -> dict[str, Any]:
     alert = shown.alert
     facts = {
-        "how it ended": f"it {outcome_of(alert)}" if alert.ended else "not known",
+        "how it ended": f"it {outcome_of(alert)}" if alert.ended else "not yet known",
         "rewind": None if shown.rewind is None else shown.rewind.title,
-        "likely cause": alert.cause and alert.cause.replace("_", " "),
-        "evidence": "; ".join(map(str, alert.evidence)) or None,
+        "likely cause": cause_in_words(alert),
         "value": None if alert.value is None else number(alert.value),
         "baseline": None if alert.baseline is None else number(alert.baseline),
         "raised at step": alert.raised_at,
@@ -50,6 +50,7 @@ def _details(shown: ShownAlert) -> dict[str, Any]:
     level = "unsure" if has_settled(alert) else "bad"
     return {
         "verdict": alert.summary and {"status": "alerts", "level": level, "text": visible(alert.summary)},
+        "evidence": [visible(str(each)) for each in alert.evidence],
         "advice": visible(alert.advice),
         "text": alert.text and [visible(part) for part in alert.text],
         "facts": [(name, visible(str(value))) for name, value in facts.items() if value is not None],

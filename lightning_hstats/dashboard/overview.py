@@ -9,20 +9,23 @@ import numpy as np
 from lightning_hstats.dashboard import summary
 from lightning_hstats.dashboard.runs import Shown, ShownAlert
 from lightning_hstats.figures import Figure, Guide, Heatmap, Line, Panel
-from lightning_hstats.figures.style import GREEN, GREY, RED, number, visible
-from lightning_hstats.records.alerts import Signals, headline, outcome_of
-from lightning_hstats.records.findings import Finding
+from lightning_hstats.figures.style import GREEN, GREY, RED, counted, number, visible
+from lightning_hstats.records.alerts import Signals, cause_in_words, headline, kind_in_words, outcome_of
+from lightning_hstats.records.findings import Finding, what_passed
 from lightning_hstats.records.jumps import Jumps
 from lightning_hstats.records.layers import aligned, row_name
 from lightning_hstats.records.reading import History
-from lightning_hstats.records.signals import Signal
+from lightning_hstats.records.signals import LABELS, Signal, in_words
 from lightning_hstats.records.views import signals
 from lightning_hstats.records.views.cards import Card, Controls, View
 from lightning_hstats.records.views.common import STEP, block_axis
 from lightning_hstats.records.views.signals import SignalHistory
 
 _LOSS = Signal("loss", label="loss")
-_NORM, _MEDIAN_NORM = Signal("norm", per="block"), Signal("norm", per="block", label="median norm")
+_NORM, _MEDIAN_NORM = (
+    Signal("norm", per="block", label=LABELS["norm"]),
+    Signal("norm", per="block", label="median norm"),
+)
 _NO_BLOCK = "none"  # the row of alerts that name no block
 _LABELLED_RESTARTS = 8
 _LETTERS_BEFORE, _LETTERS_AFTER = 24, 16  # an alert's token, in the table
@@ -31,57 +34,71 @@ _BAND_GREEN = "#d0ede5"  # as a band of GREEN looks on white
 
 
 def cards(runs: Sequence[Shown], controls: Controls) -> Iterator[Card]:
-    declared = signals.declarations([run.snapshots(Signals) for run in runs])
-    per_block = {name: signal for name, signal in declared.items() if signal.per == "block"}
+    stored = [run.snapshots(Signals) for run in runs]
+    per_block = {
+        name: signal
+        for name, signal in signals.declarations(stored).items()
+        if signal.per == "block" and any(signals.is_measured(each, signal) for each in stored)
+    }
     name = controls.pick("signal", "Signal", {name: signal.label for name, signal in per_block.items()}, "norm")
     relative = False
     if any(run.history.has_steps for run in runs):
-        scales = {"value": "by value", "relative": "against each block's median"}
-        relative = controls.pick("scale", "Colour", scales) == "relative"
+        scales = {"value": "by value", "relative": "relative to each block's median"}
+        relative = controls.pick("scale", "Color", scales) == "relative"
     for run in sorted(runs, key=lambda run: run.order):
         draw = partial(_figure, run, per_block.get(name, _NORM), relative)
         yield Card("Health", draw, run.key, wide=True, extras=partial(_health, run))
 
 
 def _health(run: Shown) -> dict[str, Any]:
-    verdict, checks = run.verdict, run.history.checks
+    verdict = run.verdict
     return {
-        "verdict": {"status": verdict.status, "level": verdict.level, "text": verdict.brief},
+        "verdict": {"status": verdict.status, "level": verdict.level, "text": verdict.above_findings},
         "findings": [_finding(finding) for finding in summary.errors_first(run.history.findings)],
-        "checks": {
-            "passed": [visible(name) for name in checks.passed],
-            "not_made": [visible(f"{name}: {why}") for name, why in checks.not_made.items()],
-        },
         "facts": summary.facts(run),
-        "alerts": [_alert_row(shown) for shown in run.alerts],
+        "lists": _lists(run),
+        "alerts": [_alert_row(shown, run.history.labels) for shown in run.alerts],
     }
+
+
+def _lists(run: Shown) -> list[tuple[str, list[str]]]:
+    """Give the lists that open on request, under titles that count their items."""
+    checks = run.history.checks
+    skipped = [f"Whether {what_passed(name)} (`{name}`): {why}" for name, why in checks.not_made.items()]
+    lists = [
+        (f"{counted(len(checks.passed), 'check')} passed", [what_passed(name) for name in checks.passed]),
+        (f"{counted(len(skipped), 'check')} skipped", skipped),
+        (f"Differs in {counted(len(run.departures), 'hyperparameter')}", summary.departures_in_words(run)),
+    ]
+    return [(title, [visible(item) for item in items]) for title, items in lists if items]
 
 
 def _finding(finding: Finding) -> dict[str, str]:
     return {
         "level": "bad" if finding.severity == "error" else "unsure",
-        "title": visible(finding.title),
+        "title": visible(f"{finding.severity.capitalize()} at step {finding.step:,}"),
+        "check": visible(finding.check),
         "summary": visible(finding.summary),
         "evidence": visible(finding.evidence),
         "advice": visible(finding.advice),
     }
 
 
-def _alert_row(shown: ShownAlert) -> dict[str, Any]:
+def _alert_row(shown: ShownAlert, labels: dict[str, str]) -> dict[str, Any]:
     alert, excerpt = shown.alert, None
     if alert.text:
         before, token, after = alert.text
         excerpt = [visible(before[-_LETTERS_BEFORE:]), visible(token), visible(after[:_LETTERS_AFTER])]
     cells = [
         f"{alert.step:,}",
-        visible(alert.kind.replace("_", "-")),
-        visible(signals.LABELS.get(alert.signal, alert.signal)),
+        visible(kind_in_words(alert)),
+        visible(in_words(alert.signal, declared=labels.get(alert.signal, ""))),
         "–" if alert.layer is None else row_name(alert.layer, alert.call),
         "–" if alert.rank is None else str(alert.rank),
         number(alert.value),
         number(alert.baseline),
-        visible((alert.cause or "–").replace("_", " ")),
-        outcome_of(alert) or "–",
+        visible(cause_in_words(alert) or "–"),
+        outcome_of(alert) or "not yet known",
     ]
     return {
         "key": shown.key,
@@ -97,8 +114,10 @@ def _figure(run: Shown, signal: Signal, relative: bool) -> Figure:
     history = signals.signal_history(run.snapshots(Signals), signal)
     if not history.steps.size and signal.name == "norm":
         signal, history = _MEDIAN_NORM, _median_norms(run)
+        if not history.steps.size:
+            return Figure([], note="No norms were logged yet. They come from SpikeAlerts or JumpNorms.")
     if not history.steps.size:
-        return Figure([], note="This signal has no values yet. Norms come from SpikeAlerts or JumpNorms.")
+        return Figure([], note=f"This run has not logged the {in_words(signal.name, declared=signal.label)}.")
     if not run.history.has_steps:
         line = Line(range(len(history.names)), history.values[-1], colour=run.colour)
         panel = Panel([line], block_axis(history.names), signals.value_axis(signal.label, [line.y]))
@@ -182,9 +201,8 @@ VIEW = View(
     "overview",
     "Overview",
     0,
-    "In a run's picture, each row is a block and each column a moment of training. A healthy run changes colour "
-    "smoothly; an upright stripe is a sudden change, and it begins in its lowest block. Open an alert to see more. "
-    "A green band holds the steps that a rewind has undone.",
-    "Tick a run to see it.",
+    "In each heatmap, a healthy run changes color smoothly. A vertical stripe is a sudden change, which starts in "
+    "its lowest block. Click an alert for details.",
+    "Select a run to see it.",
     cards=cards,
 )

@@ -9,7 +9,6 @@ from lightning_hstats.dashboard import incident, overview, summary
 from lightning_hstats.dashboard.runs import Logs, Shown
 from lightning_hstats.figures.interactive import plotly_json
 from lightning_hstats.figures.style import visible
-from lightning_hstats.records.alerts import Incident
 from lightning_hstats.records.base import Record
 from lightning_hstats.records.views.cards import Card, Controls, View
 from lightning_hstats.records.views.catalogue import VIEWS, cards_of
@@ -32,7 +31,7 @@ def _record_cards(kind: type[Record], runs: Sequence[Shown], controls: Controls)
 def index(logs: Logs) -> dict[str, Any]:
     """Say what there is to see."""
     logged = {view.name for kind, view in VIEWS.items() if any(run.history.of(kind) for run in logs.runs)}
-    tabs = [view for view in views().values() if (view.missing or view.name in logged) and view is not incident.VIEW]
+    tabs = [view for view in views().values() if view.name in logged or view is overview.VIEW]
     return {
         "revision": logs.revision,
         "views": [[view.name, view.title] for view in tabs],
@@ -103,19 +102,14 @@ def drawn(card: Card, runs: Sequence[Shown], draw: bool = True) -> dict[str, Any
 
 def _why_no_cards(view: View, runs: Sequence[Shown]) -> str:
     if not runs and view is not incident.VIEW:
-        return "Tick a run to see it."
-    return view.missing or "The ticked runs have none."
+        return "Select a run to see it."
+    return view.missing or "The selected runs have logged nothing for this view."
 
 
 @lru_cache(maxsize=1)  # the tab asks on every poll
 def _table(runs: tuple[Shown, ...]) -> list[dict[str, Any]]:
     ranked = sorted(runs, key=lambda run: run.order)
-    rows = []
-    for run in runs:
-        worst = next((shown.key for shown in run.alerts if str(shown.alert) == str(run.verdict.worst)), None)
-        own = {"abandoned": run.run is None, "alerts": len(run.history.of(Incident)), "rank": ranked.index(run)}
-        rows.append(_named(run) | own | summary.row(run) | {"worst": None if run.history.findings else worst})
-    return rows
+    return [_named(run) | {"abandoned": run.run is None, "rank": ranked.index(run)} | summary.row(run) for run in runs]
 
 
 def _named(run: Shown) -> dict[str, Any]:

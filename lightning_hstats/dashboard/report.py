@@ -12,14 +12,15 @@ from lightning_hstats.dashboard.report_page import html
 from lightning_hstats.dashboard.runs import Logs, Shown
 from lightning_hstats.errors import print_text, without_credentials
 from lightning_hstats.figures.style import counted, visible
-from lightning_hstats.records.alerts import headline, outcome_of
+from lightning_hstats.records.alerts import cause_in_words, headline, outcome_of
 from lightning_hstats.records.base import for_json
+from lightning_hstats.records.reading.sweeps import short_list
 from lightning_hstats.records.reading.verdict import severity
 
 DEFAULT_OUTPUT = "hstats_report.html"
 SUMMARY_VERSION = 1
 
-_PRINTED_ALERTS = 4
+_PRINTED_ALERTS, _PRINTED_HYPERPARAMETERS = 4, 20
 _FAILING = {None: (), "bad": ("bad",), "unsure": ("bad", "unsure")}
 _FILE_ERRORS = (OSError, ImportError, ValueError)  # the last two: a URL that fsspec has no driver for
 
@@ -89,7 +90,7 @@ def _write(path: str, content: bytes) -> bool:
 
 
 def _lines(run: Shown) -> Iterator[str]:
-    yield f"{run.label}: {run.verdict.text}"
+    yield f"{run.label}: {run.verdict.above_findings}"
     for finding in summary.errors_first(run.history.findings):
         first, *details = str(finding).splitlines()
         yield f"  {first}"
@@ -98,13 +99,16 @@ def _lines(run: Shown) -> Iterator[str]:
     if alerts:
         worst, *others = alerts
         if worst.cause or worst.advice:
-            yield f"  likely cause: {(worst.cause or 'unknown').replace('_', ' ')}. {worst.advice}"
+            yield f"  likely cause: {cause_in_words(worst) or 'unknown'}. {worst.advice}"
         for alert in others[:_PRINTED_ALERTS]:
-            yield f"  also {headline(alert)}, which {outcome_of(alert) or 'was not seen to pass'}"
+            yield f"  also {headline(alert)}, which {outcome_of(alert) or 'has not passed so far'}"
         if len(others) > _PRINTED_ALERTS:
             yield f"  and {len(others) - _PRINTED_ALERTS:,} more"
-    if run.history.checks.not_made:
-        yield f"  checks not made: {', '.join(run.history.checks.not_made)}"
+    checks = run.history.checks
+    if checks.passed or checks.not_made:
+        yield f"  checks: {len(checks.passed)} passed, {len(checks.not_made)} skipped"
+    if run.departures:
+        yield f"  differs in: {short_list(run.departures, _PRINTED_HYPERPARAMETERS)}"
     yield from (f"  {label}: {value}" for label, value in summary.facts(run))
 
 

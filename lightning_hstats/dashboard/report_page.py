@@ -8,9 +8,9 @@ from lightning_hstats.dashboard import incident, pages, summary
 from lightning_hstats.dashboard.plugin import asset
 from lightning_hstats.dashboard.runs import Logs, Shown
 from lightning_hstats.figures.interactive import to_json
-from lightning_hstats.figures.style import visible
+from lightning_hstats.figures.style import counted, visible
 
-_DETAIL_CONTROLS = ("passage", "prompt", "tokens")  # they choose a part of a snapshot
+_DETAIL_CONTROLS = ("passage", "prompt", "tokens", "signal")  # they change what the same cards show
 _MOST_DETAILS = 64  # options of one such control, since each adds its figures to the file
 _DRAWN_ALERTS = 100  # of each run; the later ones keep their text and their facts
 
@@ -52,15 +52,14 @@ def html(logs: Logs, source: str) -> str:
     index["runs"] = [run for run in index["runs"] if not run["abandoned"]]
     index["views"] = [[name, title] for name, title in index["views"] if views[name]["cards"]]
     bad = sum(run.verdict.level == "bad" for run in runs)
-    about = visible(
-        f"Runs: {len(runs)}, of which {bad} went wrong. Made on {summary.moment(time.time())} from {source}"
-    )
+    about = f"{counted(len(runs), 'run')}, {bad} with a serious problem."
+    about = visible(f"{about} Created on {summary.moment(time.time())} from {source}")
     data = to_json({"index": index, "views": views, "incidents": incidents, "about": about}).replace("<", "\\u003c")
     return _PAGE.format(style=asset("style.css"), plotly=asset("plotly.min.js"), app=asset("index.js"), data=data)
 
 
 def _page(name: str, runs: Sequence[Shown], query: Mapping[str, str]) -> dict[str, Any]:
-    """Give a page with what the browser needs to untick runs, and to choose another passage, prompt or tokens."""
+    """Give a page with what the browser needs to untick runs, and to choose another passage, prompt or signal."""
     page = pages.page(name, runs, query)
     kept = (*pages.SERIES_CONTROLS, *_DETAIL_CONTROLS)
     page["controls"] = [control for control in page["controls"] if control["name"] in kept]
@@ -69,7 +68,9 @@ def _page(name: str, runs: Sequence[Shown], query: Mapping[str, str]) -> dict[st
     for control in page["controls"]:
         if control["name"] in _DETAIL_CONTROLS:
             if len(control["options"]) > _MOST_DETAILS:
-                page["notices"].append(f"{control['label']}: this report has the first {_MOST_DETAILS}, the tab all.")
+                page["notices"].append(
+                    f"{control['label']}: this report has the first {_MOST_DETAILS}. The tab has all."
+                )
                 control["options"] = control["options"][:_MOST_DETAILS]
             page["details"][control["name"]] = {
                 value: _own_contents(name, runs, query | {control["name"]: value}, page["cards"])
@@ -84,7 +85,7 @@ def _own_contents(
     name: str, runs: Sequence[Shown], query: Mapping[str, str], usual: list[dict[str, Any]]
 ) -> list[dict[str, Any] | None]:
     """Give each card's content under another choice, or ``None`` where it is the ``usual`` one."""
-    cards = pages.page(name, runs, {**query, "moved": ""})["cards"]
+    cards = pages.page(name, runs, query if name == "overview" else {**query, "moved": ""})["cards"]
     return [
         card["content"] if card["content"] and to_json(card) != to_json(same) else None
         for card, same in zip(cards, usual, strict=True)

@@ -6,10 +6,9 @@ import re
 import threading
 import time
 import zlib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from lightning_hstats.figures.style import distinct_colour, visible
 from lightning_hstats.records.alerts import Alert, Incident, Signals, headline
@@ -19,7 +18,7 @@ from lightning_hstats.records.reading.endings import InferredEndings
 from lightning_hstats.records.reading.facts import silent_from
 from lightning_hstats.records.reading.names import short_names
 from lightning_hstats.records.reading.runs import History, Run, join_runs, no_runs
-from lightning_hstats.records.reading.sweeps import differences
+from lightning_hstats.records.reading.sweeps import Departure, departures
 from lightning_hstats.records.reading.verdict import Verdict, judge
 from lightning_hstats.records.rewinds import RewindEvent
 from lightning_hstats.records.storage.events import Entry, LogDirectory
@@ -40,8 +39,10 @@ class ShownAlert:
 
     @cached_property
     def key(self) -> str:
-        """Its name in links, the same wherever its logs are moved."""
-        identity = ascii((self.entry.origin, self.entry.step, headline(self.alert)))
+        """Its name in links, the same wherever its logs are moved, and however alerts are worded."""
+        alert, where = self.alert, "" if self.alert.layer is None else f" of block {self.alert.layer}"
+        what = f"{alert.kind} at step {alert.step}: {alert.signal}{where}"
+        identity = ascii((self.entry.origin, self.entry.step, what))
         return f"{self.alert.step}-{zlib.crc32(identity.encode()):x}"
 
 
@@ -56,7 +57,7 @@ class Shown:
     history: History
     state: str  # `Run.status`, "abandoned" or "inspected"
     run: Run | None = None  # of a main history
-    hyperparameters: dict[str, Any] = field(default_factory=dict)  # in which it differs from the other runs
+    departures: Sequence[Departure] = ()  # from the other runs' hyperparameters
 
     def renamed(self, name: str | None) -> "Shown":
         return replace(self, name=visible(name[:_LONGEST_NAME])) if name else self
@@ -133,7 +134,7 @@ class Logs:
                 runs.append(run)
                 numbers.append(number)
                 labels.append(visible(prefix + run.label))
-        differing = differences([without_secrets(run.hyperparameters) for run in runs])
+        differing = departures([without_secrets(run.hyperparameters) for run in runs])
         described = zip(runs, numbers, labels, short_names(labels), differing, strict=True)
         self.runs = [shown for each in described for shown in self._histories(*each)]
         now = time.time()
@@ -147,13 +148,15 @@ class Logs:
     def why_empty(self) -> str:
         return visible(" ".join(no_runs(directory) for directory in self._directories))
 
-    def _histories(self, run: Run, directory: int, label: str, name: str, differing: dict[str, Any]) -> Iterable[Shown]:
+    def _histories(
+        self, run: Run, directory: int, label: str, name: str, differing: list[Departure]
+    ) -> Iterable[Shown]:
         def shown(branch: str, history: History, state: str, suffix: str = "") -> Shown:
             # Links hold the key, so it is short and lasts.
             key = f"{zlib.crc32(ascii((directory, run.run_id, run.name, run.first_branch, branch)).encode()):08x}"
             return Shown(key, label + suffix, name + suffix, self._colour(key), history, state, None if suffix else run)
 
-        yield replace(shown("", run, run.status), hyperparameters=differing)
+        yield replace(shown("", run, run.status), departures=differing)
         for branch, left in run.abandoned.items():
             yield shown(branch, left, "abandoned", f", abandoned {_first_step(left):,}–{left.entries[-1].step:,}")
         for branch, inspected in run.inspections.items():

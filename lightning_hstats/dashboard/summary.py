@@ -2,23 +2,24 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from lightning_hstats.dashboard.losses import LatestLoss, latest_losses
 from lightning_hstats.dashboard.runs import Shown
-from lightning_hstats.figures.style import number, visible
-from lightning_hstats.records.base import End, Start
+from lightning_hstats.figures.style import counted, number, visible
+from lightning_hstats.records.base import Start
 from lightning_hstats.records.findings import Finding
 from lightning_hstats.records.hyperparameters import without_secrets
 from lightning_hstats.records.jsd import JSDSnapshot
-from lightning_hstats.records.reading.sweeps import short_list
+from lightning_hstats.records.reading.sweeps import Departure
 from lightning_hstats.records.storage.fields import fields
 from lightning_hstats.records.views.jsd import ratio_in_words
 
 _LISTED_REWINDS = 8
-_LISTED_HYPERPARAMETERS, _HYPERPARAMETERS_IN_TABLE = 20, 4
+_LONG_KEY = 20  # characters
 _DEPTH_FIELDS = ("deep_thinking_ratio", "settling_depth", "supervised_deep_thinking_ratio")
 
 
@@ -70,56 +71,71 @@ def facts(run: Shown) -> list[tuple[str, str]]:
     rows = [("state", _state(run)), ("last record", moment(run.last_time))]
     if run.run and run.run.label != run.run.key:
         rows.append(("folder", visible(run.run.key)))
-    if run.hyperparameters:
-        rows.append(("differs in", visible(short_list(run.hyperparameters, _LISTED_HYPERPARAMETERS))))
     last_step = _last_step(run)
     if run.history.has_steps and last_step is not None:
         rows.append(("last step", f"{last_step:,}"))
     if run.history.trained:
-        rows.append(("judged", run.verdict.judged))
+        rows.append(("checked for anomalies", run.verdict.judged))
     if len(run.fits) > 1:
         rows.append(("restarts", str(len(run.fits) - 1)))
-    for event in run.history.rewinds[-_LISTED_REWINDS:]:
-        rate = "" if event.lr_factor == 1 else f", rate × {event.lr_factor:.3g}"
+    for event in run.history.rewinds[-_LISTED_REWINDS:-1]:  # the verdict has the last
+        rate = "" if event.lr_factor == 1 else f", learning rate × {event.lr_factor:.3g}"
         rows.append((f"rewind at step {event.step:,}", f"to step {event.to_step:,}{rate}"))
     if run.fits:
-        rows.append(("model", f"{len(run.fits[-1].blocks)} blocks, {run.fits[-1].parameters:,} parameters"))
+        rows.append(("model", f"{counted(len(run.fits[-1].blocks), 'block')}, {run.fits[-1].parameters:,} parameters"))
     if run.verdict.non_finite_since is not None:
-        return [*rows, ("loss", f"not finite since step {run.verdict.non_finite_since:,}")]
+        return [*rows, ("loss", "not finite")]
     rows += _loss_rows(run)
     depth = _depth(run)
     if depth["jsd_step"] is not None and math.isfinite(depth["deep_thinking_ratio"]):
         ratio = ratio_in_words(depth["deep_thinking_ratio"], depth["supervised_deep_thinking_ratio"])
-        when = f", at step {depth['jsd_step']:,}" if run.history.has_steps else ""
-        rows.append(("deep-thinking ratio", f"{ratio}; settling depth {number(depth['settling_depth'])}{when}"))
+        when = f" (step {depth['jsd_step']:,})" if run.history.has_steps else ""
+        rows += [("deep-thinking ratio", f"{ratio}{when}"), ("settling depth", number(depth["settling_depth"]))]
     return rows
 
 
 def row(run: Shown) -> dict[str, Any]:
-    """Give a run's line in the table of all runs: its cells, and for each what it is sorted by."""
-    losses, last_step = latest_losses(run), _last_step(run)
+    """Give a run's line in the table of all runs. Each cell has a text, a tooltip and a value to sort by."""
+    last_step = _last_step(run) if run.history.has_steps else None
+    differing = visible(_short_departures(run.departures))
+    cells = [
+        _loss_cell(run),
+        _cell("–" if last_step is None else f"{last_step:,}", last_step),
+        _cell(_state(run), _state(run)),
+        _cell(time.strftime("%b %d %H:%M", time.localtime(run.last_time)), run.last_time, moment(run.last_time)),
+        _cell(differing, differing or None, "\n".join(departures_in_words(run))),
+    ]
+    return {"level": run.verdict.level, "verdict": run.verdict.brief, "details": run.verdict.text, "cells": cells}
+
+
+def departures_in_words(run: Shown) -> list[str]:
+    return [
+        visible(str(each) if each.usual is None else f"{each} (most runs: {each.usual})") for each in run.departures
+    ]
+
+
+def _cell(text: str, sort_by: float | str | None, hint: str = "") -> dict[str, Any]:
+    return {"text": text, "sort_by": sort_by, "hint": hint}
+
+
+def _loss_cell(run: Shown) -> dict[str, Any]:
+    losses = latest_losses(run)
     split = "train" if "train" in losses else next(iter(losses), None)
-    if run.verdict.non_finite_since is not None or (split and losses[split].mean is None):
-        loss, mean = "not finite", None
-    elif split is None:
-        loss, mean = "–", None
-    else:
-        mean = losses[split].mean
-        loss = visible(f"{number(mean)} ({', '.join(filter(None, [split, losses[split].over]))})")
-    step = f"{last_step:,}" if run.history.has_steps and last_step is not None else "–"
-    differing = visible(short_list(run.hyperparameters, _HYPERPARAMETERS_IN_TABLE))
-    return {
-        "level": run.verdict.level,
-        "verdict": run.verdict.brief,
-        "cells": [_state(run), step, loss, moment(run.last_time), differing],
-        "sort_by": [
-            _state(run),
-            last_step,
-            mean if mean is not None and math.isfinite(mean) else None,
-            run.last_time,
-            differing or None,
-        ],
-    }
+    mean = losses[split].mean if split else None
+    if split is None or mean is None or not math.isfinite(mean):
+        return _cell("not finite" if split or run.verdict.non_finite_since is not None else "–", None)
+    text = number(mean) if split == "train" else f"{number(mean)} ({split})"
+    return _cell(visible(text), mean, visible(", ".join(filter(None, [f"{split} loss", losses[split].over]))))
+
+
+def _short_departures(departures: Sequence[Departure]) -> str:
+    """Leave out the prefixes of long keys, such as "trainer.", where the rest is unambiguous."""
+    endings = [each.key.rpartition(".")[2] for each in departures]
+    counts = Counter(endings)
+    return ", ".join(
+        str(each._replace(key=ending) if len(each.key) > _LONG_KEY and counts[ending] == 1 and "_" in ending else each)
+        for each, ending in zip(departures, endings, strict=True)
+    )
 
 
 def _last_step(run: Shown) -> int | None:
@@ -134,10 +150,7 @@ def _depth(run: Shown) -> dict[str, Any]:
 
 
 def _state(run: Shown) -> str:
-    end: End | None = run.history.end
-    if run.verdict.silent:
-        return "silent"
-    return visible(f"{run.state} ({end.error})") if end and end.error else run.state
+    return "silent" if run.verdict.silent else run.state
 
 
 def _loss_rows(run: Shown) -> list[tuple[str, str]]:
@@ -146,21 +159,17 @@ def _loss_rows(run: Shown) -> list[tuple[str, str]]:
     for split, loss in sorted(latest_losses(run).items(), key=lambda pair: pair[1].is_cross_entropy):
         ours = loss if loss.is_cross_entropy else loss.next_token
         if not loss.is_cross_entropy:
-            rows.append((f"{split} loss", _loss_in_words(split, loss)))
+            rows.append((f"{split} loss", _loss_in_words(loss)))
         if ours is not None:
             name = "cross-entropy" if "not causal" in (ours.no_fit or "") else "next-token loss"
-            rows.append((f"{split} {name if run.history.has_other_objective else 'loss'}", _loss_in_words(split, ours)))
+            rows.append((f"{split} {name if run.history.has_other_objective else 'loss'}", _loss_in_words(ours)))
     return [(visible(label), words) for label, words in rows]
 
 
-def _loss_in_words(split: str, loss: LatestLoss) -> str:
+def _loss_in_words(loss: LatestLoss) -> str:
     if loss.non_finite:
         return ", ".join(filter(None, [f"not finite for {loss.non_finite:,} predictions", loss.over]))
     if loss.mean is None:
         return f"not finite in {loss.over}"
-    if not loss.is_cross_entropy:
-        return f"{number(loss.mean)}, the step's own, mean over {loss.over}"
-    fit = f"L(T) = {loss.fit.formula}" if loss.fit else "no fit"
-    if not loss.over:
-        return f"{number(loss.mean)} nats; {fit}"
-    return f"{number(loss.mean)} nats; {fit}, {'mean over' if split == 'train' else 'at'} {loss.over}"
+    mean = f"{number(loss.mean)} nats" if loss.is_cross_entropy else number(loss.mean)
+    return f"{mean} ({loss.over})" if loss.over else mean

@@ -42,7 +42,7 @@ class Fault:
 
     def __str__(self) -> str:
         what = "NaN, and that update is skipped" if math.isnan(self.gain) else f"{self.gain:g} times its usual output"
-        return f"at step {self.step} alone, the MLP of block {self.block} gives {what}"
+        return f"at step {self.step} only, the MLP of block {self.block} gives {what}"
 
 
 class DemoModel(LightningModule):
@@ -87,8 +87,8 @@ def train(steps: int, logdir: str) -> None:
     model = DemoModel(tokenizer, steps, fault)
     size = sum(parameter.numel() for parameter in model.parameters())
     print(f"Training a GPT of {size / 1e6:.1f}M parameters on Python's documentation for {steps:,} steps.")
-    print(f"Planted fault: {fault}. HStats is not told.")
-    print("Planted mistake: the final norm is left out of the optimizer. Nor is it told of that.", flush=True)
+    print(f"Planted fault: {fault}.")
+    print("Planted mistake: the final norm is left out of the optimizer. HStats must find both by itself.", flush=True)
 
     # Lightning's notes on hardware, data workers and the skipped update would bury the few lines that matter here.
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
@@ -98,7 +98,7 @@ def train(steps: int, logdir: str) -> None:
     alerts: list[Alert] = []
     findings: list[Finding] = []
     every = min(max(steps // 10, 1), 50)
-    told = [SpikeAlerts(on_alert=alerts.append), Checks(on_finding=findings.append)]
+    monitors = [SpikeAlerts(on_alert=alerts.append), Checks(on_finding=findings.append)]
     trainer = Trainer(
         accelerator="cpu",
         max_epochs=1,
@@ -107,7 +107,7 @@ def train(steps: int, logdir: str) -> None:
         gradient_clip_val=1.0,
         log_every_n_steps=min(every, 10),
         logger=TensorBoardLogger(logdir, name="", default_hp_metric=False),
-        callbacks=[HStats(extra=told, every_n_steps=every), TQDMProgressBar()],
+        callbacks=[HStats(extra=monitors, every_n_steps=every), TQDMProgressBar()],
         enable_checkpointing=False,
         enable_model_summary=False,
     )

@@ -1,6 +1,7 @@
 """Draws a figure with matplotlib, as a file. A PNG needs no pyplot and no global setting, so any thread may draw it."""
 
 import io
+import re
 import string
 import textwrap
 import unicodedata
@@ -24,6 +25,9 @@ _GAP = 0.05  # inches, between the title, the subtitle, the panels and the legen
 _AXIS_INCHES = 0.45  # that ticks and a label take beside a panel
 _NARROW_COLUMNS = 6  # of cells with text
 _ONE_LINE = 99  # letters
+# The spaces at which no line may break: around an operator, and between a word and its number.
+_UNBROKEN = re.compile(r" (?=[±=+×→] )|(?<= [±=+×→]) |(?<=[a-z]) (?=[-−]?\d)|(?<=p99) ")
+_GLUE = "\N{NO-BREAK SPACE}"  # `visible` has spelled out any that the text had
 _INK = "#1a1a1a"
 _DASHES = {"solid": "-", "dash": "--", "dot": ":", "dashdot": "-.", "none": ""}
 _MARKERS = {"none": "", "dot": "o", "ring": "o", "square": "s", "diamond": "D", "cross": "P"}
@@ -253,7 +257,8 @@ class _Drawing:
         """Break a text into lines, with what cannot be drawn spelled out, and no formula in it."""
         shown = visible(text, self._drawable)
         per_line = max(1, letters * len(shown) // max(_letters(shown), 1))
-        return "\n".join(textwrap.wrap(shown, per_line, max_lines=6, placeholder="…")).replace("$", r"\$")
+        lines = textwrap.wrap(_UNBROKEN.sub(_GLUE, shown), per_line, max_lines=6, placeholder="…")
+        return "\n".join(lines).replace(_GLUE, " ").replace("$", r"\$")
 
 
 def _with_fewer_columns(panel: Panel) -> Panel:

@@ -7,6 +7,7 @@ import numpy as np
 
 BLUE, ORANGE, GREEN, RED, GREY, MAGENTA = "#2f7ed8", "#e8710a", "#12a37f", "#e5383b", "#8a8f98", "#ff2fd0"
 RAMP = ("#7b52d6", BLUE, GREEN, "#c4aa14", ORANGE)
+TOKEN_LETTERS = 12  # in a label
 _MORE = "#b55fd6 #d94f70 #a08c00 #17b8d8 #a1724e #7bc043 #f49ac2 #5c6b8a #f2c500 #4b4bf0 #0b7a3b #a3125a"
 _DISTINCT = (BLUE, ORANGE, GREEN, *_MORE.split())
 
@@ -35,7 +36,7 @@ def visible(text: str, drawable: Container[int] | None = None) -> str:
     return "".join(c if c.isprintable() and (drawable is None or ord(c) in drawable) else ascii(c)[1:-1] for c in text)
 
 
-def token_label(text: str, most: int = 12) -> str:
+def token_label(text: str, most: int = TOKEN_LETTERS) -> str:
     """Show a token with its spaces, so that two tokens never look alike. One that ends inside a character has no text.
 
     >>> print(*map(token_label, ["the", " the", ""]))

@@ -39,7 +39,7 @@ class Context:
     special_ids: SpecialIds
     directory: str  # a path or an fsspec URL, the same on all ranks
     is_kept: bool  # False if the directory is temporary
-    say: Callable[[str], None]  # prints a line from this rank, without breaking a progress bar
+    say: Callable[[str], None]  # logs a line at INFO from this rank, without breaking a progress bar
     teller: Teller  # of alerts, rewinds and findings
     signals: tuple[Signal, ...]  # what the run's monitors declare
     inspecting: bool  # there is no training: `observe` is shown the evaluation passes, and `report` follows them

@@ -14,6 +14,7 @@ from lightning_hstats.model.capture.backlog import Backlog, joined
 from lightning_hstats.model.capture.passes import Pass
 from lightning_hstats.model.probe.probe import NoProbe
 from lightning_hstats.monitors.base import Context, Monitor
+from lightning_hstats.outputs.console import say
 from lightning_hstats.records.base import Record
 
 _HEAD_PERIOD = 10  # steps; a pass through the head is about 7% of the step of a 1B model
@@ -100,7 +101,7 @@ class PositionLoss(Monitor):
                 self._has_curves |= split == "train"
             elif split not in self._told_empty and not (split == "train" and (self._has_curves or drops_first_step)):
                 self._told_empty.add(split)
-                self.context.say(
+                say(
                     f"HStats: no loss curve for {split} at step {step}, because no pass had both logits and known "
                     "targets. If the data has targets, pass `batch_fn`. With a Recorder, call `start_batch` and "
                     "`end_batch`."

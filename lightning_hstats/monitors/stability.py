@@ -31,19 +31,15 @@ _gradient = partial(Signal, merge="root_of_sum", least_change=50, tag="")
 _weights = partial(Signal, merge="root_of_sum", bad="either", least_change=1.2, tag="")
 
 _PROBED = (
-    _per_block("max_logit", merge="max", scale="asinh", least_change=5, limit=1000, label="largest attention logit"),
-    _per_block(
-        "min_entropy", merge="min", bad="low", scale="linear", least_change=1, label="lowest head entropy (nats)"
-    ),
-    _per_block("max_load", merge="max", least_change=2, label="busiest expert's load over the mean"),
-    _per_block("idle_experts", merge="max", scale="linear", least_change=0.3, limit=0.49, label="idle experts (share)"),
-    Signal("output_entropy", bad="low", least_change=4, limit=0.2, tag="", label="entropy of the output (nats)"),
-    Signal("probe_loss", bad=None, tag="", label="loss on the probe (nats)"),
+    _per_block("max_logit", merge="max", scale="asinh", least_change=5, limit=1000),
+    _per_block("min_entropy", merge="min", bad="low", scale="linear", least_change=1),
+    _per_block("max_load", merge="max", least_change=2),
+    _per_block("idle_experts", merge="max", scale="linear", least_change=0.3, limit=0.49),
+    Signal("output_entropy", bad="low", least_change=4, limit=0.2, tag=""),
+    Signal("probe_loss", bad=None, tag=""),
 )
 _ON_PROBE = tuple(replace(signal, on_probe=True) for signal in _PROBED)
-_UPDATE = _per_block(
-    "update_ratio", merge="norm_ratio", least_change=3, least_lasting=2.5, label="‖update‖ / ‖weights‖"
-)
+_UPDATE = _per_block("update_ratio", merge="norm_ratio", least_change=3, least_lasting=2.5)
 _LOGGED = (*_ON_PROBE, _UPDATE, _per_block("grad_norm", merge="root_of_sum"))
 _TAGS = {
     "max_logit": "hstats_attention/max_logit",
@@ -73,11 +69,11 @@ class Stability(Monitor):
     signals = (
         *_ON_PROBE,
         _UPDATE,
-        _gradient("block_grad_norm", per="block", label="gradient norm"),
-        _gradient("embedding_grad_norm", label="gradient norm of the embedding"),
-        _gradient("head_grad_norm", label="gradient norm of the head"),
-        _weights("weight_norm", per="block", label="weight norm"),
-        _weights("outer_weight_norm", label="weight norm outside the blocks"),
+        _gradient("block_grad_norm", per="block"),
+        _gradient("embedding_grad_norm"),
+        _gradient("head_grad_norm"),
+        _weights("weight_norm", per="block"),
+        _weights("outer_weight_norm"),
     )
 
     def __init__(self, *, every_n_steps: int = 50) -> None:

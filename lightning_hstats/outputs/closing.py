@@ -1,6 +1,8 @@
 """The lines that end a fit: the verdict on its steps, and how to open the run."""
 
 import shlex
+import shutil
+import sysconfig
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from lightning_hstats.figures.style import visible
+from lightning_hstats.outputs.console import inform, say
 from lightning_hstats.records.alerts import Incident
 from lightning_hstats.records.base import End, Record, Start
 from lightning_hstats.records.loss import LossCurve
@@ -17,6 +20,8 @@ from lightning_hstats.records.reading.outcomes import Outcomes
 from lightning_hstats.records.reading.validation import ValidationLog
 from lightning_hstats.records.reading.verdict import verdict_of
 from lightning_hstats.records.views.cards import values_of
+
+_ADDRESS = "http://localhost:6006/#hstats"  # in a narrow window, TensorBoard hides the tab behind an arrow
 
 
 class Closing(Outcomes):
@@ -56,8 +61,8 @@ class Closing(Outcomes):
     def values(self, kind: type[Record], path: str = "") -> list[tuple[str, Any]]:
         return [("", value) for _, value in values_of(self._kept[kind], path)]  # all are of one branch
 
-    def lines(self, directory: str) -> str:
-        """Call it after the last record."""
+    def print(self, directory: str) -> None:
+        """Call it after the last record. Only the verdict on a run with a problem is a warning."""
         first, last, steps = self._first_step, self._last_step, self._steps
         has_other_objective = losses_differ(self._window_ends, self._window_means.__getitem__, steps.mean_loss)
         facts = RunFacts(
@@ -69,9 +74,14 @@ class Closing(Outcomes):
             validation=self.validation.judge(has_other_objective=has_other_objective, data_changed=self.data_changed),
             missed=steps.describe_missed(first, last),
         )
-        verdict, place = verdict_of(facts).text, shlex.quote(directory)
-        lines = [
-            f"HStats: steps {first:,}–{last:,}: {verdict[0].lower()}{verdict[1:]}",
-            f"HStats: to see the run: tensorboard --logdir {place}  (or: lightning-hstats report {place})",
-        ]
-        return "\n".join(map(visible, lines))
+        verdict = verdict_of(facts)
+        report = say if verdict.has_problem else inform
+        report(f"HStats: steps {first:,}–{last:,}: {verdict.text[0].lower()}{verdict.text[1:]}")
+        command = shlex.join([_tensorboard(), "--logdir", directory])
+        inform(visible(f"HStats: run `{command}` and open {_ADDRESS}"))
+
+
+def _tensorboard() -> str:
+    """Return this environment's own command, which has our tab, even if the environment is not activated."""
+    own = shutil.which("tensorboard", path=sysconfig.get_path("scripts"))
+    return "tensorboard" if own in (None, shutil.which("tensorboard")) else str(own)

@@ -137,9 +137,9 @@ class Outputs:
                 self._warn_once(f"Writing to {self._directory} does not end: the last records are lost")
         self._log_images()
 
-    def closing_lines(self) -> str:
-        """Give the verdict on the steps that were emitted, and how to open the run."""
-        return self._closing.lines(self._directory)
+    def print_closing(self) -> None:
+        """Print the verdict on the steps that were emitted, and how to open the run."""
+        self._closing.print(self._directory)
 
     def validation_state(self) -> dict[str, Any]:
         """Return what the closing lines of a resumed run need, to know of the evaluations so far."""

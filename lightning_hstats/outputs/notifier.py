@@ -51,7 +51,7 @@ class Notifier:
             failed = ", ".join(f"`notify[{place}]`" for place in json.loads(answer.stdout.splitlines()[-1]))
         except subprocess.TimeoutExpired:
             return f"A service in `notify` did not answer within {TIME_LIMIT:g} seconds."
-        except Exception as error:  # only its type is told, since its text may hold a URL
+        except Exception as error:  # only its type is reported, since its text may hold a URL
             return f"Apprise could not be run for `notify` ({type(error).__name__})."
         if not failed:
             return None
@@ -63,7 +63,7 @@ class Notifier:
         """Send a message from another thread. A failure is a warning."""
         self._sending = [thread for thread in self._sending if thread.is_alive()]
         if len(self._sending) >= _AT_ONCE:
-            self._warn(f"A message to `notify` was dropped, since {_AT_ONCE} others are still on their way")
+            self._warn(f"A message to `notify` was dropped, since {_AT_ONCE} others are still being sent")
             return
         message = {"title": title, "body": body}
         thread = Thread(target=self._deliver, args=(message,), name="hstats-notify")

@@ -1,4 +1,4 @@
-"""Telling people of alerts, rewinds and findings: in the log, the journal, notifications and the user's function."""
+"""Reports alerts, rewinds and findings: in the log, the journal, notifications and the user's function."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,7 +16,7 @@ from lightning_hstats.records.rewinds import RewindEvent
 
 
 class Teller:
-    """Rank 0 calls it. No method raises: each way that fails is warned of once, and the others go on."""
+    """Rank 0 calls it. No method raises: an output that fails causes one warning, and the others continue."""
 
     def __init__(
         self, directory: str, origin: Origin, notifier: Notifier | None = None, *, share_text: bool = False

@@ -3,22 +3,22 @@
 import re
 
 from lightning_hstats.figures.style import visible
-from lightning_hstats.records.alerts import Alert, place
-from lightning_hstats.records.findings import Checked, Finding
+from lightning_hstats.records.alerts import Alert, cause_in_words, kind_in_words, place
+from lightning_hstats.records.findings import Checked, Finding, what_passed
 from lightning_hstats.records.rewinds import RewindEvent
+from lightning_hstats.records.signals import in_words
 
 
 def alert_title(alert: Alert) -> str:
     """What happened, where and when, in a few words."""
-    where = "" if alert.layer is None else f" of block {alert.layer}"
-    return f"{alert.kind.replace('_', '-').capitalize()} in {alert.signal}{where} at step {alert.step}"
+    return f"{kind_in_words(alert).capitalize()} at step {alert.step}: {in_words(alert.signal, alert.layer)}"
 
 
 def alert_markdown(alert: Alert) -> str:
     """The alert as Markdown. Its details are an indented code block, inside which nothing is markup."""
     details = {
         "kind": alert.kind,
-        "likely cause": alert.cause,
+        "likely cause": cause_in_words(alert),
         "evidence": "; ".join(map(str, alert.evidence)) or None,
         "onset step": alert.step,
         "raised at step": alert.raised_at,
@@ -36,7 +36,8 @@ def alert_markdown(alert: Alert) -> str:
         for name, value in details.items()
         if value is not None
     ]
-    return "\n".join([f"### {_plain(alert_title(alert))}", "", _plain(f"{alert.summary} {alert.advice}"), "", *lines])
+    about = f"{_plain(alert.summary)} {_with_code(alert.advice)}".strip()
+    return "\n".join([f"### {_plain(alert_title(alert))}", "", about, "", *lines])
 
 
 def rewind_markdown(event: RewindEvent) -> str:
@@ -46,20 +47,26 @@ def rewind_markdown(event: RewindEvent) -> str:
 
 def finding_markdown(finding: Finding) -> str:
     """The finding as Markdown."""
-    lines = [f"### {_plain(finding.title[0].upper() + finding.title[1:])}", _plain(finding.summary)]
+    lines = [f"### {_plain(finding.title[0].upper() + finding.title[1:])}", _with_code(finding.summary)]
     if finding.evidence:
-        lines.append(f"**Evidence:** {_plain(finding.evidence)}")
+        lines.append(f"**Evidence:** {_with_code(finding.evidence)}")
     if finding.advice:
-        lines.append(f"**Advice:** {_plain(finding.advice)}")
+        lines.append(f"**Advice:** {_with_code(finding.advice)}")
     return "\n\n".join(lines)
 
 
 def checks_markdown(checks: Checked) -> str:
-    """Which checks passed, and why the others were not made, as Markdown."""
-    lines = [f"**Passed:** {_plain(', '.join(checks.passed)) or 'none'}", ""]
-    lines += [f"- {_plain(f'{name} was not made: {why}')}" for name, why in checks.not_made.items()]
+    """Which checks passed, and why the others were skipped, as Markdown."""
+    lines = [f"**Passed:** {_plain('; '.join(map(what_passed, checks.passed))) or 'none'}", ""]
+    lines += [f"- {_with_code(f'`{name}` was skipped: {why}')}" for name, why in checks.not_made.items()]
     return "\n".join(lines)
 
 
 def _plain(text: str) -> str:
-    return re.sub(r"[\\`*\[\]<>&|#]|\b_|_\b", lambda found: f"&#{ord(found[0])};", visible(text.strip()))
+    return re.sub(r"[\\`*\[\]<>&|#]|\b_|_\b", lambda found: f"&#{ord(found[0])};", visible(text))
+
+
+def _with_code(text: str) -> str:
+    """Like `_plain`, but keep the code spans of our own messages. Nothing is markup inside them."""
+    pieces = re.split(r"((?<!`)`[^`]+`(?!`))", text.strip())
+    return "".join(visible(piece) if index % 2 else _plain(piece) for index, piece in enumerate(pieces))

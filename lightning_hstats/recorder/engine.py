@@ -343,6 +343,6 @@ class Engine:
                 and not self._info.dry_run
                 and self.step > self._info.first_step
             ):
-                self.context.say(run.outputs.closing_lines())
+                run.outputs.print_closing()
         if self._trial is not None:
             self._trial.end(self.context, self.step - self._info.first_step, error, alone=alone)

@@ -32,7 +32,7 @@ from lightning_hstats.recorder.probe_file import ProbeFile
 from lightning_hstats.recorder.run_info import RunInfo
 from lightning_hstats.recorder.settings import Settings
 from lightning_hstats.recorder.startup import Startup, keeping_out_of_memory
-from lightning_hstats.recorder.summary import summary
+from lightning_hstats.recorder.summary import print_summary
 from lightning_hstats.records.base import End, Record, Scalars, Start
 
 
@@ -57,6 +57,7 @@ class MonitoredRun:
         self.context, self.warn_once = context, WarnOnce()
         self.monitors = MonitorGroup(monitors, context)
         self.health = Health(self.monitors, observers, settings.recovery, info)
+        self._own_loop = info.own_loop
         self.probe_file = ProbeFile(context, info, settings.options)
         state.restore_monitors(self.monitors, self.probe_file.saved)
         self.health.load_monitor_states(self.probe_file.saved["monitors"])
@@ -229,7 +230,7 @@ class MonitoredRun:
         if self.capture.reader.shifts_input:  # they were scored on the next tokens
             self._passes = []
         if self.context.ranks.rank == 0:
-            self.context.say(summary(self.context, self.capture, self.startup.split, self.plan))
+            print_summary(self.context, self.capture, self.startup.split, self.plan, own_loop=self._own_loop)
 
     # Evaluation.
 

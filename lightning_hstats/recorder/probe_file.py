@@ -20,6 +20,7 @@ from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.model.probe.batch import ProbeBatch
 from lightning_hstats.model.probe.probe import Probe
 from lightning_hstats.monitors.base import Context
+from lightning_hstats.outputs.console import say
 from lightning_hstats.recorder.run_info import RunInfo
 
 VERSION = 1
@@ -53,9 +54,7 @@ class ProbeFile:
         # A whole call is not always stored. It is then a rank's own, so all ranks agree on the answer.
         (differs,) = context.ranks.any(not _is_same(probe.batch.stored(), self._probe))
         if differs and self._probe is not None and context.ranks.rank == 0:
-            context.say(
-                "HStats: the probe has changed since before the resume, so the values measured on it may jump here."
-            )
+            say("HStats: the probe has changed since before the resume, so the values measured on it may jump here.")
         return differs
 
     def set_apart(self, state: dict[str, Any]) -> dict[str, Any]:

@@ -90,6 +90,7 @@ class Recorder:
             hyperparameters=lambda: hyperparameters or {},
             saved=readable(state),
             step=_step_count(step),
+            own_loop=True,
         )
         self._engine = Engine(module, settings, info)
         self._order = CallOrder(module)

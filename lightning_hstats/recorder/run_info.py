@@ -23,7 +23,7 @@ from lightning_hstats.model.discovery.vocabulary import Vocabulary, tokenizer_of
 from lightning_hstats.model.probe.probe import Probe
 from lightning_hstats.monitors.base import Context, Monitor
 from lightning_hstats.monitors.spike_alerts import SpikeAlerts
-from lightning_hstats.outputs.console import say
+from lightning_hstats.outputs.console import inform
 from lightning_hstats.outputs.teller import Teller
 from lightning_hstats.recorder.settings import Settings, first_of
 from lightning_hstats.records.base import Origin
@@ -47,6 +47,7 @@ class RunInfo:
     optimizers: Sequence[Optimizer] = ()
     saved_tensors: Callable[[], list[torch.Tensor] | None] | None = None  # those that the trainer would save now
     divides_sequences: bool = False  # among the ranks, as context parallelism does
+    own_loop: bool = False  # the user wrote the loop, and may count steps in another way
     alone: bool = False  # other ranks take no part
     dry_run: bool = False  # as under `fast_dev_run`: everything is due on every step
     callbacks: Sequence[Any] = ()  # the trainer's others, whose copies of the model go back with it
@@ -80,7 +81,7 @@ def make_context(module: nn.Module, monitors: Sequence[Monitor], settings: Setti
         special_ids=find_special_ids(parts, vocabulary, settings.options),
         directory=directory,
         is_kept=info.is_kept,
-        say=say,
+        say=inform,
         teller=Teller(directory, origin, alerts.notifier if alerts else None, share_text=settings.share_text),
         signals=tuple(signal for monitor in monitors for signal in monitor.signals),
         inspecting=info.inspects,

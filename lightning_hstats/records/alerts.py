@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_hstats.figures.style import counted, visible
 from lightning_hstats.records.base import Array, Record
-from lightning_hstats.records.signals import Signal
+from lightning_hstats.records.signals import Signal, in_words
 
 ARMED_AT = 100  # from this judged step on, all rules apply; before it, only gross changes raise an alert
 
@@ -17,7 +17,7 @@ class Evidence:
     """One signal that supports an alert's cause, before the onset and after it.
 
     >>> print(Evidence(signal="loss", before=2.5, after=4), Evidence(signal="norm", layer=1), sep="; ")
-    loss 2.5 → 4; norm of block 1 not finite
+    loss: 2.5 → 4; typical norm of block 1: not finite
     """
 
     signal: str
@@ -26,10 +26,9 @@ class Evidence:
     after: float | None = None  # None if it is NaN or infinite
 
     def __str__(self) -> str:
-        where = "" if self.layer is None else f" of block {self.layer}"
         before = "" if self.before is None else f"{self.before:.4g} → "
         after = "not finite" if self.after is None else f"{self.after:.4g}"
-        return f"{self.signal}{where} {before}{after}"
+        return f"{in_words(self.signal, self.layer)}: {before}{after}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +44,8 @@ class Alert:
     baseline: float | None = None
     epoch: int | None = None
     batch_idx: int | None = None
-    sample: int | None = None  # the row in that batch
-    position: int | None = None  # the column in that row
+    sample: int | None = None  # the index of the sequence in that batch
+    position: int | None = None  # the index of the token in that sequence
     token_id: int | None = None
     raised_at: int | None = None  # the step whose signals decided it
     host: str | None = None
@@ -57,18 +56,18 @@ class Alert:
     summary: str = ""  # one plain sentence, without training text
     # The likely cause: "data", "rank", "attention", "learning_rate", "optimizer", "weights", "block", "router",
     # "collapse" or "resume"; or for values that are not finite, an operation of the "forward" or "backward" pass.
-    cause: str | None = None  # None where the evidence singles out none
+    cause: str | None = None  # None where the evidence points to no single cause
     evidence: tuple[Evidence, ...] = ()
     advice: str = ""  # one or two sentences
     call: int | None = None  # which call of that block within a pass, from 0, in a model that loops
     # How it ended: it "passed" by itself, it "lasted", it was a change of "data", or a rewind has "undone" it.
-    ended: str | None = None  # None while that is not known, as when the alert is first told
+    ended: str | None = None  # None while that is not known, as when the alert is first reported
     ended_after: int | None = None  # steps from the onset; for one that lasted, as far as it was followed
     source: str | None = None  # of the data, if that source's loss rose; see `DataLoss`
 
     @property
     def key(self) -> tuple[int | None, str]:
-        """What tells it from the other alerts of its run."""
+        """Identifies the alert within its run."""
         return self.raised_at, self.kind
 
     def __str__(self) -> str:
@@ -145,25 +144,25 @@ def with_ending(alert: Alert, ended: str, ended_after: int) -> Alert:
     """Return an alert with how it ended, and with the advice that follows from that.
 
     >>> with_ending(Alert(step=9, kind="spike", signal="loss"), "passed", 1).advice
-    'It passed by itself, so the run can go on.'
+    'The run recovered by itself, so training can continue.'
     """
     alert = replace(alert, ended=ended, ended_after=ended_after)
     if ended == "passed":
-        advice = "It passed by itself, so the run can go on."
+        advice = "The run recovered by itself, so training can continue."
         if alert.cause is not None:
-            advice += f" If it recurs: {_first_sentence(alert.advice)}"
+            advice += f" If it happens again, {_first_sentence(alert.advice)}"
         return replace(alert, advice=advice)
     if ended == "undone":
         advice = "A rewind has undone it."
         if alert.cause is not None:
-            advice += f" To keep it from recurring: {_first_sentence(alert.advice)}"
+            advice += f" To prevent it, {_first_sentence(alert.advice)}"
         return replace(alert, advice=advice)
     if ended == "data":
-        advice = "If the change of data is meant, train on. Otherwise check the loader, the mix and the labels."
+        advice = "If the data change is intended, continue. Otherwise check the dataloader, the mix and the labels."
         return replace(alert, cause="data", advice=advice)
     if alert.cause is None and alert.kind != "non_finite":
         return replace(
-            alert, advice="It did not pass. Compare the signals around the onset, and resume from before it."
+            alert, advice="The run did not recover. Compare the signals around the onset, and resume from before it."
         )
     return alert
 
@@ -198,10 +197,20 @@ def headline(alert: Alert) -> str:
     """What happened and when, in a few words.
 
     >>> headline(Alert(step=120, kind="spike", signal="norm", layer=2))
-    'spike at step 120: norm of block 2'
+    'spike at step 120: typical norm of block 2'
     """
-    where = "" if alert.layer is None else f" of block {alert.layer}"
-    return visible(f"{alert.kind} at step {alert.step}: {alert.signal}{where}")
+    return visible(f"{kind_in_words(alert)} at step {alert.step}: {in_words(alert.signal, alert.layer)}")
+
+
+def kind_in_words(alert: Alert) -> str:
+    return {"non_finite": "non-finite value", "resume": "incomplete resume"}.get(alert.kind, alert.kind)
+
+
+def cause_in_words(alert: Alert) -> str | None:
+    """Name an alert's likely cause, if it has one."""
+    if alert.cause in ("forward", "backward"):
+        return f"{alert.cause} pass"
+    return alert.cause and alert.cause.replace("_", " ")
 
 
 def place(alert: Alert) -> dict[str, int | str | None]:
@@ -212,7 +221,7 @@ def place(alert: Alert) -> dict[str, int | str | None]:
         "host": alert.host,
         "epoch": alert.epoch,
         "batch": alert.batch_idx,
-        "row": alert.sample,
+        "sample": alert.sample,
         "position": alert.position,
         "token id": alert.token_id,
     }
@@ -225,16 +234,18 @@ def describe(alert: Alert, *, text: bool = True) -> str:
     """
     first = headline(alert)
     if alert.value is not None and alert.kind not in ("non_finite", "resume"):
-        first += f" is {alert.value:.4g}"
-        if alert.baseline is not None:
-            first += f", against {alert.baseline:.4g} before"
+        if alert.baseline is None:
+            first += f" is {alert.value:.4g}"
+        else:
+            moved = "rose" if alert.value > alert.baseline else "fell"
+            first += f" {moved} from {alert.baseline:.4g} to {alert.value:.4g}"
     lines = [first, alert.summary]
     if alert.ended:
         lines.append(f"It {outcome_of(alert)}.")
     if alert.cause:
-        lines.append(f"likely cause: {alert.cause}")
+        lines.append(f"likely cause: {cause_in_words(alert)}")
     elif alert.advice:  # alerts of 0.1.0 have no advice, and their cause was not looked for
-        lines.append("likely cause: the evidence singles out none")
+        lines.append("likely cause: unknown")
     if alert.evidence:
         lines.append(f"evidence: {'; '.join(map(str, alert.evidence))}")
     if alert.advice:

@@ -8,6 +8,57 @@ from lightning_hstats.records.base import Record
 #: These checks continue after a finding, which ends when they pass. The harm of other mistakes stays.
 CAN_END = frozenset({"no_gradient", "not_in_optimizer", "not_learning", "updates_lost"})
 
+# By check: what holds if it passes, and the problem in a few words.
+_WORDS = {
+    "future_leak": ("attention is causal", "Model sees future tokens"),
+    "document_leak": ("packed documents do not see each other", "Documents see each other"),
+    "padding_leak": ("padding does not affect real tokens", "Padding affects real tokens"),
+    "labels_not_shifted": ("labels are shifted", "Labels are not shifted"),
+    "labels_shifted_twice": ("labels are shifted only once", "Labels are shifted twice"),
+    "padding_in_loss": ("padding is excluded from the loss", "Padding is in the loss"),
+    "eos_not_trained": ("the EOS token is trained", "EOS token is not trained"),
+    "double_bos": ("sequences have at most one BOS token", "Two BOS tokens"),
+    "nothing_supervised": ("sequences have targets", "Sequences without targets"),
+    "not_in_optimizer": ("the optimizer has all trainable parameters", "Parameters not in the optimizer"),
+    "no_gradient": ("trainable parameters get gradients", "Parameters get no gradient"),
+    "updates_lost": ("updates survive rounding", "Updates are lost to rounding"),
+    "gradients_not_cleared": ("gradients are cleared between steps", "Gradients are not cleared"),
+    "zero_learning_rate": ("the learning rate is above zero", "Learning rate is zero"),
+    "not_learning": ("the model is learning", "Model is not learning"),
+    "eval_mode": ("the model is in training mode", "Training in eval mode"),
+    "replicas_differ": ("replicas have the same weights", "Replicas have different weights"),
+    "same_data_on_ranks": ("ranks get different data", "All ranks get the same data"),
+    "repeated_data": ("data does not repeat within an epoch", "Data repeats within an epoch"),
+    "validation_in_training": ("validation data is held out", "Validation data is trained on"),
+    "recompute_differs": ("activation checkpointing recomputes the same values", "Recomputed activations differ"),
+    "rows_mix": ("samples in a batch are independent", "Samples affect each other"),
+    "random_in_eval": ("eval mode is deterministic", "Eval mode is random"),
+    "wrong_loss": ("the cross-entropy is computed correctly", "Cross-entropy is wrong"),
+    "clipped_while_scaled": ("gradients are unscaled before clipping", "Scaled gradients are clipped"),
+    "weights_untied": ("tied weights are equal", "Tied weights differ"),
+    "buffers_differ": ("rotary buffers are initialized", "Rotary buffers are wrong"),
+    "checkpoint_incomplete": ("checkpoints hold all trained parameters", "Checkpoint is incomplete"),
+    "untrained_tokens": ("target tokens have trained embeddings", "Token embeddings are untrained"),
+    "frozen_random_weights": ("frozen weights are pretrained", "Frozen weights are random"),
+    "wrong_backward": ("custom backward passes are correct", "Backward pass is wrong"),
+    "precision_loss": ("precision holds at late positions", "Precision loss at late positions"),
+    "cache_mismatch": ("decoding with the KV cache matches a full pass", "KV cache changes the output"),
+}
+
+
+def what_passed(check: str) -> str:
+    """Say what holds in a run that has passed a check. A check of a newer release keeps its name.
+
+    >>> what_passed("future_leak")
+    'attention is causal'
+    """
+    return _WORDS[check][0] if check in _WORDS else check
+
+
+def what_failed(check: str) -> str:
+    """Name the problem that a check finds, in a few words."""
+    return _WORDS[check][1] if check in _WORDS else check
+
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
@@ -15,18 +66,18 @@ class Finding:
 
     Attributes:
         check: The check that found it, such as "future_leak".
-        severity: "error", or "warning" where it may be meant.
+        severity: "error", or "warning" if it may be intentional.
         step: The step at which it was found.
         layer: The first block at fault, or None.
-        parameters: The names of the parameters concerned.
-        ranks: The ranks concerned. Empty with one process.
+        parameters: The names of the affected parameters.
+        ranks: The affected ranks. Empty in a single process.
         summary: What is wrong, in one plain sentence.
         evidence: What was measured.
         advice: How to fix it.
 
     Example:
-        >>> print(Finding(check="zero_learning_rate", severity="error", step=9, summary="The rate stays at 0."))
-        error at step 9 (zero_learning_rate): The rate stays at 0.
+        >>> print(Finding(check="zero_learning_rate", severity="error", step=9, summary="It stays at 0."))
+        error at step 9 (zero_learning_rate): It stays at 0.
     """
 
     check: str
@@ -67,8 +118,8 @@ class Found(Record):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Checked(Record):
-    """How all checks without a finding stand. It is stored whenever that changes, so the latest one holds."""
+    """The state of all checks without a finding. It is stored whenever that changes, so the latest one holds."""
 
     KIND = "checks"
     passed: tuple[str, ...] = ()
-    not_made: dict[str, str] = field(default_factory=dict)  # by check, why
+    not_made: dict[str, str] = field(default_factory=dict)  # the skipped checks, with the reasons

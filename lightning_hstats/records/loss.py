@@ -36,10 +36,6 @@ class PowerLaw:
         loss: Array = self.floor + self.scale * positions.astype(float) ** -self.alpha
         return loss
 
-    @property
-    def formula(self) -> str:
-        return f"{self.floor:.2f} + {self.scale:.2f}·T^−{self.alpha:.2f} (α ± {self.alpha_error:.2f})"
-
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DocumentErrors:

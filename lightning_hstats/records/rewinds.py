@@ -1,4 +1,4 @@
-"""Rewinds: a run's weights went back to a snapshot, while its steps went on."""
+"""Rewinds: a run's weights went back to a snapshot, while its step count continued."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,17 +18,17 @@ class RewindEvent:
     Attributes:
         step: The first step after the rewind, which is how many steps had run.
         to_step: The snapshot's step. The updates from this step to the one before ``step`` are undone.
-        alert: The alert that called for it.
+        alert: The alert that triggered it.
         lr_factor: What the schedule's learning rate is multiplied by from now on, over all rewinds so far.
         onset: The incident's first unusual step.
         spoiled_checkpoints: The paths of the checkpoints that were saved between the onset and the rewind.
-        stop_reason: Why training stopped here instead of going on; None for an ordinary rewind.
+        stop_reason: Why training stopped here instead of continuing; None for an ordinary rewind.
         restored: False if restoring failed. Training then stops, and its weights must not be saved.
-        max_lr: The rate that updates are held to from now on, where too high a rate was the cause.
+        max_lr: The upper limit on the learning rate from now on, if a high learning rate was the cause.
 
     >>> alert = Alert(step=200, kind="non_finite", signal="loss")
     >>> print(RewindEvent(step=225, to_step=150, alert=alert, lr_factor=1.0, onset=200))
-    at step 225, back to step 150, after non_finite at step 200: loss
+    at step 225, back to step 150, after non-finite value at step 200: loss
     """
 
     step: int
@@ -64,9 +64,9 @@ class RewindEvent:
         if self.lr_factor != 1:
             lines.append(f"the learning rate is {self.lr_factor:.3g} times the schedule's")
         if self.max_lr is not None:
-            lines.append(f"the learning rate stays at or below {self.max_lr:.3g}, the last that was healthy")
+            lines.append(f"the learning rate stays at or below {self.max_lr:.3g}, its last healthy value")
         for path in self.spoiled_checkpoints[:_MOST_PATHS]:
-            lines.append(f"saved since the onset, so do not resume from it: {path}")
+            lines.append(f"saved after the onset, so do not resume from it: {path}")
         return "\n".join(visible(line) for line in lines)
 
 

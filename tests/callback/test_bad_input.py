@@ -1,5 +1,7 @@
 """What is wrong at the start is told at the start, with what was found and what to pass."""
 
+import logging
+
 import pytest
 import torch
 from torch import nn
@@ -122,11 +124,10 @@ def test_an_empty_batch_adds_nothing(tmp_path):
 
 
 def test_the_start_says_what_was_found_and_what_is_lost(tmp_path, caplog):
+    caplog.set_level(logging.DEBUG, "lightning.pytorch.hstats")
     fit(tmp_path, Lit(), token_batches(1), HStats())
-    said = [record.message for record in caplog.records if record.name.endswith("hstats")]
-    assert len("\n".join(said).splitlines()) == 4 + 2  # and the two that end a fit
     for part in ("3 blocks", "final norm model.norm", "head model.head", str(tmp_path), "no segment jumps"):
-        assert part in said[0]
+        assert part in caplog.text
 
 
 def test_fast_dev_run_rehearses_every_monitor_and_leaves_no_file(tmp_path):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from benchmarks.tab import logs, made_up
-from lightning_hstats import cli
+from lightning_hstats import Signal, cli
 from lightning_hstats.dashboard import pages
 from lightning_hstats.dashboard.runs import Logs
 from lightning_hstats.figures.interactive import to_json
@@ -73,9 +73,9 @@ def test_the_report_gives_a_verdict_and_json(tmp_path, capsys):
     assert cli.main(["report", str(tmp_path), "-o", str(tmp_path / "out.html")]) == 0
     printed = capsys.readouterr().out
     for part in (
-        "bad: Trouble at step 150, not seen to pass: the typical norm of block 2 had a spike.",
+        "bad: Spike at step 150, with no recovery so far: the typical norm of block 2 had a spike.",
         r"good\x1b[2J: No alerts.",
-        "T^−0.47",
+        "val loss: 3 nats (step 199)",
         "ratio: 0.2",
     ):
         assert part in printed
@@ -100,13 +100,13 @@ def test_a_ticked_run_that_is_not_drawn_is_named(tmp_path):
     )
     runs = runs_in(tmp_path)
     page = pages.page("jumps", runs, {"step": "49"})
-    assert page["notices"] == ["late: not drawn, since it has no snapshot up to step 49."]
+    assert page["notices"] == ["late: not shown, since it has no snapshot up to step 49."]
     assert not any("late" in trace["name"] for trace in page["cards"][0]["content"]["figure"]["data"])
     assert pages.page("loss", runs, {})["cards"][0]["title"] == "Loss by position (train)"
     assert pages.page("loss", runs, {"split": "val"})["notices"] == [
-        "late: not drawn, since it has no “val”, only train."
+        "late: not shown, since it has no “val”, only train."
     ]
-    assert pages.page("layers", runs, {})["notices"] == ["late: not drawn, since it has logged none."]
+    assert pages.page("layers", runs, {})["notices"] == ["late: not shown, since it has logged nothing for this view."]
 
 
 def test_the_answer_can_be_read_off_each_picture(tmp_path):
@@ -128,7 +128,7 @@ def test_the_answer_can_be_read_off_each_picture(tmp_path):
     assert len(paths["Paths along recurrence"]["figure"]["data"][0]["x"]) == 6
     cells = paths["Distance to the last state"]["figure"]["data"][0]["z"]
     np.testing.assert_allclose(cells[:, :-1], np.log10(made_up.paths().distance[:, :-1]), atol=1e-6)
-    assert "last step over" in paths["Last move"]["note"]
+    assert "last step divided by" in paths["Last move"]["note"]
 
 
 def test_a_directory_without_runs_gets_a_message(tmp_path, capsys):
@@ -154,14 +154,26 @@ def test_a_model_that_is_not_finite_gets_a_reason_and_no_picture(tmp_path):
         assert "not finite" in [trace["name"] for trace in content["figure"]["data"]]
 
 
-def test_signals_of_several_runs_say_whose_they_are_and_what_is_left_out(tmp_path):
+def test_signals_of_several_runs_say_whose_they_are_and_show_the_worst_block(tmp_path):
     for name, loss in (("fine", 3.0), ("broken", np.inf)):
         record = logs.signals(49)
         logs.write(tmp_path / name, [logs.start(), replace(record, per_step={"loss": np.full(50, loss)})], name)
     runs = runs_in(tmp_path)
     (band,) = contents("signals", runs)["Loss"]["figure"]["layout"]["shapes"]
     assert band["label"]["text"] == "broken: not finite"
-    assert "typical norm, largest norm" in pages.page("signals", runs, {})["notices"][0]
+    curves = contents("signals", runs)["Typical norm, worst block"]["figure"]["data"]
+    assert {curve["name"] for curve in curves} == {"fine", "broken"}
+    np.testing.assert_allclose(curves[0]["y"], record.per_layer["norm"].max(1))
+
+
+def test_a_signal_that_is_measured_rarely_is_not_left_out(tmp_path):
+    records = []
+    for index in range(40):
+        record, values = logs.signals(50 * index + 49), np.full(50, np.nan)
+        values[0] = 1.0 if index == 3 else np.nan
+        records.append(replace(record, per_step=record.per_step | {"rare": values}, declared=(Signal("rare"),)))
+    logs.write(tmp_path, [logs.start(), *records])
+    assert "Rare" in contents("signals", runs_in(tmp_path))
 
 
 def test_a_last_short_window_shows_the_step_jumps_before_it(tmp_path):

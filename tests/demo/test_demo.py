@@ -15,7 +15,7 @@ def run(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     assert "HStatsWarning" not in done.stderr
-    return done.stdout
+    return done.stdout + done.stderr
 
 
 def test_the_tokenizer_loses_nothing_and_validation_text_is_unseen():
@@ -33,9 +33,9 @@ def test_the_tokenizer_loses_nothing_and_validation_text_is_unseen():
 @pytest.mark.slow
 def test_one_alert_names_the_planted_fault(tmp_path, steps, kind, onset):
     printed = run(sys.executable, "-m", "lightning_hstats.cli", "demo", "--steps", str(steps), cwd=tmp_path)
-    assert f"Planted fault: at step {onset} alone, the MLP of block 3" in printed
+    assert f"Planted fault: at step {onset} only, the MLP of block 3" in printed
     assert "An alert found the planted fault" in printed
-    assert printed.endswith("tensorboard --logdir hstats_demo\n")
+    assert printed.count("tensorboard --logdir hstats_demo") == printed.count("/#hstats") == 1
 
     logged = read_run(tmp_path / "hstats_demo")
     assert [(alert.kind, alert.step, alert.layer) for alert in logged.alerts] == [(kind, onset, 3)]

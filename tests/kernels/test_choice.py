@@ -27,7 +27,7 @@ BATCHES = token_batches(2, rows=2, length=9)
 
 def check_run(directory, caplog, path, module=None, **options):
     module = module or Lit(lr=0)
-    with caplog.at_level(logging.INFO, "lightning.pytorch.hstats"):
+    with caplog.at_level(logging.DEBUG, "lightning.pytorch.hstats"):
         fit(directory, module, BATCHES, HStats(monitors()), **options)
     assert f"kernels: {path}" in caplog.text
     run, expected = read_run(directory), reference.of_gpt(module.model, BATCHES)

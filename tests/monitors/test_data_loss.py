@@ -326,7 +326,7 @@ def test_the_forms_that_a_field_takes(tmp_path, fields, expected):
 
 def test_a_field_that_does_not_fit_the_rows_is_reported(tmp_path, caplog):
     assert sources_of(tmp_path, {"input_ids": IDS, "source": ["a", "b"]}) == {}
-    assert "`source` does not hold one name or integer for each row" in caplog.text
+    assert "`source` does not hold one name or integer for each sample" in caplog.text
 
 
 def test_a_field_that_has_held_sentences_stays_ignored(tmp_path):

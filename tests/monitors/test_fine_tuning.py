@@ -1,7 +1,6 @@
 """What a fine-tune on chats is shown: answers, top tokens, the first token apart, and the change since the start."""
 
 import copy
-import logging
 import shlex
 from collections import defaultdict
 
@@ -11,7 +10,6 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from lightning_hstats import HStats, JumpNorms, LayerJSD, PositionLoss, SpikeAlerts, read_run
-from lightning_hstats.errors import log
 from lightning_hstats.records.reading.verdict import judge
 from tests.dashboard.test_pages import contents, runs_in
 from tests.support import reference
@@ -60,7 +58,7 @@ def test_each_blocks_top_token_is_stored_and_supervised_tokens_lead(tmp_path):
 
     cards = contents("layers", runs_in(tmp_path))
     np.testing.assert_array_equal(cards["Mean JSD by block"]["figure"]["data"][0]["y"], record.supervised_mean)
-    assert "row 0, tokens 2–5 (answer)" in cards["JSD by token and block"]["subtitle"]
+    assert "sequence 0, tokens 2–5 (answer)" in cards["JSD by token and block"]["subtitle"]
     assert np.shape(cards["What each block predicts"]["figure"]["data"][0]["text"]) == (4, 3)
 
 
@@ -99,15 +97,19 @@ def test_the_change_since_the_start_is_that_of_the_weights(tmp_path, every):
 
 @pytest.mark.parametrize(
     ("steps", "monitor", "verdict"),
-    [(3, SpikeAlerts, "too short"), (3, PositionLoss, "not judged"), (101, SpikeAlerts, "steps 0–100: no alerts.")],
+    [
+        (3, SpikeAlerts, "needs 100 steps"),
+        (3, PositionLoss, "not checked"),
+        (101, SpikeAlerts, "steps 0–100: no alerts."),
+    ],
 )
-def test_a_fit_ends_with_its_verdict_and_how_to_open_it(tmp_path, monkeypatch, steps, monitor, verdict):
-    said, folder = [], tmp_path / "my logs"
-    monkeypatch.setattr(log, "log", lambda level, _, text: level >= logging.WARNING and said.append(text))
+def test_a_fit_ends_with_its_verdict_and_how_to_open_it(tmp_path, caplog, steps, monitor, verdict):
+    folder = tmp_path / "my logs"
     fit(folder, Lit(lr=0), token_batches(steps), HStats([monitor()]))
-    first, second = said[-1].splitlines()
+    first, second = [record.message for record in caplog.records if record.name.endswith("hstats")][-2:]
     assert verdict in first
     assert f"tensorboard --logdir {shlex.quote(str(folder) + '/')}" in second
+    assert second.endswith("/#hstats")
 
 
 def test_an_inspection_is_no_part_of_training(tmp_path):

@@ -156,7 +156,7 @@ def test_wandb_gets_no_text_from_the_console_or_from_synced_event_files(
     uploaded = b"".join(path.read_bytes() for path in uploads.rglob("*tfevents*"))
     assert LOSS.encode() in uploaded
     assert (b"confidential" in uploaded) == (b"hstats_record/" in uploaded) == share_text
-    assert "non_finite at step 3" in caplog.text
+    assert "non-finite value at step 3" in caplog.text
     assert ("confidential" in caplog.text) == share_text
     run = read_run(tmp_path / "logs")
     assert "confidential" in str(run.alerts[0])

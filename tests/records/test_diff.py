@@ -82,9 +82,9 @@ def test_the_text_gives_the_size_the_growth_and_the_hyperparameters(tmp_path, ba
     capsys.readouterr()
     assert main(["diff", base, other]) == 1
     text = capsys.readouterr().out
-    assert text.startswith("Same data. Equal until step 6. At step 7 the norm of block 1 differs by 0.4% (")
+    assert text.startswith("Same data. Equal until step 6. At step 7 the typical norm of block 1 differs by 0.4% (")
     assert "and later blocks follow." in text
-    assert text.endswith("  seed: 0 against 1\n")
+    assert text.endswith("  seed: 0 vs. 1\n")
 
 
 def test_equal_runs_agree_on_the_steps_that_both_have(tmp_path, base, diff):

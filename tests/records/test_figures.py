@@ -75,7 +75,7 @@ def test_any_declared_signal_is_drawn_also_a_periodic_one(tmp_path):
     cards = contents("signals", runs_in(tmp_path))
     assert cards["Tilt, degrees"]["figure"]["data"][0]["y"].tolist() == [-9, -19, -29, -39, -49]
     overview = contents("overview", runs_in(tmp_path), signal="kurtosis")["Health"]
-    assert all((card["figure"]["data"][0]["customdata"] == 3).all() for card in (cards["Kurtosis"], overview))
+    assert all((card["figure"]["data"][0]["customdata"] == 3).all() for card in (cards["Kurtosis by block"], overview))
 
 
 @pytest.mark.parametrize(

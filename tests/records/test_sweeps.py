@@ -11,6 +11,7 @@ from lightning_hstats import HStats, read_run, read_runs
 from lightning_hstats.cli import main
 from lightning_hstats.dashboard import pages
 from lightning_hstats.dashboard.runs import Logs
+from lightning_hstats.records.reading.sweeps import departures, short_list
 from tests.support.models import Lit, token_batches
 from tests.support.runs import fit
 
@@ -26,11 +27,24 @@ def test_a_sweep_shows_labels_and_what_differs_and_keeps_its_keys(tmp_path, caps
     assert "folder_1 (calm-heron): open, 0 alerts; lr=0.2" in repr(sweep)
     shown = Logs({str(tmp_path): ""})
     shown.refresh()
-    table = {run["name"]: run["cells"][-1] for run in pages.index(shown)["runs"]}
+    table = {run["name"]: run["cells"][-1]["text"] for run in pages.index(shown)["runs"]}
     assert table == {"brisk-otter": "lr=0.1", "calm-heron": "lr=0.2"}
     main(["report", str(tmp_path), "--json"])
     first = json.loads(capsys.readouterr().out)["runs"][0]
     assert (first["run"], first["label"], first["hyperparameters"]["seed"]) == ("folder_0", "brisk-otter", 0)
+
+
+def test_each_run_lists_its_own_departures_from_the_most_common_values():
+    usual = {"lr": 0.1, "clip": 1.0, "warmup": 100, "dropout": 0.0}
+    changes = [{}, {}, {"clip": None}, {"lr": 9, "warmup": 0}, {"lr": 9}, {"extra": "x"}]
+    runs = [usual | change for change in changes] + [{"lr": 0.1, "clip": 1.0, "warmup": 100}, {}]
+    listed = [short_list(each, 9) for each in departures(runs)]
+    assert listed == ["", "", "clip=None", "warmup=0, lr=9", "lr=9", "extra=x", "dropout=(unset)", ""]
+
+
+def test_a_grid_has_no_most_common_value_so_each_run_shows_its_own():
+    runs = [{"seed": seed, "lr": rate} for seed in range(3) for rate in (1, 2)]
+    assert [short_list(each, 9) for each in departures(runs)][:3] == ["lr=1, seed=0", "lr=2, seed=0", "lr=1, seed=1"]
 
 
 def test_a_modules_hyperparameters_are_stored(tmp_path):

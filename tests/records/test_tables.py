@@ -66,6 +66,22 @@ def test_a_name_is_never_cut_at_what_tells_it_apart(labels, telling):
     assert all(part in name and "#" not in name for part, name in zip(telling, names, strict=True)), names
 
 
+@pytest.mark.parametrize(
+    ("labels", "names"),
+    [
+        (["warmup_too_high/version_0", "base/version_0 (ema)"], ["warmup_too_high", "base (ema)"]),
+        (["lightning_logs/version_0", "lightning_logs/version_1"], ["version_0", "version_1"]),
+        (["small/hstats", "large/lightning_logs/version_3", "hstats"], ["small", "large", "hstats"]),
+        (
+            ["no_gradient_clipping_and_a_high_learning_rate/version_0", "base"],
+            ["no_gradient_clipping_and_a…", "base"],
+        ),
+    ],
+)
+def test_a_name_loses_a_loggers_folders_first_and_is_cut_between_words(labels, names):
+    assert short_names(labels) == names
+
+
 def test_pandas_is_optional_and_unknown_words_are_refused(sweep, monkeypatch):
     with pytest.raises(SetupError, match="'blocks'"):
         sweep["small"].to_pandas("layers")

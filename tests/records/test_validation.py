@@ -117,7 +117,7 @@ def test_the_state_does_not_grow_with_the_run():
         ([rewound(150, 75, 90)], "Rewound"),
     ],
 )
-def test_the_verdict_names_the_best_checkpoint_that_is_left(tmp_path, others, text):
+def test_the_verdict_names_the_best_checkpoint_that_is_left(tmp_path, caplog, others, text):
     if is_named := all(isinstance(each, str) for each in others):
         for name in {*others} - {"gone"}:
             (tmp_path / name).touch()
@@ -131,7 +131,8 @@ def test_the_verdict_names_the_best_checkpoint_that_is_left(tmp_path, others, te
     assert (verdict.level, verdict.status == "alerts", "worse" in verdict.text) == ("unsure", is_named, is_named)
     for record in records:
         closing.add(record)
-    assert closing.lines("logs").splitlines()[0].endswith(verdict.text[1:])
+    closing.print("logs")
+    assert closing_line(caplog).endswith(verdict.text[1:])
 
 
 def skewed(count, seed, rows=8):

@@ -53,9 +53,14 @@ def found(severity, check="future_leak", step=0):
 CHECKED = Checked(step=0, passed=("double_bos", "eval_mode"), not_made={"replicas_differ": "there is one process"})
 
 CASES = {
-    "passed": ([*healthy(), *alert(60, "passed")], "unsure", "alerts", "Trouble at step 60 passed after 2 steps: the"),
+    "passed": (
+        [*healthy(), *alert(60, "passed")],
+        "unsure",
+        "alerts",
+        "Spike at step 60, recovered after 2 steps: the",
+    ),
     "lasted": ([*healthy(), *alert(60, "lasted")], "bad", "alerts", "Unstable since step 60: the typical norm of"),
-    "new data": ([*healthy(), *alert(60, "data")], "unsure", "alerts", "The data changed at step 60"),
+    "new data": ([*healthy(), *alert(60, "data")], "unsure", "alerts", "Data changed at step 60"),
     "undone": ([*healthy(), *alert(60, "lasted"), rewound(75, 50, 60)], "unsure", "alerts", "step 60 was undone"),
     "one of two lasts": ([*healthy(), *alert(60, "passed"), *alert(110, "lasted")], "bad", "alerts", "since step 110"),
     "two last": (
@@ -68,18 +73,23 @@ CASES = {
         [*healthy(), *alert(140), rewound(150, 100, 140, stop_reason="it recurs"), ended(149, "stopped")],
         "bad",
         "alerts",
-        "Given up at step 150: recovery restored step 100 and stopped the run, since it recurs.",
+        "Recovery gave up at step 150: it restored step 100 and stopped the run, since it recurs.",
     ),
     "an error": ([*healthy(), found("error")], "bad", "alerts", "Error (future_leak): It is <b>wrong</b>."),
     "a warning": ([*healthy(), found("warning")], "unsure", "healthy", "Warning (future_leak)"),
-    "checked": ([*healthy(), CHECKED], "good", "healthy", "No alerts. 2 checks passed: double_bos, eval_mode."),
+    "checked": ([*healthy(), CHECKED], "good", "healthy", "No alerts. 2 checks passed."),
     "short and checked": ([*healthy(49), CHECKED], "unsure", "warming_up", "2 checks passed"),
     "healthy": ([*healthy(), ended(149)], "good", "healthy", "No alerts."),
     "live": ([*healthy(), made_up.loss(160)], "good", "healthy", "No alerts."),
-    "too short": ([*healthy(49), ended(49)], "unsure", "warming_up", "judged from the 100th step on"),
-    "a gap": (healthy(49, 149, 199), "unsure", "incomplete", "Not judged: steps 50–99."),
-    "the monitor was lost": ([*healthy(), ended(160)], "unsure", "incomplete", "Not judged: steps 150–160."),
-    "only stored": (healthy(judged=np.zeros(50, int)), "unsure", "unwatched", "Not judged"),
+    "too short": ([*healthy(49), ended(49)], "unsure", "warming_up", "spike detection needs 100 steps"),
+    "a gap": (healthy(49, 149, 199), "unsure", "incomplete", "Not checked for anomalies: steps 50–99."),
+    "the monitor was lost": (
+        [*healthy(), ended(160)],
+        "unsure",
+        "incomplete",
+        "Not checked for anomalies: steps 150–160.",
+    ),
+    "only stored": (healthy(judged=np.zeros(50, int)), "unsure", "unwatched", "Not checked for anomalies"),
     "ignored": (healthy(ignored=("drop",)), "unsure", "healthy", "Ignored: drop."),
     "failed": (
         [*healthy(), ended(149, "failed", "KeyError")],
@@ -92,13 +102,14 @@ CASES = {
         [*healthy(), *(made_up.incident(step, value=value, baseline=15.0) for step, value in ((60, 30), (70, 0.15)))],
         "bad",
         "alerts",
-        "step 70, not seen to pass: the typical norm of block 2 fell from 15 to 0.15. It is the worst of 2 alerts.",
+        "step 70, with no recovery so far: the typical norm of block 2 fell from 15 to 0.15. "
+        "It is the worst of 2 alerts.",
     ),
     "non-finite is worst": (
         [*healthy(), made_up.incident(60, value=1e9, baseline=1.0), made_up.incident(70, kind="non_finite")],
         "bad",
         "alerts",
-        "step 70, not seen to pass: the typical norm of block 2 was not finite",
+        "step 70, with no recovery so far: the typical norm of block 2 was not finite",
     ),
 }
 
@@ -123,9 +134,17 @@ def with_loss(losses):
 @pytest.mark.parametrize(
     ("losses", "level", "text"),
     [
-        ({60: 9.0, 61: 6.0}, "unsure", "Trouble at step 60 passed after 2 steps: the loss rose from 3 to 9."),
-        (dict.fromkeys(range(60, 150), 9.0), "bad", "Unstable since step 60"),
-        ({60: 9.0} | dict.fromkeys(range(100, 150), 56.0), "bad", "Unstable since step 60"),
+        ({60: 9.0, 61: 6.0}, "unsure", "Spike at step 60, recovered after 2 steps: the loss rose from 3 to 9."),
+        (
+            dict.fromkeys(range(60, 150), 9.0),
+            "bad",
+            "Diverged: the loss is now about 9, up from 3. Unstable since step 60",
+        ),
+        (
+            {60: 9.0} | dict.fromkeys(range(100, 150), 56.0),
+            "bad",
+            "Diverged: the loss is now about 56, up from 3. Unstable",
+        ),
     ],
 )
 def test_an_alert_without_a_stored_ending_is_judged_by_its_signal(tmp_path, losses, level, text):
@@ -136,7 +155,7 @@ def test_an_alert_without_a_stored_ending_is_judged_by_its_signal(tmp_path, loss
 
 
 @pytest.mark.parametrize(
-    ("sample", "text"), [("v1", "Trouble at step 105 passed after 1 step"), ("v2/rewound", "was undone")]
+    ("sample", "text"), [("v1", "Spike at step 105, recovered after 1 step"), ("v2/rewound", "was undone")]
 )
 def test_the_verdict_on_what_earlier_releases_stored(sample, text):
     verdict = judge(read_run(Path(__file__).parents[1] / "samples" / sample))
@@ -158,7 +177,8 @@ def test_a_rescued_runs_loss_is_of_the_steps_since(tmp_path):
 
 def test_the_loss_of_a_run_with_signals_alone(tmp_path):
     logs.write(tmp_path, [logs.start(), *with_loss({149: 8.0})])
-    assert summary.row(runs_in(tmp_path)[0])["cells"][2] == "3.1 (train, steps 100–149)"
+    cell = summary.row(runs_in(tmp_path)[0])["cells"][0]
+    assert (cell["text"], cell["hint"]) == ("3.1", "train loss, steps 100–149")
 
 
 @pytest.mark.parametrize(("pause", "age", "silent"), [(1, 60, False), (1, 600, True), (600, 3000, False)])
@@ -180,7 +200,7 @@ def test_a_resume_names_the_failure_before_it(tmp_path):
     logs.write(tmp_path / "version_1", [logs.start(100, "first", 5.0), *healthy(149), ended(149)], branch="second")
     run, branch = runs_in(tmp_path)
     assert (run.verdict.level, run.verdict.text) == ("unsure", "Resumed after it failed with KeyError after step 149.")
-    assert (branch.verdict.level, summary.row(branch)["cells"][0]) == ("bad", "abandoned (KeyError)")
+    assert (branch.verdict.level, branch.verdict.brief, branch.state) == ("bad", "Failed with KeyError", "abandoned")
 
 
 def test_a_run_that_was_given_up_and_resumed_is_no_longer_stopped(tmp_path):
@@ -197,6 +217,46 @@ def test_a_sweep_is_sorted_by_how_its_runs_stand(tmp_path):
     for name in sorted(names):
         logs.write(tmp_path / name, [logs.start(), *CASES[name][0]], name)
     assert [run.label for run in sorted(runs_in(tmp_path), key=lambda run: run.order)] == names
+
+
+def ending_at(loss, since=100):
+    return with_loss(dict.fromkeys(range(since, 150), loss))
+
+
+def test_runs_are_ranked_by_the_harm_to_their_loss(tmp_path):
+    runs = {
+        "diverged far": [*ending_at(2695.0), *alert(100, "lasted", factor=2)],
+        "diverged without an alert": ending_at(90.0),
+        "diverged": [*ending_at(7.0), *alert(100, "lasted", factor=3)],
+        "failed": [*ending_at(3.3), ended(149, "failed", "KeyError")],
+        "unstable and worse": [*ending_at(3.9), *alert(100, "lasted", factor=2)],
+        "unstable": [*ending_at(3.0), *alert(100, "lasted", factor=500)],
+        "healthy": ending_at(3.3),
+    }
+    for name in sorted(runs):
+        logs.write(tmp_path / name, [logs.start(), *runs[name]], name)
+    ranked = sorted(runs_in(tmp_path), key=lambda run: run.order)
+    assert [run.label for run in ranked] == list(runs)
+    assert ranked[0].verdict.text.startswith("Diverged: the loss is now about 2,695, up from 3. Unstable since")
+    assert ranked[4].verdict.text.endswith("The loss is now about 3.9, up from 3.")
+
+
+@pytest.mark.parametrize(
+    ("records", "has_diverged"),
+    [
+        (list(ending_at(800.0, since=2)), True),
+        ([*ending_at(2695.0), *alert(100, "passed")], True),
+        (list(ending_at(9.0)), False),
+        ([*ending_at(20.0), *alert(100, "data")], False),
+        ([*ending_at(2695.0, since=125), *alert(125), rewound(150, 100, 125)], False),
+        (list(with_loss({149: 2695.0})), False),
+        ([*with_loss({step: 0.001 * step - 0.05 for step in range(150)}), *alert(100, "lasted")], False),
+    ],
+    ids=["at once", "its alert passed", "harder data", "new data", "undone", "one batch", "an RL loss"],
+)
+def test_a_loss_has_diverged_only_where_nothing_else_explains_it(tmp_path, records, has_diverged):
+    logs.write(tmp_path, [logs.start(), *records])
+    assert ("Diverged" in judge(read_run(tmp_path)).text) == has_diverged
 
 
 class Ruined(Lit):
@@ -223,19 +283,25 @@ def test_a_run_that_is_nan_is_never_green_and_shows_no_finite_loss(tmp_path, cap
     assert {split: curve["mean"] for split, curve in run["loss"].items()} == {"train": None, "val": None}
     assert cli.main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")]) == 0
     printed = capsys.readouterr().out
-    assert "loss: not finite since step 11" in printed
+    assert "Not finite since step 11" in printed
+    assert "loss: not finite" in printed
     assert "nats" not in printed
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_closing_line_gives_the_verdict_of_the_stored_run(tmp_path, case):
+def test_the_closing_line_gives_the_verdict_of_the_stored_run(tmp_path, caplog, case):
     records, closing = [logs.start(), *CASES[case][0]], Closing()
     if not isinstance(records[-1], End):
         records.append(ended(max(record.step for record in records)))
     logs.write(tmp_path, records)
     for record in records:
         closing.add(record)
-    assert closing.lines("logs").splitlines()[0].endswith(judge(read_run(tmp_path)).text[1:])
+    closing.print("logs")
+    verdict, (said, _) = judge(read_run(tmp_path)), caplog.records
+    assert said.message.endswith(verdict.text[1:])
+    assert len(verdict.brief) <= 32
+    is_only_unchecked = verdict.text.startswith(("No alerts", "Not checked", "Ignored"))
+    assert said.levelname == ("INFO" if is_only_unchecked else "WARNING")
 
 
 def test_an_alert_on_a_users_signal_is_named_by_its_label(tmp_path):

@@ -4,12 +4,13 @@ const THEMES = {
   light: { paper: "#ffffff", ink: "#1f2328", grid: "#e6e8eb" },
   dark: { paper: "#262626", ink: "#e8eaed", grid: "#3d3f42" },
 };
-const LEVELS = { bad: "is-alerts", unsure: "is-unsure", good: "is-healthy" };
+// A status has a sign and a shape of its own, so that it can be read without its colour.
+const MARKS = { bad: ["✕", "Problem"], unsure: ["!", "Warning"], good: ["✓", "Healthy"] };
 const ALERT_COLUMNS = ["Onset", "Kind", "Signal", "Block", "Rank", "Value", "Baseline", "Cause", "Ended", "Text"];
-const PARTS = ["export", "heading", "verdict", "findings", "checks", "advice", "text", "facts", "alerts", "subtitle", "chart", "note", "passages"];
+const PARTS = ["export", "heading", "verdict", "findings", "evidence", "advice", "text", "alerts", "facts", "lists", "subtitle", "chart", "note", "passages"];
 
 function showCards(parent, cards, actions) {
-  const create = (card) => make("section", { className: card.wide ? "card wide" : "card" }, ...PARTS.map((className) => make("div", { className })));
+  const create = (card) => make("section", { className: card.wide ? "card wide" : "card", run: card.run?.key }, ...PARTS.map((className) => make("div", { className })));
   const keyOf = (card, i) => `${card.run?.key} ${card.title} ${cards.slice(0, i).filter((c) => c.title === card.title && c.run?.key === card.run?.key).length}`;
   const boxes = sync(parent, cards, keyOf, create);
   return Promise.all(cards.map((card, i) => card.content && fill(boxes[i], card, i, actions)));
@@ -26,22 +27,28 @@ async function fill(box, card, place, actions) {
   box.save = (format) => save(chart, card, place, format, actions);
   part("heading", [title, run, run && actions.name(run)], () => make("h2", {}, title, run && runName(run, actions.name(run))));
   part("export", Boolean(content.figure), () => exportButtons(box));
-  part("verdict", content.verdict, ({ level, text }) => make("p", { className: LEVELS[level] }, text));
+  part("verdict", content.verdict, ({ level, text }) => make("p", {}, statusMark(level), ...withCode(text)));
   part("findings", content.findings, (findings) => make("ul", { ariaLabel: "Findings" }, ...findings.map(findingItem)));
-  const anyChecks = content.checks && content.checks.passed.length + content.checks.not_made.length > 0;
-  part("checks", anyChecks ? content.checks : null, checkList);
+  part("evidence", content.evidence, (items) => make("ul", { ariaLabel: "Evidence" }, ...items.map((item) => make("li", {}, item))));
+  part("advice", content.advice, (advice) => labelled("Advice:", advice));
+  showLists(box.querySelector(".lists"), content.lists ?? []);
   part("text", content.text, (text) => make("blockquote", {}, ...marked(text)));
   part("facts", content.facts, (facts) =>
     make("dl", {}, ...facts.map(([name, value]) => make("div", {}, make("dt", {}, name), make("dd", {}, value)))),
   );
-  for (const name of ["subtitle", "advice", "note"]) part(name, content[name]);
+  for (const name of ["subtitle", "note"]) part(name, content[name]);
   part("passages", content.passages, (passages) => make("ol", { tabIndex: 0, ariaLabel: title }, ...passages.map(passageItem)));
   part("alerts", Boolean(content.alerts?.length), () => {
     const head = make("tr", {}, ...ALERT_COLUMNS.map((name) => make("th", { scope: "col" }, name)));
     return make("table", { ariaLabel: "Alerts" }, make("thead", {}, head), make("tbody"));
   });
   const rows = box.querySelector(".alerts tbody");
-  if (rows) sync(rows, content.alerts, (alert) => `${alert.key} ${alert.abandoned}`, (alert) => alertRow(alert, open));
+  if (rows) {
+    sync(rows, content.alerts, (alert) => `${alert.key} ${alert.abandoned}`, (alert) => alertRow(alert, open)).forEach((row, i) => {
+      // How an alert ended, and with that its cause, is known only later.
+      content.alerts[i].cells.slice(1).forEach((text, at) => changed(row.cells[at + 1], text) && (row.cells[at + 1].textContent = text));
+    });
+  }
 
   // An empty chart without a role is hidden, and Plotly cannot measure what is hidden.
   if (!content.figure) return Plotly.purge(Object.assign(chart, { role: null }));
@@ -57,10 +64,25 @@ async function fill(box, card, place, actions) {
   if (fresh) chart.on("plotly_click", ({ points: [point] }) => point.data.meta.opens_alerts && point.customdata && open(point.customdata));
 }
 
-function findingItem({ level, title, summary, evidence, advice }) {
-  const labelled = (label, text) => text && make("p", {}, make("span", { className: "label" }, `${label} `), text);
-  const first = make("p", {}, make("strong", { className: LEVELS[level] }, `${title}: `), summary);
+function findingItem({ level, title, check, summary, evidence, advice }) {
+  const origin = make("span", { className: "label" }, ` ${title}, `, make("code", {}, check));
+  const first = make("p", {}, statusMark(level), make("strong", {}, ...withCode(summary)), origin);
   return make("li", {}, first, labelled("Evidence:", evidence), labelled("Advice:", advice));
+}
+
+function labelled(label, text) {
+  return text && make("p", {}, make("span", { className: "label" }, `${label} `), ...withCode(text));
+}
+
+function statusMark(level) {
+  const node = make("span", { className: `mark ${level}`, role: "img", ariaLabel: MARKS[level][1] });
+  node.dataset.sign = MARKS[level][0];
+  return node;
+}
+
+/** A message as text nodes, with what stands between backticks as code. */
+function withCode(text) {
+  return text.split(/`([^`]+)`/).map((piece, i) => (i % 2 ? make("code", {}, piece) : piece));
 }
 
 function passageItem({ heading, words, trained, losses, darkest }) {
@@ -73,21 +95,22 @@ function passageItem({ heading, words, trained, losses, darkest }) {
   return make("li", {}, make("p", {}, heading), make("blockquote", {}, ...words.map(token)));
 }
 
-function checkList({ passed, not_made: notMade }) {
-  const reasons = make("ul", {}, ...notMade.map((text) => make("li", {}, text)));
-  return make(
-    "div",
-    {},
-    passed.length && make("p", {}, `Checks passed: ${passed.join(", ")}`),
-    notMade.length && make("details", {}, make("summary", {}, `Checks not made (${notMade.length})`), reasons),
-  );
+/** A list that is open stays so while a live run changes its count. */
+function showLists(parent, lists) {
+  const create = () => make("details", {}, make("summary"), make("ul"));
+  sync(parent, lists, ([title]) => title.replace(/[\d,]+|s\b/g, ""), create).forEach((details, i) => {
+    if (!changed(details, lists[i])) return;
+    const [title, items] = lists[i];
+    details.firstChild.textContent = title;
+    details.lastChild.replaceChildren(...items.map((item) => make("li", {}, ...withCode(item))));
+  });
 }
 
 function alertRow({ key, abandoned, headline, cells: [onset, ...cells], text }, open) {
   const button = make("button", { ariaLabel: `Open ${headline}` }, onset);
   const first = make("td", {}, button, abandoned && make("span", { className: "badge" }, "abandoned"));
   const last = make("td", { className: "excerpt" }, ...(text ? marked(text) : []));
-  return make("tr", { onclick: () => open(key) }, first, ...cells.map((cell) => make("td", {}, cell)), last);
+  return make("tr", { onclick: () => open(key) }, first, ...cells.map(() => make("td")), last);
 }
 
 function marked([before, token, after]) {

@@ -2,6 +2,7 @@
 
 const EXPORT_PIXELS = { column: 326, page: 614 }; // 3.4 and 6.4 inches
 const NARROW_COLUMNS = 6; // of cells with text, as in static.py
+const UNBROKEN = / (?=[±=+×→] )|(?<= [±=+×→]) |(?<=[a-z]) (?=[-−]?\d)/g; // the spaces at which no line may break
 
 function exportButtons(box) {
   const button = (format) => make("button", { ariaLabel: `Export ${format}`, onclick: () => box.save(format.toLowerCase()) }, format);
@@ -47,7 +48,8 @@ function picture(chart, figure, title, about, format, width) {
   const shapes = layout.shapes.map(({ label, ...shape }) => ({ ...shape, name: label.text, showlegend: Boolean(label.text) }));
   const names = [...data, ...shapes].filter((each) => each.showlegend).map((each) => each.name);
   const perRow = Math.max(1, Math.floor(width / (45 + 5.2 * Math.max(...names.map((name) => name.length), 0))));
-  const wrapped = (text, pixels) => escaped(text).match(new RegExp(`\\S.{0,${Math.floor(width / pixels)}}(?=\\s|$)|\\S+`, "g")) ?? [];
+  const glued = (text) => escaped(text).replace(UNBROKEN, "\u00a0");
+  const wrapped = (text, pixels) => glued(text).match(new RegExp(`[^ ].{0,${Math.floor(width / pixels)}}(?= |$)|[^ ]+`, "g")) ?? [];
   const [titleLines, lines] = [wrapped(title, 6.8), wrapped(about, 5.2)];
   const top = 24 + 15 * titleLines.length + 11 * lines.length;
   const plotPixels = (narrow ? 0.72 : 0.85) * layout.meta.panel_pixels + layout.meta.name_pixels;

@@ -4,7 +4,7 @@
 const POLL_MS = 3000;
 const PATIENCE_MS = 120_000;
 const TICKED_AT_FIRST = 4;
-const RUN_COLUMNS = ["Run", "Verdict", "State", "Last step", "Loss", "Last record", "Differs in"];
+const RUN_COLUMNS = ["Run", "Verdict", "Loss", "Last step", "State", "Updated", "Differs in"];
 const VERDICT_COLUMN = 1;
 const NOT_CHOICES = ["view", "runs", "names", "alert", "of"];
 
@@ -48,9 +48,9 @@ class App {
   constructor(source, owner) {
     Object.assign(this, { source, owner });
     this.tabs = make("nav", { ariaLabel: "Views" });
-    this.width = make("select", {}, new Option("one column", "column"), new Option("a page", "page"));
-    const copy = make("button", { className: "plain", onclick: (event) => this.copyLink(event.target) }, "Copy link");
-    const tools = make("div", { className: "tools" }, make("label", {}, "Export width ", this.width), copy);
+    this.width = make("select", {}, new Option("one column", "column"), new Option("full page", "page"));
+    const copy = () => make("button", { className: "plain", onclick: (event) => this.copyLink(event.target) }, "Copy link");
+    const tools = make("div", { className: "tools" }, make("label", {}, "Export width ", this.width), copy());
     this.runList = make("fieldset", { className: "runs", hidden: true, ariaLabel: "Runs" });
     const heading = (name, column) => make("th", { scope: "col" }, make("button", { onclick: () => this.sortBy(column) }, name));
     const head = make("tr", {}, ...RUN_COLUMNS.map(heading));
@@ -62,7 +62,9 @@ class App {
     this.controls = make("div", { className: "controls" });
     this.notices = make("p", { className: "notices" });
     this.cards = make("div", { className: "cards" });
-    this.dialog = make("dialog", { ariaLabel: "Alert" });
+    const close = make("button", { className: "plain", autofocus: true, onclick: () => this.dialog.close() }, "Close");
+    const inDialog = [make("div", { className: "close" }, copy(), close), make("div", { className: "cards" }), make("p", { className: "guide" })];
+    this.dialog = make("dialog", { ariaLabel: "Alert" }, ...inDialog);
     // The second click of a double click lands on the backdrop of the alert that the first has opened.
     this.dialog.onclick = (event) => event.target === this.dialog && event.detail < 2 && this.dialog.close();
     this.dialog.onclose = () => this.alert && !this.dialog.open && this.go({ alert: null });
@@ -177,11 +179,21 @@ class App {
       this.fail(error);
     }
     this.cards.ariaBusy = "false";
+    if (this.sought) [...this.cards.children].find((card) => card.run === this.sought)?.scrollIntoView({ block: "start" });
+    this.sought = null;
+  }
+
+  /** Ticks a run, and scrolls to the top of its card once that is drawn. */
+  seek(run) {
+    this.sought = run.key;
+    this.ticked.set(run.key, true);
+    this.showRuns();
+    return this.change();
   }
 
   show(page, query) {
     this.guide.textContent = page.guide;
-    this.status.textContent = page.note ?? "";
+    this.status.replaceChildren(...withCode(page.note ?? ""));
     this.notices.textContent = page.notices.join(" ");
     this.showControls(page.controls);
     return showCards(this.cards, page.cards, this.actions(query));
@@ -239,7 +251,7 @@ class App {
   /** A run that has no value in the column comes last, in either direction. */
   sortedRuns() {
     const { column, direction } = this.sorting;
-    const valueOf = (run) => [this.names.get(run.key) ?? run.name, run.rank, ...run.sort_by][column];
+    const valueOf = (run) => [this.names.get(run.key) ?? run.name, run.rank, ...run.cells.map((cell) => cell.sort_by)][column];
     const compare = (a, b) => (typeof a === "string" ? a.localeCompare(b, "en", { numeric: true }) : a - b);
     const known = this.runs.filter((run) => valueOf(run) !== null);
     known.sort((a, b) => direction * compare(valueOf(a), valueOf(b)) || a.rank - b.rank);
@@ -263,31 +275,29 @@ class App {
         this.change();
       };
       const first = make("td", {}, box(run), swatch(run), name);
-      return make("tr", {}, first, make("td", {}, make("button")), ...run.cells.map(() => make("td")));
+      const verdict = make("button", { onclick: () => this.seek(run) });
+      const differs = make("button", { ariaExpanded: false, onclick: () => (differs.ariaExpanded = differs.ariaExpanded === "false") });
+      const plain = run.cells.slice(0, -1).map(() => make("td"));
+      return make("tr", {}, first, make("td", {}, verdict), ...plain, make("td", {}, differs));
     };
     const overview = this.view === "overview";
     this.runTable.hidden = !overview || this.runs.length < (this.source.live ? 2 : 1);
     this.runList.hidden = overview || this.runs.length < 2;
-    this.runTable.classList.toggle("alike", !this.runs.some((run) => run.cells.at(-1)));
+    this.runTable.classList.toggle("alike", !this.runs.some((run) => run.cells.at(-1).text));
     const ranked = this.runTable.hidden ? [] : this.sortedRuns();
     [...this.runTable.tHead.rows[0].cells].forEach((cell, column) => {
       const direction = this.sorting.direction > 0 ? "ascending" : "descending";
       cell.ariaSort = column === this.sorting.column ? direction : null;
     });
-    const { name, open } = this.actions();
+    const { name } = this.actions();
     sync(this.runTable.tBodies[0], ranked, (run) => run.key, row).forEach((tr, i) => {
       const run = ranked[i];
       const [[tick, , input], [verdict], ...cells] = [...tr.cells].map((td, at) => (at < 2 ? td.children : td));
       tick.checked = this.ticked.get(run.key);
       if (changed(input, name(run))) Object.assign(input, { value: name(run), title: run.label, size: name(run).length + 2 });
-      Object.assign(verdict, { textContent: run.verdict, className: LEVELS[run.level] });
-      verdict.onclick = async () => {
-        if (run.worst) return open(run.key, run.worst);
-        this.ticked.set(run.key, (tick.checked = true));
-        await this.change();
-        [...this.cards.children].find((card) => card.key.startsWith(run.key))?.scrollIntoView({ block: "center" });
-      };
-      cells.forEach((td, at) => (td.textContent = run.cells[at]));
+      if (changed(verdict, [run.level, run.verdict])) verdict.replaceChildren(statusMark(run.level), run.verdict);
+      verdict.title = run.details.replaceAll("`", "");
+      cells.forEach((td, at) => Object.assign(td.firstElementChild ?? td, { textContent: run.cells[at].text, title: run.cells[at].hint }));
     });
     const listed = this.runList.hidden ? [] : this.runs;
     sync(this.runList, listed, (run) => run.key, (run) => make("label", {}, box(run), make("span"))).forEach((label, i) => {
@@ -331,23 +341,20 @@ class App {
     });
   }
 
+  /** An open alert is asked for again whenever the logs change, since it may have ended. */
   async showAlert() {
     const wanted = this.alert;
-    if (!changed(this.dialog, wanted)) return;
     if (!wanted) return this.dialog.close();
     try {
       const query = this.query([["view", "incident"], ["alert", wanted.alert]], [wanted.run]);
       const page = await this.source.page(query);
       if (this.alert?.alert !== wanted.alert) return;
-      const cards = make("div", { className: "cards" });
-      const close = make("button", { className: "plain", autofocus: true, onclick: () => this.dialog.close() }, "Close");
-      const copy = make("button", { className: "plain", onclick: () => this.copyLink(copy) }, "Copy link");
-      const guide = make("p", { className: "guide" }, page.note ?? page.guide);
-      discard(this.dialog).replaceChildren(make("div", { className: "close" }, copy, close), cards, guide);
+      const [, cards, guide] = this.dialog.children;
+      if (changed(cards, wanted)) discard(cards).replaceChildren();
+      guide.textContent = page.note ?? page.guide;
       if (!this.dialog.open) this.dialog.showModal();
       await showCards(cards, page.cards, this.actions(query));
     } catch (error) {
-      changed(this.dialog, null);
       this.fail(error);
     }
   }

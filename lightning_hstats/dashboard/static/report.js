@@ -13,17 +13,23 @@ export function renderReport({ index, views, incidents, about }) {
     const runs = index.runs.map((run) => ({ ...run, shownAs: typed.get(run.key) ?? run.name }));
     const ticked = runs.filter((run) => query.getAll("run").includes(run.key));
     const unticked = runs.filter((run) => !ticked.includes(run));
-    found.cards = found.cards.filter((card) => (card.run ? ticked.some((run) => run.key === card.run.key) : ticked.length));
+    found.cards = found.cards.filter((card) => (card.run ? ticked.some((run) => run.key === card.run.key) : isAbout(card, ticked)));
     found.notices = found.notices.filter((notice) => !unticked.some((run) => notice.startsWith(`${run.name}: `)));
     for (const { content } of found.cards) keepRuns(content, ticked, unticked.length > 0 || typed.size > 0);
-    if (!found.cards.length) found.note = ticked.length ? "The ticked runs have none." : "Tick a run to see it.";
+    if (!found.cards.length) found.note = ticked.length ? "The selected runs have logged nothing for this view." : "Select a run to see it.";
     return found;
   };
   document.body.append(make("div", { className: "about" }, make("h1", {}, document.title), make("p", {}, about)));
   return new App({ live: false, index: async () => index, page }, window).refresh();
 }
 
-/** Puts in the cards of the chosen passage, prompt or tokens. */
+/** Whether a card of several runs has anything left to show. */
+function isAbout({ content }, runs) {
+  const drawn = (content.figure?.data ?? []).map((trace) => trace.meta.run).filter(Boolean);
+  return runs.some((run) => !drawn.length || drawn.includes(run.key));
+}
+
+/** Puts in the cards of the chosen passage, prompt, tokens or signal. */
 function chooseDetails(page, query) {
   for (const control of page.controls) {
     const contents = page.details[control.name]?.[query.get(control.name)];
@@ -45,7 +51,8 @@ function keepRuns(content, runs, reword) {
   figure.data = figure.data.filter((trace) => isKept(trace.meta.run));
   figure.layout.shapes = figure.layout.shapes.filter((shape) => isKept(shape.name));
   for (const run of runs) {
-    const renamed = (text) => text.replace(`${escaped(run.name)}: `, () => `${escaped(run.shownAs)}: `);
+    const [old, typed] = [run.name, run.shownAs].map(escaped);
+    const renamed = (text) => (text === old || text.startsWith(`${old}: `) || text.startsWith(`${old}<br>`) ? typed + text.slice(old.length) : text);
     for (const trace of figure.data.filter((each) => each.meta.run === run.key)) {
       Object.assign(trace, { name: renamed(trace.name), hovertemplate: renamed(trace.hovertemplate) });
     }

@@ -10,53 +10,54 @@ from lightning_hstats.health.alerts.diagnosis import Diagnosis
 from lightning_hstats.health.alerts.endings import Departure
 from lightning_hstats.health.signals.builtin import OF_TOKENS, STATES, names
 from lightning_hstats.records.alerts import Alert, Signals
-from lightning_hstats.records.signals import source_of
+from lightning_hstats.records.signals import in_words, source_of
 
-# The first sentence says what to look into, and also serves once the alert has passed or was undone.
+# The first sentence says what to look into. It is reused once the alert has passed or was undone.
 _ADVICE = {
-    "data": "Read the batches at the onset, and filter or skip data like them unless they are meant. "
-    "If they did harm, resume from before the onset.",
-    "rank": "Check that rank's device and its share of the data. "
-    "If it goes on, resume on other hardware from before the onset.",
+    "data": "Read the batches at the onset, and filter or skip such data unless it is intended. "
+    "If it did harm, resume from before the onset.",
+    "rank": "Check that rank's device and its shard of the data. "
+    "If the problem continues, resume on other hardware from before the onset.",
     "attention": "Bound the attention logits with QK-norm, a soft cap or QK-clip, or lower the learning rate. "
     "Then resume from before they grew.",
-    "learning_rate": "Check the schedule, and lower the rate or lengthen the warm-up. Resume from before the onset.",
-    "optimizer": "Check whether the optimizer's state was reset or has gone stale. "
-    "Resume from before the onset; a lower beta2 or update clipping keeps it from recurring.",
+    "learning_rate": "Check the schedule, and lower the learning rate or lengthen the warm-up. "
+    "Resume from before the onset.",
+    "optimizer": "Check whether the optimizer state was reset or has gone stale. "
+    "Resume from before the onset. A lower beta2 or update clipping can prevent it.",
     "weights": "Look for code that writes to these weights outside the optimizer, and for memory errors. "
     "Resume from before the onset.",
     "block": "Look for hooks or code that change this block's output or weights, and for a faulty device or kernel. "
-    "If it lasts, resume from before the onset.",
+    "If the problem continues, resume from before the onset.",
     "router": "Add or raise the load-balancing loss, and keep the router in float32. "
-    "Resume from before the experts fell idle.",
-    "collapse": "Check the reward or the targets, and add an entropy bonus or a KL penalty, or lower the rate. "
-    "Resume from before the entropy fell.",
+    "Resume from before the experts became idle.",
+    "collapse": "Check the reward or the targets, and add an entropy bonus or a KL penalty, or lower the learning "
+    "rate. Resume from before the entropy fell.",
     "resume": "Compare the code, the settings and the data with those from before the restart, "
     "and check that the whole checkpoint was loaded.",
     "forward": "Look there for an overflow, a division by zero, or the log or root of a negative number. "
-    "Weights that took a non-finite update do not recover, so resume from before it.",
+    "Weights do not recover from a non-finite update, so resume from before it.",
     "backward": "Look there for an operation without a finite derivative, such as a root or a norm at zero, or a "
     "masked branch of `torch.where`; `torch.autograd.detect_anomaly` names it. Then resume from before the onset.",
-    None: "Watch the next steps. If it lasts, compare the signals around the onset, and resume from before it.",
+    None: "Watch the next steps. If the problem continues, compare the signals around the onset, and resume from "
+    "before it.",
 }
 _BROKEN_UPDATE_ADVICE = (
-    "Check the optimizer's rate, epsilon and state, and the precision of the weights. Resume from before the onset."
+    "Check the optimizer's learning rate, epsilon and state, and the precision of the weights. "
+    "Resume from before the onset."
 )
 _NON_FINITE_ADVICE = (
     "Look for an overflow or a division by zero at the onset. "
-    "Weights that took a non-finite update do not recover, so resume from before it."
+    "Weights do not recover from a non-finite update, so resume from before it."
 )
-# Where a signal's label does not fit into a sentence.
-_NAMES = {"update_ratio": "size of the updates", "idle_experts": "share of idle experts"}
 # What a resume failed to restore.
 _NOT_RESTORED = {
-    "optimizer_state": "the optimizer's state was not restored",
-    "learning_rate": "the learning rate is not where it was",
+    "optimizer_state": "the optimizer state was not restored",
+    "learning_rate": "the learning rate has changed",
     "data_position": "the data starts again from its first batches",
 }
 _HOW_TO_RESTORE = {
-    "optimizer_state": "load the optimizer's state",
-    "learning_rate": "restore the scheduler, unless the new rate is meant",
+    "optimizer_state": "load the optimizer state",
+    "learning_rate": "restore the scheduler, unless the new learning rate is intended",
     "data_position": "use a stateful dataloader or skip the batches already seen",
 }
 
@@ -115,15 +116,11 @@ def _what_moved(case: Case) -> str:
     if anomaly.kind == "resume":
         return f"After the resume, {', and '.join(_NOT_RESTORED[each.signal] for each in anomaly.evidence)}."
     signal = case.declaration(anomaly.signal)
-    subject = "The " + (_NAMES.get(signal.name) or signal.label.partition(" (")[0] or signal.name)
-    if source_of(signal.name):  # its name may hold a bracket
-        subject = f"The {signal.label}"
-    if anomaly.layer is not None:
-        subject += f" of block {_block(case.signals, anomaly.layer)}"
+    subject = f"The {in_words(signal.name, _block(case.signals, anomaly.layer), signal.label)}"
     if anomaly.kind == "non_finite":
         return f"{subject} was not finite at step {anomaly.step}."
     if anomaly.past_limit:
-        return f"{subject} has {'fallen below' if signal.bad == 'low' else 'passed'} its limit of {signal.limit:,g}."
+        return f"{subject} has {'fallen below' if signal.bad == 'low' else 'exceeded'} its limit of {signal.limit:,g}."
     rose = anomaly.value > (anomaly.baseline or 0)
     if anomaly.kind == "drift":
         if anomaly.raised_at == anomaly.step:
@@ -143,7 +140,7 @@ def _for_how_long(case: Case, rose: bool) -> str:
     if last_away == measured[-1][0]:
         how = "still" if len(away) == len(measured) else "again"
         return f", and was {how} {'high' if rose else 'low'} at step {last_away}"
-    return f", and was back at step {min(step for step, _ in measured if step > last_away)}"
+    return f", and was back to normal at step {min(step for step, _ in measured if step > last_away)}"
 
 
 def _what_it_looks_like(case: Case, diagnosis: Diagnosis) -> str:
@@ -170,11 +167,11 @@ def _what_it_looks_like(case: Case, diagnosis: Diagnosis) -> str:
     if cause == "weights" and lead.signal == "outer_weight_norm":
         return "Weights outside the blocks have changed."
     if cause == "collapse":
-        return "On the probe, the model is far surer of its predictions than it is right."
+        return "On the probe, the model is much more confident than it is accurate."
     if cause == "data" and anomaly.lasts is False:
-        return "It looks like one batch: the next step was as usual."
+        return "It looks like one batch: the next step was normal."
     if cause == "data" and lead.signal in names(OF_TOKENS):
-        return "The batches hold other tokens than before."
+        return "The batches contain different tokens than before."
     if cause in ("weights", "block"):
         return f"It looks like one block: the change starts in block {_block(case.signals, anomaly.layer)}."
     if anomaly.layer and case.sudden and anomaly.signal in names(STATES) and _starts_in_its_block(case):

@@ -1,6 +1,6 @@
 """Recovery for one fit: when to take a snapshot, and carrying out what `decision` calls for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,7 +22,7 @@ from lightning_hstats.health.recovery.snapshots import Snapshot, SnapshotError, 
 from lightning_hstats.model.discovery import deepspeed
 from lightning_hstats.model.discovery.parameters import unpacked_parameters
 from lightning_hstats.model.discovery.parts import Parts
-from lightning_hstats.outputs.console import say
+from lightning_hstats.outputs.console import inform, say
 from lightning_hstats.records.alerts import with_ending
 from lightning_hstats.records.rewinds import RewindEvent
 
@@ -143,7 +143,7 @@ class Rewinder:
         if not self._has_started and self._optimizers:
             memory, every = self._snapshots.describe_memory(), self._settings.every_n_steps
             self._has_started = True
-            self._say(f"recovery takes a snapshot every {every} steps, and keeps {memory}.")
+            self._say(f"recovery takes a snapshot every {every} steps, and keeps {memory}.", inform)
 
     def act(self, step: int, *, must_stop: bool) -> Verdict | None:
         """Do what the judged steps call for, and return what came of it. Call it between steps: ``step`` is the next.
@@ -342,9 +342,9 @@ class Rewinder:
         self.events.append(event)
         return Verdict(trouble.onset, rewind=event, baselines=snapshot.baselines)
 
-    def _say(self, text: str) -> None:
+    def _say(self, text: str, log: Callable[[str], None] = say) -> None:
         if self._ranks.rank == 0:
-            say(f"HStats: {text}")
+            log(f"HStats: {text}")
 
     @contextmanager
     def _guard(self) -> Iterator[None]:

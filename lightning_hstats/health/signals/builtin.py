@@ -8,27 +8,27 @@ _typical = partial(Signal, per="block", merge="geometric_mean", bad="either", ta
 _largest = partial(Signal, per="block", merge="max", least_change=2.5, tag="")
 
 TYPICAL = (
-    _typical("norm", least_change=1.3, least_drift=1.35, label="typical norm"),
-    _typical("jump", least_change=1.5, label="typical token jump"),
+    _typical("norm", least_change=1.3, least_drift=1.35),
+    _typical("jump", least_change=1.5),
 )
 LARGEST = (
-    _largest("norm_max", label="largest norm"),
-    _largest("jump_max", label="largest token jump"),
-    _largest("first_norm", label="first token's norm"),
+    _largest("norm_max"),
+    _largest("jump_max"),
+    _largest("first_norm"),
 )
 STATES = TYPICAL + LARGEST
 LOSS = Signal("loss", scale="asinh", least_change=1.5, least_drift=1.25, tag="")
 # What kind of text a batch holds. Tokenizers number their tokens by kind and by frequency, so the ids tell much.
 OF_TOKENS = (
-    Signal("distinct_tokens", bad=None, scale="linear", tag="", label="different tokens in a row (share)"),
-    Signal("typical_token_id", merge="geometric_mean", bad=None, tag="", label="typical token id"),
+    Signal("distinct_tokens", bad=None, scale="linear", tag=""),
+    Signal("typical_token_id", merge="geometric_mean", bad=None, tag=""),
 )
 BUILT_IN = (
     *STATES,
     LOSS,
-    Signal("grad_norm", merge="root_of_sum", least_change=20, least_lasting=4, tag="", label="gradient norm"),
+    Signal("grad_norm", merge="root_of_sum", least_change=20, least_lasting=4, tag=""),
     *OF_TOKENS,
-    Signal("learning_rate", bad=None, tag="", label="learning rate"),
+    Signal("learning_rate", bad=None, tag=""),
 )
 
 # A block's typical norm over that of the block before it. What a batch does to all blocks cancels in it.

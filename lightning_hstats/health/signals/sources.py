@@ -15,8 +15,7 @@ _LEAST_TOKENS = 16  # of a source in a step; the mean of fewer says little
 @cache
 def _declared(source: str) -> Signal:
     # In nats: a source may have one row in a step, and where its loss is low, a hard row can have several times that.
-    name, label = f"{SOURCE_LOSS}/{source}", f"loss of source “{source}”"
-    return Signal(name, scale="linear", least_change=2, least_lasting=1, tag="", label=label)
+    return Signal(f"{SOURCE_LOSS}/{source}", scale="linear", least_change=2, least_lasting=1, tag="")
 
 
 def with_sources(signals: Signals, window: SourceSums) -> Signals:

@@ -146,7 +146,7 @@ class BatchReader:
         else:
             token_mask, padding = self._without_mask(ids, found, decoder=decoder)
         if notes.open:
-            notes.padding = padding
+            notes.padding = "none" if mask is None and self.pad_id is None and token_mask.all() else padding
         rows = Rows(ids, token_mask, restarts, self.options.document_end_id)
         layout = self._laid_out(rows, found, has_mask=mask is not None)
         if self.shifts_input and (given is None or given.targets is None):
@@ -179,14 +179,14 @@ class BatchReader:
 
     def _without_mask(self, ids: Tensor, found: labels.Labels, *, decoder: bool) -> tuple[Tensor, str]:
         """Return where the real tokens are, and how that was told. A supervised token is never padding."""
-        token_mask, how = torch.ones_like(ids, dtype=torch.bool), "no attention mask or pad id found, so none"
+        token_mask, how = torch.ones_like(ids, dtype=torch.bool), "none"
         supervised = None
         if found.targets is not None and self.masked:
             supervised = found.targets >= 0
         elif found.targets is not None:
             supervised = tokens.predicted(ids, found.targets)
             token_mask = tokens.up_to_last((found.targets >= 0) | supervised) | (found.targets == labels.UNKNOWN)
-            how = "no attention mask or pad id found, so trailing tokens labelled -100 count as padding"
+            how = "trailing tokens labelled -100"
         if self.pad_id is None:
             return token_mask, how
         kept = tokens.between_pads(ids, self.pad_id)
@@ -200,7 +200,7 @@ class BatchReader:
         if decoder:  # its start token is often the pad id
             kept = tokens.up_to_last(kept)
             kept[:, 0] = True
-        return token_mask & kept, f"leading and trailing runs of id {self.pad_id}"
+        return token_mask & kept, f"id {self.pad_id} at either end"
 
     def _targets(self, ids: Tensor, candidates: dict[str, Tensor], notes: BatchNotes) -> labels.Labels:
         if notes.open and labels.masked_labels(ids, candidates) is not None:

@@ -1,4 +1,4 @@
-"""Where two runs part: the first step and signal that differ, and how the gap grows."""
+"""Where two runs diverge: the first step and signal that differ, and how the gap grows."""
 
 import json
 from collections.abc import Iterator
@@ -11,25 +11,11 @@ from lightning_hstats.errors import SetupError
 from lightning_hstats.figures.style import counted, visible
 from lightning_hstats.records.base import Array, for_json
 from lightning_hstats.records.reading import Run, sweeps, tables
-from lightning_hstats.records.signals import CHECKSUM_MODULUS, source_of
+from lightning_hstats.records.signals import CHECKSUM_MODULUS, in_words, source_of
 
 _DATA = ("tokens", "checksum")
 _STATES = ("norm", "jump", "norm_max", "jump_max", "first_norm")
 _UPDATE = ("learning_rate", "block_learning_rate", "update_ratio", "weight_norm", "outer_weight_norm")
-_LABELS = {
-    "norm": "norm",
-    "jump": "token jump",
-    "norm_max": "largest norm",
-    "jump_max": "largest token jump",
-    "first_norm": "first token's norm",
-    "grad_norm": "gradient norm",
-    "block_grad_norm": "gradient norm",
-    "head_grad_norm": "gradient norm of the head",
-    "embedding_grad_norm": "gradient norm of the embedding",
-    "block_learning_rate": "learning rate",
-    "update_ratio": "size of the update",
-    "outer_weight_norm": "weight norm outside the blocks",
-}
 _GROWTH = 4  # the gap is shown after 1, 4, 16, ... steps
 _MOST_HYPERPARAMETERS = 12
 
@@ -43,10 +29,7 @@ class _Column(NamedTuple):
         return None if self.row is None else int(self.row.split()[0])
 
     def __str__(self) -> str:
-        if source := source_of(self.signal):
-            return f"loss of source “{source}”"
-        label = _LABELS.get(self.signal, self.signal.replace("_", " "))
-        return label if self.row is None else f"{label} of block {self.row}"
+        return in_words(self.signal, self.row)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +67,7 @@ class Difference:
             lines += [f"{gap.step:>9,}  {_percent(gap.loss):>10}  {_percent(gap.largest):>18}" for gap in self.gaps]
         if self.hyperparameters:
             shown = list(self.hyperparameters.items())[:_MOST_HYPERPARAMETERS]
-            lines += ["", "Hyperparameters that differ:", *(f"  {key}: {a} against {b}" for key, (a, b) in shown)]
+            lines += ["", "Hyperparameters that differ:", *(f"  {key}: {a} vs. {b}" for key, (a, b) in shown)]
             if more := len(self.hyperparameters) - len(shown):
                 lines.append(f"  and {more:,} more, which --json lists")
         return "\n".join(map(visible, lines))
@@ -136,8 +119,8 @@ def diff(first: Run, second: Run, tolerance: float = 0.0) -> Difference:
     if is_data[index]:
         summary = _joined(until, f"At step {step:,} the batches differ.", ranges)
         return Difference(step=step, signal="data", summary=summary, **common)
-    size = f"by {_percent(gaps[at, index])}" if np.isfinite(gaps[at, index]) else "in being finite"
-    sentence = f"At step {step:,} the {column} differs {size} ({one:.7g} against {other:.7g})"
+    size = f"differs by {_percent(gaps[at, index])}" if np.isfinite(gaps[at, index]) else "is finite in only one run"
+    sentence = f"At step {step:,} the {column} {size} ({one:.7g} vs. {other:.7g})"
     if column.signal in _STATES:
         later = (each for each, moved in zip(columns[index:], differs[at, index:], strict=True) if moved)
         if any(each.signal in _STATES and each.row != column.row for each in later):
@@ -158,7 +141,7 @@ def _columns(run: Run) -> tuple[Array, dict[_Column, Array]]:
     """Return a run's steps, and each signal's values on them."""
     windows = list(run.signals)
     if not windows:
-        raise SetupError(f"The run {run.label} has no signals by step to compare. They are stored by `SpikeAlerts`.")
+        raise SetupError(f"The run {run.label} has no per-step signals to compare. `SpikeAlerts` records them.")
     columns = {_Column(*key): values.astype(float) for key, values in tables.signal_columns(windows).items()}
     if _Column("checksum") in columns:  # so that it does not depend on how documents are packed into rows
         columns[_Column("checksum")] %= CHECKSUM_MODULUS

@@ -2,6 +2,7 @@
 
 import time
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,7 @@ from lightning_hstats.records.reading.non_finite import NonFiniteLog
 from lightning_hstats.records.reading.outcomes import Outcomes
 from lightning_hstats.records.reading.runs import History, Run
 from lightning_hstats.records.reading.validation import Validation
+from lightning_hstats.records.rewinds import RewindEvent
 from lightning_hstats.records.storage.fields import fields
 
 GROSS_RULES, ALL_RULES = 1, 2  # values of `Signals.judged`
@@ -66,6 +68,15 @@ class StepLog:
         steps = np.array(self._steps)
         losses = np.array(self._losses)[(steps >= first) & (steps <= last)]
         return float(losses.mean()) if losses.size else np.nan
+
+    def kept_losses(self, first: int, rewinds: Sequence[RewindEvent]) -> Array:
+        """Return the steps' own losses from step ``first`` on, except for the steps that a rewind has undone."""
+        steps = np.array(self._steps)
+        kept = steps >= first
+        for event in rewinds:
+            if event.restored:
+                kept &= (steps < event.to_step) | (steps >= event.step)
+        return np.asarray(np.array(self._losses)[kept])
 
     def describe_judged(self) -> str:
         judged, in_full = self.judged(), self.judged(ALL_RULES)

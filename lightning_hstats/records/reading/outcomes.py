@@ -51,7 +51,7 @@ class Outcomes:
 
     @cached_property
     def checks(self) -> Checked:
-        """The checks without a finding: ``passed`` names those that were made, and ``not_made`` says why not."""
+        """The checks without a finding: ``passed`` names those that ran, and ``not_made`` the skipped ones."""
         passed: dict[str, None] = {}
         not_made: dict[str, str] = {}
         # Each start has its own latest word. What passed before a resume stands, if it could not be tried after it.
@@ -86,7 +86,7 @@ class Outcomes:
 
     @cached_property
     def labels(self) -> dict[str, str]:
-        """What figures call the signals that alerts may name."""
+        """The labels that users' signals declare, for those that alerts may name."""
         declared = self.values(Incident, "signals.declared")
         return {signal.name: signal.label for _, signals in declared for signal in signals or () if signal.label}
 
@@ -97,7 +97,7 @@ class Outcomes:
 
     @property
     def rewinds(self) -> list[RewindEvent]:
-        """The rewinds after which training went on."""
+        """The rewinds after which training continued."""
         return [event for event in self.recovery_events if event.stop_reason is None]
 
     @property

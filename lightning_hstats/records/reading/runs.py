@@ -115,12 +115,12 @@ class History(Outcomes):
 
     @cached_property
     def has_other_objective(self) -> bool:
-        """Whether the steps' own loss, the signal "loss", is something else than the training curves' cross-entropy."""
+        """Whether the steps' own loss, the signal "loss", differs from the training curves' cross-entropy."""
         return has_other_objective(self.of(LossCurve), self.of(Signals))
 
     @cached_property
     def validation(self) -> dict[str, Validation]:
-        """By split, how the sets stand that were evaluated in the fit. One beside it may have been of other weights."""
+        """By split, the state of each set that was evaluated during the fit. Other evaluations are left out."""
         beside = {branch for branch, stage in self.values(Start, "stage") if stage != "fit"}
         curves = [entry for entry in self.of(LossCurve) if entry.origin.branch not in beside]
         evaluations = [entry for entry in curves if entry.series != "train"]
@@ -136,12 +136,12 @@ class History(Outcomes):
 
     @cached_property
     def rows(self) -> list[Row]:
-        """The rows whose loss was highest compared with the rows around them in training, worst first."""
+        """The sequences whose loss was highest compared with those around them in training, worst first."""
         return worst_rows(row for rows in field(self.of(DataWindow), "rows") for row in rows)
 
     @cached_property
     def counts(self) -> TokenCounts:
-        """How many tokens were trained or padding, and how many rows had no target or were cut off."""
+        """How many tokens were trained or padding, and how many sequences had no target or were truncated."""
         return sum(field(self.of(DataWindow), "counts"), TokenCounts())
 
     @cached_property
@@ -171,7 +171,7 @@ class History(Outcomes):
             values: "scalars" for a row per step and a column per tag. "blocks" for a row per step and block, with
                 every block's jumps, norms and mean JSD. "signals" for a row per step, with a column per signal and,
                 as in ``norm/block_3``, per block; and the step's ``tokens`` and ``epoch``. "findings" for a row per
-                finding. "rows" for the worst rows of the data, worst first.
+                finding. "rows" for the worst sequences of the data, worst first.
         """
         if values == "scalars":
             return tables.scalars(self._records())
@@ -206,7 +206,7 @@ class Run(History):
         label: Its name in Weights & Biases or MLflow, or else its `key`.
         hyperparameters: Those of its latest fit, by dotted key.
         status: How its latest fit ended: "finished", "stopped" early, "failed", or "open" for a run that
-            goes on, was killed, or was stored by 0.1.0.
+            is still running, was killed, or was stored by 0.1.0.
         inspections: By branch, what `validate` and `test` logged outside the fit.
         earlier_failures: The `End` of each start that failed and was resumed.
         error: The type of the exception, if it failed.
@@ -285,7 +285,8 @@ class Runs(dict[str, Run]):
 
     def __repr__(self) -> str:
         rows = []
-        for (key, run), differing in zip(self.items(), self.hyperparameters.values(), strict=True):
+        departures = sweeps.departures([run.hyperparameters for run in self.values()])
+        for (key, run), differing in zip(self.items(), departures, strict=True):
             row = f"  {key}" if run.label == run.key else f"  {key} ({run.label})"
             row += f": {run.status}, {len(run.of(Incident))} alerts"
             rows.append(f"{row}; {sweeps.short_list(differing, _LISTED_HYPERPARAMETERS)}" if differing else row)

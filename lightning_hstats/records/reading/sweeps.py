@@ -1,10 +1,24 @@
 """The hyperparameters in which the runs of a sweep differ."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 _NAMES_THE_RUN = re.compile(r"(^|\.)(run_name|hub_model_id|(output|logging|log|save|default_root)_dir)$")
+_SEED = re.compile(r"seed$")
+_UNSET = "(unset)"
+
+
+class Departure(NamedTuple):
+    """A hyperparameter whose value in one run is not the most common one."""
+
+    key: str
+    value: Any
+    usual: str | None  # None if no value is more common than all others
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.value}"
 
 
 def differences(runs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -25,13 +39,38 @@ def differences(runs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     return [{key: run[key] for key in keys if key in run} for run in runs]
 
 
-def short_list(hyperparameters: Mapping[str, Any], most: int) -> str:
-    """List the first few.
+def departures(runs: Sequence[Mapping[str, Any]]) -> list[list[Departure]]:
+    """List each run's departures from the most common values, the rarest first.
 
-    >>> short_list({"lr": 3e-4, "optim": "sgd", "seed": 1}, 2)
-    'lr=0.0003, optim=sgd, and 1 more'
+    A key without a most common value, such as a seed, is listed for every run, after the others.
+
+    >>> runs = [{"seed": 0, "lr": 0.1}, {"seed": 1, "lr": 0.1}, {"seed": 2, "lr": 9}]
+    >>> [short_list(each, 5) for each in departures(runs)]
+    ['seed=0', 'seed=1', 'lr=9, seed=2']
     """
-    words = [f"{key}={value}" for key, value in hyperparameters.items()]
-    if len(words) > most:
-        words = [*words[:most], f"and {len(words) - most:,} more"]
+    differing = differences(runs)
+    known = [own for run, own in zip(runs, differing, strict=True) if run]
+    keys = dict.fromkeys(key for own in known for key in own)
+    counts = {key: Counter(own.get(key, _UNSET) for own in known) for key in keys}
+    return [_departures(own, counts) if run else [] for run, own in zip(runs, differing, strict=True)]
+
+
+def _departures(own: Mapping[str, Any], counts: Mapping[str, Counter[Any]]) -> list[Departure]:
+    unusual, varied = [], []
+    for key, count in counts.items():
+        value, ((usual, most), (_, second)) = own.get(key, _UNSET), count.most_common(2)
+        if most > second and value != usual:
+            unusual.append(Departure(key, value, str(usual)))
+        elif most == second and key in own:
+            varied.append(Departure(key, value, None))
+    unusual.sort(key=lambda each: counts[each.key][each.value])
+    varied.sort(key=lambda each: bool(_SEED.search(each.key)))
+    return [*unusual, *varied]
+
+
+def short_list(found: Sequence[Departure], most: int) -> str:
+    """List the first few."""
+    words = [str(each) for each in found[:most]]
+    if len(found) > most:
+        words.append(f"and {len(found) - most:,} more")
     return ", ".join(words)

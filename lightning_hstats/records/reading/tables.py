@@ -11,7 +11,7 @@ from lightning_hstats.records.base import Array, Record
 from lightning_hstats.records.data import Row
 from lightning_hstats.records.findings import Finding
 from lightning_hstats.records.layers import aligned
-from lightning_hstats.records.views.signals import LABELS
+from lightning_hstats.records.views.signals import ALWAYS_DRAWN
 
 _TELLING_FACTS = ("tokens", "epoch")  # of what is stored beside the signals; the rest serves the alerts' rules alone
 _ROW_COLUMNS = ("step", "epoch", "batch_idx", "sample", "position", "rank", "source", "loss", "usual_loss", "tokens")
@@ -70,7 +70,7 @@ def signal_columns(
 def signals(windows: Sequence[Signals]) -> Any:
     """Make a table with a row per step, and a column per signal and block."""
     pandas = load_pandas()
-    shown = {*LABELS, *_TELLING_FACTS, *(signal.name for window in windows for signal in window.declared)}
+    shown = {*ALWAYS_DRAWN, *_TELLING_FACTS, *(signal.name for window in windows for signal in window.declared)}
     columns = {
         name if block is None else f"{name}/block_{block}": values
         for (name, block), values in signal_columns(windows, shown).items()

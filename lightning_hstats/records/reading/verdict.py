@@ -1,4 +1,4 @@
-"""How a run stands now, in a colour and a few sentences that each begin with the outcome."""
+"""The state of a run, as a level and a few sentences that each begin with the outcome."""
 
 import math
 from collections.abc import Iterator
@@ -7,12 +7,14 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from lightning_hstats.figures.style import counted, number, visible
-from lightning_hstats.records.alerts import ARMED_AT, Alert
+from lightning_hstats.records.alerts import ARMED_AT, Alert, kind_in_words
+from lightning_hstats.records.findings import what_failed
 from lightning_hstats.records.reading.facts import ALL_RULES, RunFacts, facts_of
+from lightning_hstats.records.reading.loss_level import LossLevel, loss_level
 from lightning_hstats.records.reading.non_finite import LOSS
 from lightning_hstats.records.reading.outcomes import Outcomes
 from lightning_hstats.records.reading.runs import History
-from lightning_hstats.records.views.signals import LABELS
+from lightning_hstats.records.signals import in_words
 
 _SETTLED = ("passed", "undone", "data")  # the endings of an alert after which a run is sound
 _DATA_RESTART = "data_position"  # an alert names this signal only if the resume has lost nothing else
@@ -23,42 +25,47 @@ _PATTERNS: dict[str | None, str] = {
     "overfitting": " It looks like overfitting: it fell at first, and the training loss has kept falling.",
     "forgetting": " It looks like forgetting: it never improved, while a harder validation set did.",
 }
-# What an alert about a resume names instead of a signal.
-_RESUMED = {"optimizer_state": "optimizer's state", "data_position": "place in the data"}
 
 
 class Rank(IntEnum):
-    """What a sentence of a verdict is about, worst first. Runs are sorted by their first."""
+    """What a sentence of a verdict is about, most harmful first. Runs are sorted by their first."""
 
     NOT_FINITE = 0
-    GAVE_UP = 1
-    FAILED = 2
-    UNSTABLE = 3
-    ERROR = 4
-    SILENT = 5  # the first that is amber
-    VALIDATION = 6
-    WARNING = 7
-    RECOVERED = 8
-    UNSURE = 9
-    FINE = 10  # green
+    DIVERGED = 1
+    NON_FINITE_ALERT = 2  # that has not settled, though the latest values are finite
+    GAVE_UP = 3
+    FAILED = 4
+    UNSTABLE = 5
+    ERROR = 6
+    SILENT = 7  # the first that is amber
+    VALIDATION = 8
+    WARNING = 9
+    RECOVERED = 10
+    UNSURE = 11
+    FINE = 12  # green
+
+
+_SEVERITIES = {"error": Rank.ERROR, "warning": Rank.WARNING}
 
 
 class Sentence(NamedTuple):
     rank: Rank
     text: str
+    brief: str = ""  # in a few words; a sentence that adds to the one before has none
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """What can be said of a run. Only "good" means that its steps were judged and were healthy."""
+    """The state of a run. Only "good" means that its steps were checked and were healthy."""
 
     level: str  # "bad", "unsure" or "good"
     status: str  # as in the report's JSON: "alerts", "healthy", "warming_up", "incomplete" or "unwatched"
-    brief: str  # `text` without the names of the checks that passed
+    brief: str  # the worst problem, in a few words
     text: str
+    above_findings: str  # for a place that lists the findings and checks: `text` with only a count of the findings
+    has_problem: bool  # unlike a run that is amber only because it was not checked in full
     order: tuple[float, ...]  # sorts the worst run first
-    worst: Alert | None
-    judged: str  # which steps, in words
+    judged: str  # which steps were checked, in words
     non_finite_since: int | None  # the step from which the training loss has stayed non-finite
     silent: bool
 
@@ -70,49 +77,62 @@ def judge(history: History) -> Verdict:
 
 def verdict_of(facts: RunFacts) -> Verdict:
     """Put a run's facts into a verdict."""
-    sentences = [
+    loss = _loss_level(facts)
+    others = [
         *_about_values(facts),
         *_about_the_end(facts),
         *_about_alerts(facts),
+        *_about_the_loss(facts, loss),
         *_about_recovery(facts.outcomes),
         *_about_validation(facts),
-        *_about_findings(facts),
         *_doubts(facts),
     ]
-    sentences.sort(key=lambda sentence: sentence.rank)
-    rank = sentences[0].rank if sentences else Rank.FINE
-    said = [sentence.text for sentence in sentences] or ["No alerts."]
-    if facts.end is not None and facts.end.status == "stopped" and facts.outcomes.gave_up is None:
-        said.append(f"Stopped early, after step {facts.last_step:,}.")
-    if facts.abandoned_alerts:
-        said.append(f"{facts.abandoned_alerts:,} abandoned by a rollback.")
-    brief = text = " ".join(said)
-    if checks := facts.outcomes.checks.passed:
-        passed = f"{counted(len(checks), 'check')} passed"
-        brief, text = f"{brief} {passed}.", f"{brief} {passed}: {', '.join(checks)}."
-    worst = max(facts.alerts, key=severity, default=None)
+    sentences = _ranked([*others, *_about_findings(facts)])
+    remarks, checks = list(_remarks(facts)), facts.outcomes.checks.passed
+    passed = [f"{counted(len(checks), 'check')} passed."] if checks else []
+    counts = _ranked([*others, *_count_findings(facts)])
+    rank = sentences[0].rank
     return Verdict(
         level=_level(rank),
         status=_status(facts, rank),
-        brief=visible(brief),
-        text=visible(text),
-        order=(rank, -_size(worst) if worst else 0.0),
-        worst=worst,
+        brief=visible(sentences[0].brief),
+        text=visible(" ".join([*(each.text for each in sentences), *remarks, *passed])),
+        above_findings=visible(" ".join([*(each.text for each in counts), *remarks])),
+        has_problem=rank < Rank.UNSURE,
+        order=(rank, *(-measure for measure in _harm(facts, loss))),
         judged=facts.steps.describe_judged(),
         non_finite_since=facts.steps.non_finite.ongoing(facts.outcomes.recovery_events).get(LOSS),
         silent=facts.silent,
     )
 
 
+def _ranked(sentences: list[Sentence]) -> list[Sentence]:
+    return sorted(sentences, key=lambda sentence: sentence.rank) or [Sentence(Rank.FINE, "No alerts.", "No alerts")]
+
+
+def _loss_level(facts: RunFacts) -> LossLevel | None:
+    """The losses from before a change of data cannot be compared with the latest."""
+    first = max((alert.step for alert in facts.alerts if alert.ended == "data"), default=0)
+    return loss_level(facts.steps.kept_losses(first, facts.outcomes.recovery_events))
+
+
+def _harm(facts: RunFacts, loss: LossLevel | None) -> tuple[float, float, float]:
+    """Among runs of one rank: how far the loss has risen, where it ends, and the size of the worst alert."""
+    size = _size(max(facts.alerts, key=severity)) if facts.alerts else 0.0
+    if loss is None or not (facts.alerts or loss.has_diverged(is_unstable=False)):  # live runs must not swap places
+        return 0.0, 0.0, size
+    return (loss.latest - loss.lowest if loss.has_risen else 0.0), loss.latest, size
+
+
 def severity(alert: Alert) -> tuple[int, float, int]:
-    """Rank an alert. Of those that last, the first is worst, since the trouble began there; of others, the largest."""
+    """Rank an alert. Of those that last, the first is worst, since the problem began there; of others, the largest."""
     if alert.ended == "lasted" and not has_settled(alert):
         return 2, 0.0, -alert.step
     return (0 if has_settled(alert) else 1), _size(alert), -alert.step
 
 
 def has_settled(alert: Alert) -> bool:
-    """Tell whether an alert has passed, was undone or was a change of data, as a restart of the data is too."""
+    """Whether an alert has passed, was undone or was a change of data, as a restart of the data is too."""
     return alert.ended in _SETTLED or alert.signal == _DATA_RESTART
 
 
@@ -149,65 +169,78 @@ def _status(facts: RunFacts, rank: Rank) -> str:
 def _about_values(facts: RunFacts) -> Iterator[Sentence]:
     ongoing, first = facts.steps.non_finite.ongoing(facts.outcomes.recovery_events), facts.steps.non_finite.first
     if ongoing:
-        since = min(ongoing.values())
-        yield Sentence(Rank.NOT_FINITE, f"Not finite since step {since:,}: the {' and the '.join(ongoing)}.")
+        brief = f"Not finite since step {min(ongoing.values()):,}"
+        yield Sentence(Rank.NOT_FINITE, f"{brief}: the {' and the '.join(ongoing)}.", brief)
     elif first is not None and not any(alert.kind == "non_finite" for alert in facts.alerts):
-        yield Sentence(Rank.RECOVERED, f"Finite again: values were not finite by step {first:,}.")
+        text = f"Finite again: values were not finite by step {first:,}."
+        yield Sentence(Rank.RECOVERED, text, "Recovered from NaN or inf")
 
 
 def _about_the_end(facts: RunFacts) -> Iterator[Sentence]:
     end = facts.end
     if end is not None and end.status == "failed":
-        yield Sentence(Rank.FAILED, f"Failed with {end.error or 'an exception'} after step {end.step:,}.")
+        brief = f"Failed with {end.error or 'an exception'}"
+        yield Sentence(Rank.FAILED, f"{brief} after step {end.step:,}.", brief)
     if facts.silent:
-        yield Sentence(Rank.SILENT, f"Silent since step {facts.last_step:,}: its next record is long overdue.")
+        brief = f"Silent since step {facts.last_step:,}"
+        yield Sentence(Rank.SILENT, f"{brief}: it has stopped logging, and may have been killed.", brief)
     if facts.earlier_failures:
         last, count = facts.earlier_failures[-1], len(facts.earlier_failures)
         times = "" if count == 1 else f" {count:,} times, last"
         failure = f"{times} with {last.error or 'an exception'} after step {last.step:,}"
-        yield Sentence(Rank.RECOVERED, f"Resumed after it failed{failure}.")
+        yield Sentence(Rank.RECOVERED, f"Resumed after it failed{failure}.", "Resumed after a failure")
 
 
 def _about_alerts(facts: RunFacts) -> Iterator[Sentence]:
     if not facts.alerts:
         return
     worst = max(facts.alerts, key=severity)
+    event = f"{kind_in_words(worst).capitalize()} at step {worst.step:,}"
     if worst.signal == _DATA_RESTART:
-        outcome = f"The data restarted at step {worst.step:,}"
+        brief = outcome = f"Data restarted at step {worst.step:,}"
     elif worst.ended == "passed":
-        after = "" if worst.ended_after is None else f" after {counted(worst.ended_after, 'step')}"
-        outcome = f"Trouble at step {worst.step:,} passed{after}"
+        brief = f"{event}, recovered"
+        outcome = brief if worst.ended_after is None else f"{brief} after {counted(worst.ended_after, 'step')}"
     elif worst.ended == "undone":
-        outcome = f"Trouble at step {worst.step:,} was undone"
+        brief = outcome = f"{event} was undone"
     elif worst.ended == "data":
-        outcome = f"The data changed at step {worst.step:,}"
+        brief = outcome = f"Data changed at step {worst.step:,}"
     elif worst.ended == "lasted":
-        outcome = f"Unstable since step {worst.step:,}"
+        brief = outcome = f"Unstable since step {worst.step:,}"
     else:
-        outcome = f"Trouble at step {worst.step:,}, not seen to pass"
+        brief, outcome = event, f"{event}, with no recovery so far"
     text = f"{outcome}: {_what_moved(worst, facts.outcomes.labels)}."
     if len(facts.alerts) > 1:
         text += f" It is the worst of {len(facts.alerts):,} alerts."
     not_finite = any(alert.kind == "non_finite" and not has_settled(alert) for alert in facts.alerts)
     if has_settled(worst):
-        yield Sentence(Rank.RECOVERED, text)
+        yield Sentence(Rank.RECOVERED, text, brief)
     else:
-        yield Sentence(Rank.NOT_FINITE if not_finite else Rank.UNSTABLE, text)
+        yield Sentence(Rank.NON_FINITE_ALERT if not_finite else Rank.UNSTABLE, text, brief)
 
 
 def _what_moved(alert: Alert, labels: dict[str, str]) -> str:
-    names = LABELS | _RESUMED | labels
-    subject = f"the {names.get(alert.signal, alert.signal.replace('_', ' '))}"
-    if alert.layer is not None:
-        subject += f" of block {alert.layer}"
+    subject = f"the {in_words(alert.signal, alert.layer, labels.get(alert.signal, ''))}"
     if alert.kind == "non_finite":
         return f"{subject} was not finite"
     if alert.kind == "resume":
-        return f"{subject} did not carry over a resume"
+        return f"{subject} was not restored"
     if alert.value is None or alert.baseline is None:
         return f"{subject} had a {alert.kind}"
     moved = "rose" if alert.value > alert.baseline else "fell"
     return f"{subject} {moved} from {number(alert.baseline)} to {number(alert.value)}"
+
+
+def _about_the_loss(facts: RunFacts, loss: LossLevel | None) -> Iterator[Sentence]:
+    """An alert names the first signal that moved. The loss shows how much harm was done."""
+    if loss is None or LOSS in facts.steps.non_finite.ongoing(facts.outcomes.recovery_events):
+        return
+    is_unstable = not all(map(has_settled, facts.alerts))
+    change = f"is now about {number(loss.latest)}, up from {number(loss.lowest)}"
+    if loss.has_diverged(is_unstable=is_unstable):
+        yield Sentence(Rank.DIVERGED, f"Diverged: the loss {change}.", "Loss diverged")
+    elif facts.alerts and loss.has_risen:
+        yield Sentence(Rank.UNSTABLE if is_unstable else Rank.RECOVERED, f"The loss {change}.")
 
 
 def _about_recovery(outcomes: Outcomes) -> Iterator[Sentence]:
@@ -215,17 +248,19 @@ def _about_recovery(outcomes: Outcomes) -> Iterator[Sentence]:
     stops = [each for each in outcomes.recovery_events if each.stop_reason is not None]
     if event is not None:
         action = f"restored step {event.to_step:,} and stopped" if event.restored else "stopped"
-        text = f"Given up at step {event.step:,}: recovery {action} the run, since {event.stop_reason}."
-        yield Sentence(Rank.GAVE_UP, text)
+        brief = f"Recovery gave up at step {event.step:,}"
+        yield Sentence(Rank.GAVE_UP, f"{brief}: it {action} the run, since {event.stop_reason}.", brief)
     elif stops:
-        yield Sentence(Rank.RECOVERED, f"Resumed after recovery gave up at step {stops[-1].step:,}.")
+        brief = "Resumed after recovery gave up"
+        yield Sentence(Rank.RECOVERED, f"{brief} at step {stops[-1].step:,}.", brief)
     if rewinds:
         last = rewinds[-1]
         times = "" if len(rewinds) == 1 else f" {len(rewinds):,} times, last"
-        rate = "" if last.lr_factor == 1 else f", with the rate × {last.lr_factor:.3g}"
+        rate = "" if last.lr_factor == 1 else f", with the learning rate × {last.lr_factor:.3g}"
         if last.max_lr is not None:
-            rate += f", at a rate of at most {last.max_lr:.3g}"
-        yield Sentence(Rank.RECOVERED, f"Rewound{times} at step {last.step:,} to step {last.to_step:,}{rate}.")
+            rate += f", at a learning rate of at most {last.max_lr:.3g}"
+        text = f"Rewound{times} at step {last.step:,} to step {last.to_step:,}{rate}."
+        yield Sentence(Rank.RECOVERED, text, f"Rewound at step {last.step:,}")
 
 
 def _about_validation(facts: RunFacts) -> Iterator[Sentence]:
@@ -241,33 +276,50 @@ def _about_validation(facts: RunFacts) -> Iterator[Sentence]:
             text += " No checkpoint from near its best step was found."
         else:
             text += f" The best checkpoint is {each.checkpoint}, of step {each.checkpoint_step:,}."
-        yield Sentence(Rank.VALIDATION, text)
+        brief = f"{(each.pattern or 'validation worse').capitalize()} since step {each.best_step:,}"
+        yield Sentence(Rank.VALIDATION, text, brief)
     if others := [split for split, _ in worse[_NAMED_SETS:]]:
         yield Sentence(Rank.VALIDATION, f"Also worse: {', '.join(others)}.")
 
 
 def _about_findings(facts: RunFacts) -> Iterator[Sentence]:
-    for rank, name in ((Rank.ERROR, "error"), (Rank.WARNING, "warning")):
+    for name, rank in _SEVERITIES.items():
         findings = [finding for finding in facts.outcomes.findings if finding.severity == name]
         for finding in findings[:_NAMED_FINDINGS]:
-            yield Sentence(rank, f"{name.capitalize()} ({finding.check}): {finding.summary}".rstrip(":. ") + ".")
+            text = f"{name.capitalize()} ({finding.check}): {finding.summary}".rstrip(":. ") + "."
+            yield Sentence(rank, text, what_failed(finding.check))
         others = [finding.check for finding in findings[_NAMED_FINDINGS:]]
         if others:
             yield Sentence(rank, f"{counted(len(others), f'more {name}')}: {', '.join(others)}.")
 
 
+def _count_findings(facts: RunFacts) -> Iterator[Sentence]:
+    for name, rank in _SEVERITIES.items():
+        if count := sum(finding.severity == name for finding in facts.outcomes.findings):
+            yield Sentence(rank, f"{counted(count, name)} in the setup.")
+
+
 def _doubts(facts: RunFacts) -> Iterator[Sentence]:
-    """Say what trouble could have been missed."""
+    """Say what problems could have been missed."""
     if not facts.outcomes.trained:
-        yield Sentence(Rank.UNSURE, "Inspected, not trained: there are no steps to judge.")
+        yield Sentence(Rank.UNSURE, "Inspected, not trained: there are no steps to check.", "Inspected, not trained")
     elif not facts.steps.judged().size:
-        yield Sentence(Rank.UNSURE, "Not judged: SpikeAlerts has logged nothing.")
+        brief = "Not checked for anomalies"
+        yield Sentence(Rank.UNSURE, f"{brief}: SpikeAlerts has logged nothing.", brief)
     elif not facts.steps.judged(ALL_RULES).size and not facts.alerts and facts.steps.non_finite.first is None:
-        rules = f"spikes, drops and drift are judged from the {ARMED_AT}th step on"
-        yield Sentence(Rank.UNSURE, f"Too short to judge in full: no value was non-finite, and {rules}.")
+        text = f"No alerts so far, but spike detection needs {ARMED_AT} steps."
+        yield Sentence(Rank.UNSURE, text, "Too short to check fully")
     if facts.missed:
-        yield Sentence(Rank.UNSURE, f"Not judged: {facts.missed}.")
+        yield Sentence(Rank.UNSURE, f"Not checked for anomalies: {facts.missed}.", "Some steps were not checked")
     if facts.unreadable:
-        yield Sentence(Rank.UNSURE, "Some records could not be read.")
+        yield Sentence(Rank.UNSURE, "Some records could not be read.", "Some records are unreadable")
     if facts.steps.ignored:
-        yield Sentence(Rank.UNSURE, f"Ignored: {', '.join(sorted(facts.steps.ignored))}.")
+        yield Sentence(Rank.UNSURE, f"Ignored: {', '.join(sorted(facts.steps.ignored))}.", "Some alerts are ignored")
+
+
+def _remarks(facts: RunFacts) -> Iterator[str]:
+    """Say what does not change the level."""
+    if facts.end is not None and facts.end.status == "stopped" and facts.outcomes.gave_up is None:
+        yield f"Stopped early, after step {facts.last_step:,}."
+    if facts.abandoned_alerts:
+        yield f"A rollback abandoned {counted(facts.abandoned_alerts, 'alert')}."

@@ -22,7 +22,7 @@ class View:
     title: str
     order: int
     guide: str  # how to read it
-    missing: str = ""  # how to get such records; without it, the page is offered only where there are some
+    missing: str = ""  # how to get such records
     _: KW_ONLY
     cards: Callable[..., Iterable["Card"]]  # given the runs and the `Controls`
     # What the Images tab's figures over training need of an older record. Without it, only the latest two are kept.
@@ -153,7 +153,7 @@ class Controls:
         chosen = self.pick(name, label, {series: series for series in options}, usual)
         for run, own in had.items():
             if chosen not in own:
-                self.notices.append(run.says(f"not drawn, since it has no “{chosen}”, only {', '.join(own)}."))
+                self.notices.append(run.says(f"not shown, since it has no “{chosen}”, only {', '.join(own)}."))
         return [run.only(chosen) for run, own in had.items() if chosen in own]
 
     def snapshot(self, runs: Sequence[RunRecords]) -> dict[RunRecords, Any]:
@@ -167,7 +167,7 @@ class Controls:
         for run in runs:
             record = run.at(step)
             if record is None:
-                self.notices.append(run.says(f"not drawn, since it has no snapshot up to step {step:,}."))
+                self.notices.append(run.says(f"not shown, since it has no snapshot up to step {step:,}."))
             else:
                 records[run] = record
         return records

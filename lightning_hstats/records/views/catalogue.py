@@ -33,7 +33,9 @@ def cards_of(kind: type[Record], runs: Sequence[RunRecords], controls: Controls)
     with_records = [run for run in runs if run.items]
     if not with_records:
         return ()
-    controls.notices += [run.says("not drawn, since it has logged none.") for run in runs if not run.items]
+    controls.notices += [
+        run.says("not shown, since it has logged nothing for this view.") for run in runs if not run.items
+    ]
     if kind is Incident:
         return incident.cards(with_records, controls)
     return VIEWS[kind].cards(with_records, controls) if kind in VIEWS else ()

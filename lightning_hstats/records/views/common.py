@@ -1,5 +1,6 @@
 """The axes, marks and captions that several views share."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lightning_hstats.figures import Axis, Figure, Guide, Heatmap, Line, Panel
-from lightning_hstats.figures.style import GREY, MAGENTA
+from lightning_hstats.figures.style import GREY, MAGENTA, TOKEN_LETTERS
 from lightning_hstats.records.base import Array
 from lightning_hstats.records.layers import row_names
 from lightning_hstats.records.views.cards import MOST_POINTS, Card, RunRecords
@@ -16,6 +17,7 @@ STEP = Axis("step", whole=True)
 _DASHES = ("solid", "dash", "dot", "dashdot")
 _ROWS_PER_PANEL = 18  # whose labels fit beside a panel of the usual height
 _TALLEST_PANEL = 2.7
+_TOKEN_ID = re.compile(r"<\d+>")
 
 
 def block_axis(names: Sequence[str]) -> Axis:
@@ -45,6 +47,21 @@ def caption(*parts: str) -> str:
     return "; ".join(part for part in parts if part)
 
 
+def token_note(words: Iterable[str], most: int | None = TOKEN_LETTERS) -> str:
+    """Explain the signs that stand for some of these tokens' text, when `token_label` cuts it to ``most`` letters."""
+    words, notes = set(words), []
+    if most and any(" " in word for word in words):
+        notes.append("␣ is a space.")
+    if most and "" in words:
+        notes.append("… alone is a token that holds only the first bytes of a character.")
+    if most and any(len(word) > most for word in words):
+        notes.append("… after text marks a long token that is cut short.")
+    if ids := sorted(word for word in words if _TOKEN_ID.fullmatch(word)):
+        why = "Pass tokenizer= to see text." if len(ids) == len(words) else "Such a token has no text of its own."
+        notes.append(f"{ids[0]} is the token with id {ids[0][1:-1]}. {why}")
+    return " ".join(notes)
+
+
 def shown_steps(records: Mapping[RunRecords, Any], windows: bool = False) -> str:
     """Say of which step each run's record is, or which steps it covers."""
     said = {run: run.window(record.step) if windows else run.moment(record.step) for run, record in records.items()}
@@ -52,12 +69,17 @@ def shown_steps(records: Mapping[RunRecords, Any], windows: bool = False) -> str
         return caption(*(run.says(text) for run, text in said.items() if text))
     usual = max(said.values(), key=list(said.values()).count, default="")
     others = caption(*(run.says(text) for run, text in said.items() if text != usual))
-    return f"{usual} (but {others})" if others else usual
+    return f"{usual} ({others})" if others else usual
 
 
 def with_steps(runs: Iterable[RunRecords]) -> list[RunRecords]:
     """Keep the runs that can be drawn over training."""
     return [run for run in runs if run.has_steps]
+
+
+def has_values(runs: Iterable[RunRecords], *paths: str) -> bool:
+    """Whether some run has logged any of these fields."""
+    return any(value is not None for run in runs for _, *values in run.fields(*paths) for value in values)
 
 
 def thinning(runs: Iterable[RunRecords]) -> str:
@@ -96,5 +118,5 @@ def over_training(
             return Figure([], note="No finite value was logged.")
         return Figure([Panel([*lines, *guides], STEP, y)], note=note + thinning(runs))
 
-    if with_steps(runs):
+    if has_values(with_steps(runs), *legends):
         yield Card(title, draw)

@@ -1,4 +1,4 @@
-"""The Data view: the loss and the share of each source, what is trained, and the worst rows."""
+"""The Data view: the loss and the share of each source, what is trained, and the worst sequences."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -10,7 +10,7 @@ from lightning_hstats.figures import Axis, Figure, Line, Panel
 from lightning_hstats.figures.style import counted, distinct_colour, number, visible
 from lightning_hstats.records.data import DataWindow, Row, TokenCounts, worst_rows
 from lightning_hstats.records.views.cards import Card, Controls, RunRecords, View
-from lightning_hstats.records.views.common import STEP
+from lightning_hstats.records.views.common import STEP, token_note
 
 _SOURCES_PER_CARD = 13
 _SHARE_HEIGHT = 0.6
@@ -62,16 +62,18 @@ def _text_cards(run: RunRecords) -> Iterator[Card]:
     counts = sum((window[1] for window in windows), TokenCounts())
     example = next((window[2] for window in windows if window[2] is not None), None)
     if counts.rows or example:
-        note = "Trained tokens are underlined, and shaded by their loss. The others are only context."
+        note = "Trained tokens are underlined, and shaded by their loss. The others are only context. "
+        note += token_note(example.words if example else (), most=None)
         trained = partial(_what_is_trained, counts, example)
         yield Card("What is trained", partial(Figure, [], note=note), run.key, wide=True, extras=trained)
     if rows := worst_rows(row for window in windows for row in window[3]):
         note = (
-            "Rows are ranked by how far their loss is above that of the rows around them in training. "
-            f"A token is darkest at a loss of {_DARKEST_LOSS} nats or more. Hover over it for its loss."
+            "Sequences are ranked by how far their loss is above that of the sequences around them in training. "
+            f"A token is darkest at a loss of {_DARKEST_LOSS} nats or more. Hover over it for its loss. "
         )
+        note += token_note((word for row in rows for word in row.words), most=None)
         listed = partial(_worst, rows)
-        yield Card("The worst rows", partial(Figure, [], note=note), run.key, wide=True, extras=listed)
+        yield Card("Worst sequences", partial(Figure, [], note=note), run.key, wide=True, extras=listed)
 
 
 def _what_is_trained(counts: TokenCounts, example: Row | None) -> dict[str, Any]:
@@ -80,16 +82,16 @@ def _what_is_trained(counts: TokenCounts, example: Row | None) -> dict[str, Any]
         facts = [
             ("trained", f"{shares['trained']:.1%} of {counted(counts.tokens, 'token')}"),
             ("padding", f"{shares['padding']:.1%} of all positions"),
-            ("rows without a target", f"{counts.without_target:,} of {counts.rows:,}"),
-            (f"rows cut off at {counted(counts.longest, 'token')}", f"{counts.cut_off:,} of {counts.rows:,}"),
+            ("sequences without a target", f"{counts.without_target:,} of {counts.rows:,}"),
+            (f"sequences truncated at {counted(counts.longest, 'token')}", f"{counts.cut_off:,} of {counts.rows:,}"),
         ]
-    return {"facts": facts, "passages": example and [_passage(example, f"The first row ({_place(example)})")]}
+    return {"facts": facts, "passages": example and [_passage(example, f"The first sequence ({_place(example)})")]}
 
 
 def _worst(rows: list[Row]) -> dict[str, Any]:
     passages = []
     for row in rows:
-        loss = f"Loss {number(row.loss)} on {counted(row.tokens, 'token')}, against {number(row.usual_loss)}"
+        loss = f"Loss {number(row.loss)} on {counted(row.tokens, 'token')}, where {number(row.usual_loss)} is typical"
         passages.append(_passage(row, f"{loss} ({_place(row)})"))
     return {"passages": passages}
 
@@ -101,7 +103,7 @@ def _place(row: Row) -> str:
         "step": row.step,
         "epoch": row.epoch,
         "batch": row.batch_idx,
-        "row": row.sample,
+        "sample": row.sample,
         "from position": row.position or None,
         "rank": row.rank or None,
     }

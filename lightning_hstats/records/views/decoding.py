@@ -9,7 +9,7 @@ from lightning_hstats.figures import Axis, Figure, Guide, Heatmap, Panel
 from lightning_hstats.figures.style import BLUE, GREEN, GREY, token_label
 from lightning_hstats.records.decoding import Decoding
 from lightning_hstats.records.views.cards import Card, Controls, RunRecords, View
-from lightning_hstats.records.views.common import caption, height_for, over_training
+from lightning_hstats.records.views.common import caption, height_for, over_training, token_note
 
 _KINDS = {"unchanged": GREY + "22", "prediction changed": "#f0932b", "committed": BLUE, "answer right": GREEN}
 _UNCHANGED, _CHANGED, _COMMITTED, _RIGHT = range(len(_KINDS))
@@ -27,7 +27,7 @@ def cards(runs: Sequence[RunRecords], controls: Controls) -> Iterator[Card]:
         for prompt in prompts:
             trace = partial(_trace, run, record, int(prompt))
             yield Card("Decoding trace", trace, run.key, moves=True, wide=True, tag="hstats_decoding/trace")
-    yield from over_training("Prompts that end right", runs, "share", {"accuracy": "accuracy"})
+    yield from over_training("Prompts answered correctly", runs, "share", {"accuracy": "accuracy"})
     moments = {"settled_at": "stays right from", "committed_at": "committed at", "first_match": "first right at"}
     yield from over_training("When the answer is known, and committed", runs, "share of the decoding steps", moments)
 
@@ -74,7 +74,9 @@ def _trace(run: RunRecords, record: Decoding, prompt: int) -> Figure:
         "final token, at its position" if final else "position", whole=True, range=(length - 0.5, -0.5), names=names
     )
     x = Axis("decoding step", whole=True, range=(0.5, steps + 0.5))
-    note = f"Prompt: “{record.prompts[prompt]}” Output, by token: “{'·'.join(final)}”" if final else ""
+    note = (
+        f"Prompt: “{record.prompts[prompt]}” Output, by token: “{'·'.join(final)}” {token_note(final)}" if final else ""
+    )
     return Figure([Panel([cells, *guides], x, y, height_for(length))], subtitle=caption(*said), note=note)
 
 

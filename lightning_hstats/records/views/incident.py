@@ -10,9 +10,10 @@ from lightning_hstats.figures.style import BLUE, RED, ramp
 from lightning_hstats.records.alerts import Incident, headline
 from lightning_hstats.records.base import Array
 from lightning_hstats.records.layers import RowCalls, row_names, shown_layers
+from lightning_hstats.records.signals import label_of
 from lightning_hstats.records.views.cards import Card, Controls, RunRecords
 from lightning_hstats.records.views.common import STEP
-from lightning_hstats.records.views.signals import LABELS, not_finite_bands, value_axis
+from lightning_hstats.records.views.signals import not_finite_bands, value_axis
 
 _USUAL_SIGNALS = ("norm", "loss", "grad_norm", "learning_rate")
 _SHOWN_BLOCKS = 8  # beside the one that is blamed
@@ -29,7 +30,7 @@ def incident_figure(incident: Incident) -> Figure:
     """Stack a panel for the alert's own signal, those of its evidence and the usual ones."""
     alert, signals, steps = incident.alert, incident.signals, incident.signals.steps
     measured = signals.per_layer | signals.per_step
-    labels = LABELS | {signal.name: signal.label for signal in signals.declared if signal.label}
+    labels = {signal.name: signal.label for signal in signals.declared}
     panels: list[Panel] = []
     for name in dict.fromkeys([alert.signal, *(each.signal for each in alert.evidence), *_USUAL_SIGNALS]):
         values = measured.get(name)
@@ -41,7 +42,7 @@ def incident_figure(incident: Incident) -> Figure:
         else:
             lines, height = _blocks(steps[used], values[used], signals.layers, alert.layer), _HEIGHT_PER_BLOCK
         onset = Guide(alert.step, "" if panels else "onset", colour=RED)
-        y = value_axis(labels.get(name, name), [values])
+        y = value_axis(label_of(name, labels.get(name, "")), [values])
         panels.append(Panel([*not_finite_bands(steps, values), *lines, onset], STEP, y, height))
     return Figure(panels, subtitle=f"steps {steps[0]:,}–{steps[-1]:,}" if panels else "")
 

@@ -24,6 +24,7 @@ from lightning_hstats.records.views.common import (
     over_training,
     shown_steps,
     thinning,
+    token_note,
 )
 
 _TOKENS = 32  # whose labels fit side by side in a column of a paper
@@ -129,7 +130,7 @@ def _passages(record: JSDSnapshot) -> list[_Passage]:
         tokens, row_start = list(alike), np.searchsorted(record.rows, row)
         for first in tokens[::_TOKENS]:
             stop = min(first + _TOKENS, tokens[-1] + 1)
-            name = f"row {row}, tokens {first - row_start}–{stop - 1 - row_start}"
+            name = f"sequence {row}, tokens {first - row_start}–{stop - 1 - row_start}"
             if record.supervised is not None:
                 name += " (masked)" if is_masked else " (answer)"
             passages.append(_Passage(name, slice(first, stop), bool(is_masked)))
@@ -153,7 +154,7 @@ def _by_token(run: RunRecords, record: JSDSnapshot, index: int) -> Figure:
             at = np.flatnonzero(which)
             marks.append(Line(at, depth[at] - 1, name, colour, dash="none", marker="diamond", size=0.8))
     x = Axis("token", range=(-0.5, len(words) - 0.5), names=[token_label(word) for word in words])
-    note = "A column is the prediction made at its token. ␣ is a space."
+    note = f"A column is the prediction made at its token. {token_note(words)}"
     subtitle = caption(f"probe {passage.name}", run.moment(record.step))
     return Figure([Panel(marks, x, block_axis(_rows(run, record)))], subtitle=subtitle, note=note)
 
@@ -190,7 +191,8 @@ def _lens(run: RunRecords, record: JSDSnapshot, index: int) -> Figure:
     x = Axis("block", names=[names[row] for row in rows])
     y = Axis("token", range=(len(words) - 0.5, -0.5), names=[token_label(word) for word in words])
     marks = [Heatmap(jsd, _BITS, text=text, printed=True), *not_finite_cells(~finite)]
-    note = "A row is a token of the probe, and a cell the token that the block would predict there, as in a logit lens."
+    signs = token_note([*words, *(word for row in rows for word in tops[row])], _LETTERS_IN_A_CELL)
+    note = f"Each row is a token of the probe. A cell is what that block predicts next, as in a logit lens. {signs}"
     panel = Panel(marks, x, y, max(len(words) / _LENS_ROWS_PER_PANEL, 0.8))
     return Figure([panel], subtitle=caption(f"probe {passage.name}", run.moment(record.step)), note=note)
 
@@ -199,8 +201,9 @@ VIEW = View(
     "layers",
     "Layer JSD",
     40,
-    "The JSD says how far a block's own prediction is from the model's final one: 0 bits is the same, 1 is nothing "
-    "in common. A token settles where it first drops to the threshold; one that settles late is deep-thinking.",
+    "The Jensen-Shannon divergence (JSD) compares a block's prediction with the model's final one, from 0 bits "
+    "(equal) to 1 (no overlap). A token settles where it first drops to the threshold. One that settles late is "
+    "deep-thinking.",
     "No layer JSD was logged. Add LayerJSD() to the monitors; it logs after its first every_n_steps steps.",
     cards=cards,
     slimmed=_slimmed,

@@ -38,7 +38,7 @@ def cards(runs: Sequence[RunRecords], controls: Controls) -> Iterator[Card]:
         yield Card(title, partial(_cdfs, records, measure, block), moves=True, tag=_CDF_TAG)
     if any(record.first_pairs for record in records.values()):
         apart = partial(_cdfs, records, "token_distance", block)
-        yield Card("Token distance, with the first token's apart", apart, moves=True, tag=_CDF_TAG)
+        yield Card("Token distance, first token separately", apart, moves=True, tag=_CDF_TAG)
     if any(record.since_start is not None for record in records.values()):
         yield Card("Change since the start, by block", partial(_since_start, records), moves=True, tag=_CDF_TAG)
     yield Card("Norm ‖h‖", partial(_cdfs, records, "norm", block), moves=True)

@@ -13,7 +13,15 @@ from lightning_hstats.records.base import Array
 from lightning_hstats.records.layers import shown_layers
 from lightning_hstats.records.loss import LossCurve, PowerLaw, band_of, estimated_spread, in_context_error
 from lightning_hstats.records.views.cards import Card, Controls, RunRecords, View
-from lightning_hstats.records.views.common import STEP, caption, over_training, shown_steps, thinning, with_steps
+from lightning_hstats.records.views.common import (
+    STEP,
+    caption,
+    has_values,
+    over_training,
+    shown_steps,
+    thinning,
+    with_steps,
+)
 
 _SHOWN_SNAPSHOTS = 6
 _FIT_POINTS = 64
@@ -24,7 +32,7 @@ _DOTS = f"Dots are means over neighbouring positions. {_BARS}"
 
 
 def cards(runs: Sequence[RunRecords], controls: Controls) -> Iterator[Card]:
-    runs = controls.series("split", "Data", runs, "val")
+    runs = controls.series("split", "Split", runs, "val")
     split, records = runs[0].items[0].series, controls.snapshot(runs)
     tags = f"hstats_loss/{split}"
     answers = {run: record.answer for run, record in records.items() if record.answer}
@@ -33,19 +41,19 @@ def cards(runs: Sequence[RunRecords], controls: Controls) -> Iterator[Card]:
         yield Card(f"Loss by position in the answer ({split})", draw, moves=True, wide=True)
         for run in with_steps(answers):
             draw, tag = partial(_snapshots, run, "answer", _IN_ANSWER), f"{tags}/by_answer_position"
-            yield Card("The answer's curve as training goes on", draw, run.key, wide=True, tag=tag)
+            yield Card("Loss by position in the answer, over training", draw, run.key, wide=True, tag=tag)
     tag = "" if with_steps(runs) else f"{tags}/by_position"  # which otherwise shows several steps
     yield Card(
         f"Loss by position ({split})", partial(_snapshot, records, split, _POSITION), moves=True, wide=True, tag=tag
     )
     for run in with_steps(runs):
         draw = partial(_snapshots, run, "", _POSITION)
-        yield Card("The curve as training goes on", draw, run.key, tag=f"{tags}/by_position")
+        yield Card("Loss by position, over training", draw, run.key, tag=f"{tags}/by_position")
         tag = f"{tags}/by_step" if len(run.items) > 1 else ""
         yield Card("Each position over training", partial(_positions, run, split), run.key, tag=tag)
     exponents = {"fit.alpha": "α", "answer.fit.alpha": "α in the answer"}
     yield from over_training(f"Exponent α of the fit ({split})", runs, "α", exponents)
-    if with_steps(runs):
+    if has_values(with_steps(runs), "in_context"):
         yield Card(f"In-context score ({split})", partial(_in_context, with_steps(runs)))
 
 
@@ -176,7 +184,7 @@ VIEW = View(
     "Loss by position",
     30,
     "L(T) is the loss of predictions made from T tokens of context. A model that uses its context has a falling "
-    "curve: dots are measured, and the line is the fit floor + scale · T^−α. Bars that overlap may be noise.",
+    "curve: dots are measured, and the line is the fit floor + scale · T⁻ᵅ. Bars that overlap may be noise.",
     "No loss curves were logged. Add PositionLoss() to the monitors.",
     cards=cards,
     slimmed=_grouped,

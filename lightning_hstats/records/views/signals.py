@@ -11,7 +11,7 @@ from lightning_hstats.figures import Axis, Figure, Guide, Heatmap, Panel
 from lightning_hstats.figures.style import BLUE, MAGENTA, ORANGE
 from lightning_hstats.records.base import Array
 from lightning_hstats.records.layers import aligned, row_name
-from lightning_hstats.records.signals import Signal, source_of
+from lightning_hstats.records.signals import LABELS, Signal, label_of, source_of
 from lightning_hstats.records.views.cards import Card, Controls, RunRecords, View
 from lightning_hstats.records.views.common import STEP, block_axis, not_finite_cells
 
@@ -19,17 +19,8 @@ _COLUMNS = 600  # of a figure over steps
 _SAMPLED_RECORDS = 8  # in which a run's signals are looked for
 _GAP = 4  # times the usual distance between two columns, from which steps are missing
 _MOST_BANDS = 50
-# Records of 0.1.0 have these signals and no declarations.
-LABELS = {
-    "norm": "typical norm",
-    "norm_max": "largest norm",
-    "jump": "typical token jump",
-    "jump_max": "largest token jump",
-    "first_norm": "first token's norm",
-    "loss": "loss",
-    "grad_norm": "gradient norm",
-    "learning_rate": "learning rate",
-}
+# These have figures even in records of 0.1.0, which declare no signals. Any other that is not declared is a helper.
+ALWAYS_DRAWN = ("loss", "grad_norm", "learning_rate", "norm", "norm_max", "jump", "jump_max", "first_norm")
 
 
 @dataclass(frozen=True)
@@ -49,26 +40,37 @@ class SignalHistory:
 
 
 def declarations(runs: Sequence[RunRecords]) -> dict[str, Signal]:
-    """Find the signals that some runs have measured, from a sample of their records."""
+    """Find the signals that some runs have stored, with their labels. The loss comes first, and users' own last."""
     found: dict[str, Signal] = {}
     for run in runs:
         for _, per_block, per_step, declared in run.fields("per_layer", "per_step", "declared", most=_SAMPLED_RECORDS):
             known = {signal.name: signal for signal in declared or ()}
-            for name in (*per_block, *per_step):
+            for name in (*per_step, *per_block):
                 if source_of(name):  # the Data view has it
                     continue
-                if name not in found and (name in known or name in LABELS):  # the rest only serve the alerts' rules
+                if name not in found and (name in known or name in ALWAYS_DRAWN):
                     signal = known.get(name) or Signal(name, per="block" if name in per_block else "step")
-                    found[name] = replace(signal, label=signal.label or LABELS.get(name, name))
-    return found
+                    found[name] = replace(signal, label=label_of(name, signal.label))
+    return {name: found[name] for name in (*LABELS, *found) if name in found}
+
+
+def is_measured(run: RunRecords, signal: Signal) -> bool:
+    """Whether a run has a value of a signal. A model without experts stores their signals too, as NaN."""
+    for most in (_SAMPLED_RECORDS, None):  # a sample can miss a periodic signal
+        if any(values is not None and not np.isnan(values).all() for _, values in run.fields(_path(signal), most=most)):
+            return True
+    return False
+
+
+def _path(signal: Signal) -> str:
+    return f"per_layer.{signal.name}" if signal.per == "block" else f"per_step.{signal.name}"
 
 
 def signal_history(run: RunRecords, signal: Signal) -> SignalHistory:
     """Read one signal from all of a run's records."""
     per_block = signal.per == "block"
-    path = f"per_layer.{signal.name}" if per_block else f"per_step.{signal.name}"
     all_steps, parts, all_layers = [np.empty(0, int)], [], []
-    for _, steps, values, layers in run.fields("steps", path, "layers", most=None):
+    for _, steps, values, layers in run.fields("steps", _path(signal), "layers", most=None):
         if values is not None and values.size:
             all_steps.append(steps)
             parts.append(values.reshape(len(steps), -1))
@@ -84,7 +86,7 @@ def pooled(history: SignalHistory, signal: Signal) -> SignalHistory:
     width = math.ceil((np.ptp(steps) + 1) / _COLUMNS) if len(steps) > _COLUMNS else 1
     firsts = np.flatnonzero(np.diff(steps // width, prepend=-1))
     middles = np.add.reduceat(steps, firsts) // np.diff(firsts, append=len(steps))
-    worse, worst_is = (np.fmin, "smallest") if signal.bad == "low" else (np.fmax, "largest")
+    worse, worst_is = _worse(signal)
     worst = worse.reduceat(values, firsts)
     worst[np.logical_or.reduceat(np.isinf(values), firsts)] = np.inf
     # A gap gets an empty column at each end, or its neighbours would be stretched over it.
@@ -98,6 +100,11 @@ def pooled(history: SignalHistory, signal: Signal) -> SignalHistory:
         history.names,
         f"Each point is the {worst_is} value of {width:,} steps, so no spike is lost." if width > 1 else "",
     )
+
+
+def _worse(signal: Signal) -> tuple[np.ufunc, str]:
+    """Return the function that keeps the worse of two values, and a word for the worst."""
+    return (np.fmin, "smallest") if signal.bad == "low" else (np.fmax, "largest")
 
 
 def heatmaps(history: SignalHistory, signal: Signal, relative: bool = False) -> list[Heatmap]:
@@ -135,44 +142,40 @@ def value_axis(label: str, values: Sequence[Array]) -> Axis:
 
 
 def cards(runs: Sequence[RunRecords], controls: Controls) -> Iterator[Card]:
-    """Give each signal a card: one for all runs, or for each run if it has a value per block."""
-    left_out = []
+    """Give each signal that some run has measured one card, however many runs there are."""
     for signal in declarations(runs).values():
+        having = [run for run in runs if is_measured(run, signal)]
+        if not having:
+            continue
         title = signal.label[0].upper() + signal.label[1:]
-        built_in = signal.name in LABELS
-        tag = f"hstats_signal/{signal.name}/by_step" if signal.scalar_tag and not built_in else ""
+        tag = f"hstats_signal/{signal.name}/by_step" if signal.scalar_tag and signal.name not in ALWAYS_DRAWN else ""
         if signal.per == "step":
-            yield Card(title, partial(_curves, runs, signal), tag=tag)
-        elif built_in and len(runs) > 1:  # a sweep would have five more cards for each run
-            left_out.append(signal.label)
+            yield Card(title, partial(_curves, having, signal), tag=tag)
+        elif len(runs) > 1:
+            yield Card(f"{title}, worst block", partial(_curves, having, signal))
         else:
-            for run in runs:
-                yield Card(title, partial(_by_block, run, signal), run.key, tag=tag)
-    if left_out:
-        controls.notices.append(f"With several runs, these are drawn only on the Overview: {', '.join(left_out)}.")
+            yield Card(f"{title} by block", partial(_by_block, having[0], signal), having[0].key, tag=tag)
 
 
 def _curves(runs: Sequence[RunRecords], signal: Signal) -> Figure:
     lines, bands, notes = [], list[Guide](), []
+    worse, worst_is = _worse(signal)
     for run in runs:
-        history = signal_history(run, signal)
-        if history.steps.size:
-            history = pooled(history, signal)
-            lines.append(run.line(history.steps, history.values[:, 0], signal.label))
-            bands += not_finite_bands(history.steps, history.values, run)
-            if history.note:
-                notes.append(run.says(history.note))
-    if not lines:
-        return Figure([], note="It was not measured.")
+        history = pooled(signal_history(run, signal), signal)
+        worst = np.where(np.isinf(history.values).any(1), np.inf, worse.reduce(history.values, axis=1))
+        name = run.name or signal.label  # the axis names the signal, and a sweep's legend is long enough
+        lines.append(replace(run.line(history.steps, worst, signal.label), name=name))
+        bands += not_finite_bands(history.steps, history.values, run)
+        notes.append(history.note)
+    if len(set(notes)) > 1:
+        notes = [run.says(note) for run, note in zip(runs, notes, strict=True) if note]
     y = value_axis(signal.label, [line.y for line in lines])
-    return Figure([Panel([*lines, *bands], STEP, y)], note=" ".join(notes))
+    subtitle = f"the {worst_is} value of any block" if signal.per == "block" else ""
+    return Figure([Panel([*lines, *bands], STEP, y)], subtitle=subtitle, note=" ".join(dict.fromkeys(notes)))
 
 
 def _by_block(run: RunRecords, signal: Signal) -> Figure:
-    history = signal_history(run, signal)
-    if not history.steps.size:
-        return Figure([], note="It was not measured.")
-    history = pooled(history, signal)
+    history = pooled(signal_history(run, signal), signal)
     return Figure([Panel(heatmaps(history, signal), STEP, block_axis(history.names))], note=history.note)
 
 
@@ -180,7 +183,8 @@ VIEW = View(
     "signals",
     "Signals",
     10,
-    "What is measured on every step, or every few.",
+    "Each signal over training, by optimizer step. With several runs, a per-block signal shows its worst block. "
+    "To see all blocks, choose the signal on the Overview.",
     cards=cards,
     slimmed=lambda record: record,
 )

@@ -9,13 +9,20 @@ from lightning_hstats.figures import Axis, Figure, Heatmap, Line, Panel
 from lightning_hstats.figures.style import GREY, RED, number, ramp, token_label
 from lightning_hstats.records.trajectories import Paths
 from lightning_hstats.records.views.cards import Card, Controls, RunRecords, View
-from lightning_hstats.records.views.common import block_axis, caption, height_for, not_finite_cells, over_training
+from lightning_hstats.records.views.common import (
+    block_axis,
+    caption,
+    height_for,
+    not_finite_cells,
+    over_training,
+    token_note,
+)
 
 _ROWS = 4  # tokens in one figure
 _PANEL_HEIGHT = 0.62
 _POINT = {"recurrence": "call", "depth": "block", "training": "step"}
 _PARTS = {"1": "the whole path", "2": "its last half", "4": "its last quarter"}
-_LAST_MOVE = "The last move is the length of a path's last step over that of its last state; near 0, it has converged."
+_LAST_MOVE = "The last move is a path's last step divided by the norm of its last state. Near 0, it has converged."
 
 
 def cards(runs: Sequence[RunRecords], controls: Controls) -> Iterator[Card]:
@@ -84,6 +91,7 @@ def _paths(run: RunRecords, record: Paths, first: int, part: int) -> Figure:
     if not np.isfinite(record.projected[tokens, shown]).all():
         subtitle = caption(subtitle, "states that are not finite are left out")
     note = f"In brackets: the share of the variance. Last move {number(record.last_move)}. {_LAST_MOVE}"
+    note += f" {token_note(record.text[token] for token in tokens)}"
     return Figure(panels, subtitle=subtitle, note=note, columns=len(planes))
 
 
@@ -97,7 +105,9 @@ def _distances(run: RunRecords, record: Paths) -> Figure:
     y = Axis("token", range=(max(len(words), 1) - 0.5, -0.5), names=words)
     cells = Heatmap(record.distance, Axis("distance", log=True), x=places)
     panel = Panel([cells, *not_finite_cells(~np.isfinite(record.distance), places)], x, y, height_for(len(words)))
-    return Figure([panel], subtitle=_subtitle(run, record), note="An empty cell is at distance zero.")
+    return Figure(
+        [panel], subtitle=_subtitle(run, record), note=f"An empty cell is at distance zero. {token_note(record.text)}"
+    )
 
 
 VIEW = View(

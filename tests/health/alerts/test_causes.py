@@ -52,7 +52,11 @@ def test_a_fault_gets_its_cause_with_evidence_and_advice_everywhere(tmp_path, ca
     alert = alerts_of(tmp_path, adam(), fault)[0]
     assert (alert.step, alert.cause, alert.evidence[0].signal) == (110, cause, evidence)
     assert alert.evidence[0].after > 3 * alert.evidence[0].before
-    for line in (f"likely cause: {cause}", f"evidence: {alert.evidence[0]}", f"advice: {alert.advice}"):
+    for line in (
+        f"likely cause: {cause.replace('_', ' ')}",
+        f"evidence: {alert.evidence[0]}",
+        f"advice: {alert.advice}",
+    ):
         assert line in caplog.text
     line = json.loads((tmp_path / "alerts.jsonl").read_text().splitlines()[0])
     assert (line["cause"], line["advice"], line["evidence"][0]) == (cause, alert.advice, vars(alert.evidence[0]))

@@ -68,7 +68,7 @@ def test_what_comes_back_has_passed_after_its_steps(length, factor):
         values /= np.sqrt(signals.steps + 1.0)[:, None]
     alert = told(scale(signals, slice(200, 200 + length), factor, 2))[0]
     assert (alert.ended, alert.ended_after) == ("passed", length)
-    assert "can go on" in alert.advice
+    assert "can continue" in alert.advice
 
 
 def test_what_stays_has_lasted_and_what_has_just_begun_is_not_known():
@@ -98,7 +98,7 @@ def test_a_summary_says_what_moved_which_way_and_for_how_long_and_no_more():
     signals = scale(healthy(), slice(200, 202), 0.5)
     signals.per_step["loss"][200:202] *= 0.5
     (easy,) = told(signals)
-    assert easy.summary == "The typical norm of block 0 fell at step 200, and was back at step 202."
+    assert easy.summary == "The typical norm of block 0 fell at step 200, and was back to normal at step 202."
     (lasting,) = told(scale(healthy(), slice(200, None), 0.5))
     assert lasting.summary == "The typical norm of block 0 fell at step 200, and was still low at step 205."
     assert (easy.cause, lasting.cause) == (None, None)

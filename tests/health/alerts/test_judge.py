@@ -182,7 +182,7 @@ def test_after_a_lasting_shift_the_baseline_settles_again():
     assert [type(each) for each in found] == [Incident, Persisted, Incident]
     assert [(each.alert.step, each.alert.layer) for each in found[::2]] == [(200, 1), (450, 3)]
     assert "still high at step 205" in found[0].alert.summary
-    assert "back at step 451" in found[2].alert.summary
+    assert "back to normal at step 451" in found[2].alert.summary
 
 
 @pytest.mark.parametrize("rate", [0.01, -0.01])

@@ -52,7 +52,7 @@ def test_only_what_persists_is_sent_without_text_and_the_url_reaches_no_file(tmp
     fit(tmp_path, Faulty([101, *range(118, 130)]), BATCHES, *callbacks, enable_checkpointing=True)
     assert caplog.text.count("HStats alert") == 2
     (message,) = server.received
-    assert message["title"] == "HStats: spike at step 118: norm of block 1, and it persists"
+    assert message["title"] == "HStats: spike at step 118: typical norm of block 1, and it persists"
     assert not any(word in message["message"] for word in ("private", "token id"))
     written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert SECRET not in caplog.text + repr(vars(monitor)) + repr(message) + repr(written)
@@ -62,7 +62,9 @@ def test_only_what_persists_is_sent_without_text_and_the_url_reaches_no_file(tmp
 def test_a_nan_is_sent_once_to_a_url_from_the_environment(tmp_path, server, monkeypatch):
     monkeypatch.setenv("ALERT_URL", server.url)
     fit(tmp_path, Faulty([0], math.nan), BATCHES[:30], HStats([SpikeAlerts(notify=["env:ALERT_URL"])]))
-    assert [message["title"] for message in server.received] == ["HStats: non_finite at step 0: norm of block 1"]
+    assert [message["title"] for message in server.received] == [
+        "HStats: non-finite value at step 0: typical norm of block 1"
+    ]
 
 
 def test_a_service_that_never_answers_holds_up_no_step(tmp_path, server, monkeypatch):

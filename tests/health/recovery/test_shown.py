@@ -20,13 +20,13 @@ def test_rewinds_are_drawn_and_summarised(tmp_path, capsys):
     assert marks["customdata"] + stop["customdata"] == [alert["key"] for alert in content["alerts"]]
     bands = [(shape["x0"], shape["x1"]) for shape in content["figure"]["layout"]["shapes"] if shape["type"] == "rect"]
     assert {(9.5, 19.5), (9.5, 24.5), (39.5, 49.5)} <= set(bands)
-    assert ("rewind at step 25", "to step 10, rate × 0.5") in content["facts"]
-    assert content["verdict"]["text"].startswith("Given up at step 50: recovery restored step 40 and stopped")
-    assert "Rewound 2 times, last at step 25 to step 10, with the rate × 0.5." in content["verdict"]["text"]
+    assert ("rewind at step 20", "to step 10") in content["facts"]
+    assert content["verdict"]["text"].startswith("Recovery gave up at step 50: it restored step 40 and stopped")
+    assert "Rewound 2 times, last at step 25 to step 10, with the learning rate × 0.5." in content["verdict"]["text"]
     (alert,) = pages.page("incident", logs.runs, {"alert": content["alerts"][0]["key"]})["cards"]
     assert ("rewind", "at step 20, back to step 10") in alert["content"]["facts"]
-    assert "Not judged" not in content["verdict"]["text"]
-    assert "rewind at step 25" in html(logs, "here")
+    assert "Not checked" not in content["verdict"]["text"]
+    assert "rewind at step 20" in html(logs, "here")
     capsys.readouterr()
     assert write_report(str(tmp_path), None, as_json=True) == 0
     (run,) = json.loads(capsys.readouterr().out)["runs"]

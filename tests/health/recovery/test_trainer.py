@@ -276,7 +276,7 @@ def test_a_rewind_is_told_like_an_alert(tmp_path, caplog, monkeypatch):
     recovery = Rewind(every_n_steps=10, on_rewind=heard.append)
     callback = HStats([SpikeAlerts(every_n_steps=5, notify="json://127.0.0.1")], recovery=recovery)
     fit(tmp_path, adam(), BATCHES[:33], Plant(29), callback)
-    assert "HStats rewind: at step 30, back to step 20, after non_finite at step 29" in caplog.text
+    assert "HStats rewind: at step 30, back to step 20, after non-finite value at step 29" in caplog.text
     assert "Rewound at step 30 to step 20." in caplog.text
     assert heard == read_run(tmp_path).rewinds
     alert, rewind = map(json.loads, (tmp_path / "alerts.jsonl").read_text().splitlines())

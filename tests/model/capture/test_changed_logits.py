@@ -216,6 +216,7 @@ class Diffusion(nn.Module):
 
 
 def test_a_head_beside_a_modulated_norm_is_found_and_read_with_the_modulation(tmp_path, caplog):
+    caplog.set_level("DEBUG", "lightning.pytorch.hstats")
     hidden = torch.arange(12) % 3 == 0
     batches = [(ids.masked_fill(hidden, WORDS - 1), ids.masked_fill(~hidden, -100)) for ids, _ in BATCHES]
     torch.manual_seed(0)
