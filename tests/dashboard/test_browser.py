@@ -74,23 +74,9 @@ def logdir(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def chromium():
-    with board.browser() as launched:
-        yield launched
-
-
-@pytest.fixture(scope="module")
 def url(logdir, site):
     with board.tensorboard(logdir, "--load_fast=true", site=site) as address:
         yield address
-
-
-@pytest.fixture
-def page(chromium):
-    page = board.new_page(chromium)
-    yield page
-    page.close()
-    assert page.errors == []
 
 
 def traces(frame, chart=0):
@@ -100,7 +86,7 @@ def traces(frame, chart=0):
 def check_alert(frame):
     dialog = frame.get_by_role("dialog")
     expect(dialog.locator("mark")).to_have_text("<img src=x>")
-    for text in ("<u>One batch</u>", "Look at <b>it</b>.", "likely causedata", "loss 3 → 9"):
+    for text in ("<u>One batch</u>", "Look at <b>it</b>.", "likely causedata", "loss: 3 → 9"):
         expect(dialog).to_contain_text(text)
     expect(dialog.locator(".chart")).to_contain_text("onset")
 
@@ -129,8 +115,8 @@ def test_the_overview_opens_an_alert_by_keyboard_and_by_its_marker(page, url):
     frame = board.open_tab(page, url)
     expect(frame.locator(".verdict")).to_have_text(
         [
-            "Trouble at step 30, not seen to pass: the typical norm of block 2 had a spike.",
-            "No alerts. 1 abandoned by a rollback.",
+            "Spike at step 30, with no recovery so far: the typical norm of block 2 had a spike.",
+            "No alerts. A rollback abandoned 1 alert.",
         ]
     )
     expect(frame.locator(".alerts tbody tr").last).to_contain_text("170abandoned")
@@ -154,12 +140,12 @@ def test_slider_block_picker_runs_hover_and_zoom(page, url):
     frame = board.open_tab(page, url)
     board.show(frame, "Jumps")
     note = frame.locator(".subtitle").first
-    expect(note).to_contain_text(f"block 3; steps 200–249 (but {ODD_NAME}: steps 0–49)")
+    expect(note).to_contain_text(f"block 3; steps 200–249 ({ODD_NAME}: steps 0–49)")
     frame.get_by_role("slider").press("ArrowLeft")
     frame.get_by_label("Block", exact=True).select_option("1")
-    expect(note).to_contain_text("block 1; steps 150–199 (but")
+    expect(note).to_contain_text("block 1; steps 150–199 (")
     frame.get_by_label(ODD_NAME).uncheck()
-    expect(note).not_to_contain_text("(but")
+    expect(note).not_to_contain_text(ODD_NAME)
     expect(note).to_contain_text("block 1; steps 150–199")
     board.settle(frame)
     assert [name.split(",")[0] for name in traces(frame) if name] == ["token", "step", "segment", "median"]
@@ -189,13 +175,11 @@ def test_it_follows_a_run_from_nothing_under_a_prefix_and_the_python_loader(page
         frame = board.open_tab(page, address)
         expect(frame.get_by_role("status")).to_contain_text("lightning-hstats demo")
         logs.write(tmp_path / "live", [logs.start(), logs.signals(49)])
-        expect(frame.locator(".verdict")).to_have_text(
-            re.compile("Too short to judge in full: .* from the 100th step on.")
-        )
+        expect(frame.locator(".verdict")).to_have_text("No alerts so far, but spike detection needs 100 steps.")
         logs.write(tmp_path / "live", [logs.signals(99)], spoil=logs.as_version_99)
         path = logs.write(tmp_path / "live", [made_up.incident(120), logs.signals(149)])
         path.write_bytes(path.read_bytes()[:-100])
-        expect(frame.locator(".verdict")).to_contain_text("Trouble at step 120")
+        expect(frame.locator(".verdict")).to_contain_text("Spike at step 120")
         expect(frame.locator(".skipped")).to_contain_text("newer format, version 99")
         page.goto("about:blank")
 
@@ -228,7 +212,7 @@ def test_a_live_sweep(page, tmp_path):
         frame = board.open_tab(page, address)
         expect(frame.locator(".verdict")).to_have_count(4)
         logs.write(tmp_path / "run0", [made_up.incident(120)], "0")
-        expect(frame.locator(".verdict").first).to_contain_text("Trouble at step 120")
+        expect(frame.locator(".verdict").first).to_contain_text("Spike at step 120")
         expect(frame.get_by_role("checkbox", name="run0")).to_be_checked()
 
         button = frame.get_by_role("button", name="Open spike at step 120")
@@ -335,11 +319,11 @@ def test_a_sweeps_report_opens_on_all_its_runs_worst_first(page, tmp_path):
         logs.write(tmp_path / f"{'a_long_name_' * 6}seed={index}", records, str(index))
     assert cli.main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")]) == 0
     page.goto((tmp_path / "report.html").as_uri())
-    expect(page.locator(".about")).to_contain_text(re.compile(rf"report.*12, of which 2 .*\d-\d\d-.*{tmp_path.name}"))
+    expect(page.locator(".about")).to_contain_text(re.compile(rf"report.*12 runs, 2 with .*\d-\d\d-.*{tmp_path.name}"))
     rows = page.locator(".sweep tbody tr")
     expect(rows.last).to_be_in_viewport()
     assert [box.input_value() for box in page.get_by_label("Short name").all()[:3]] == ["seed=4", "seed=7", "seed=0"]
-    expect(rows.nth(1)).to_contain_text("failed (KeyError)")
+    expect(rows.nth(1)).to_contain_text("Failed with KeyError")
     assert len(set(rows.locator(".swatch").evaluate_all("all => all.map((each) => each.style.background)"))) == 12
 
 
@@ -432,7 +416,7 @@ def test_the_report_has_every_passage_and_prompt_and_its_runs_can_be_unticked(pa
     report(page, tmp_path)
     board.show(page, "Layer JSD")
     page.get_by_label("Probe text").select_option("2")
-    expect(page.locator(".card", has_text="What each block predicts").first).to_contain_text("row 2, tokens 0–3")
+    expect(page.locator(".card", has_text="What each block predicts").first).to_contain_text("sequence 2, tokens 0–3")
     board.show(page, "Decoding")
     page.get_by_label("Prompt", exact=True).select_option("3")
     expect(page.locator(".subtitle").first).to_contain_text("prompt 3")

@@ -18,7 +18,7 @@ from PIL import Image
 
 from benchmarks.tab import made_up
 from benchmarks.tab.made_up import ODD_WORDS
-from lightning_hstats.figures import static
+from lightning_hstats.figures import Figure, Line, Panel, static
 from lightning_hstats.figures.fonts import fonts_for
 from lightning_hstats.figures.style import BLUE
 from lightning_hstats.outputs import gallery
@@ -202,3 +202,11 @@ def test_every_axis_of_a_deep_model_has_three_ticks_whose_labels_do_not_collide(
 def test_an_installed_font_draws_what_matplotlibs_own_lacks():
     figure = figures(made_up.jsd(words=("深度",), tokens=2))["hstats_jsd/by_token"]
     assert drawn(figure).axes[0].get_xticklabels()[0].get_text() == "深度"  # a missing glyph would warn
+
+
+@pytest.mark.parametrize("length", [5, 12, 20, 30])
+def test_a_narrow_legend_does_not_break_inside_a_number_and_its_error(length):
+    name = f"{'w' * length} run at step 99: 3.22 + 3.20·T⁻ᵅ, α = 0.45 ± 0.13"
+    figure = Figure([Panel([Line([0, 1], [0, 1], name)])])
+    (entry,) = static.matplotlib_figure(figure, static.COLUMN).legends[0].get_texts()
+    assert all(part in entry.get_text() for part in ("step 99", "3.22 + 3.20", "α = 0.45 ± 0.13"))

@@ -54,7 +54,7 @@ def test_an_alert_names_its_culprit_everywhere(tmp_path, caplog):
     assert (alert.epoch, alert.batch_idx, alert.sample, alert.position, alert.token_id) == (0, 110, 5, 7, row[7])
     assert alert.text == tuple(map(Letters().decode, (row[:7], row[7:8], row[8:])))
     assert (alert.learning_rate, Path(alert.checkpoint).name) == (pytest.approx(1e-3), "step=70.ckpt")
-    assert alert.summary.endswith("rose at step 110, and was back at step 111. The change starts in block 1.")
+    assert alert.summary.endswith("at step 110, and was back to normal at step 111. The change starts in block 1.")
     assert json.loads(Path(alert.batch_file).read_text())["batches"][0]["ids"] == BATCHES[110][:, :-1].tolist()
 
     assert "HStats alert: spike at step 110" in caplog.text
