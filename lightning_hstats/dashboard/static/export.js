@@ -49,7 +49,8 @@ function picture(chart, figure, title, about, format, width) {
   const names = [...data, ...shapes].filter((each) => each.showlegend).map((each) => each.name);
   const perRow = Math.max(1, Math.floor(width / (45 + 5.2 * Math.max(...names.map((name) => name.length), 0))));
   const glued = (text) => escaped(text).replace(UNBROKEN, "\u00a0");
-  const wrapped = (text, pixels) => glued(text).match(new RegExp(`[^ ].{0,${Math.floor(width / pixels)}}(?= |$)|[^ ]+`, "g")) ?? [];
+  const line = (pixels) => new RegExp(`[^ ].{0,${Math.floor(width / pixels)}}(?= |$)|[^ ]+`, "g");
+  const wrapped = (text, pixels) => (glued(text).match(line(pixels)) ?? []).map((each) => each.replaceAll("\u00a0", " "));
   const [titleLines, lines] = [wrapped(title, 6.8), wrapped(about, 5.2)];
   const top = 24 + 15 * titleLines.length + 11 * lines.length;
   const plotPixels = (narrow ? 0.72 : 0.85) * layout.meta.panel_pixels + layout.meta.name_pixels;
