@@ -21,7 +21,7 @@ class DataLoss(Monitor):
     """Logs the loss per data source, keeps the samples with the highest loss, and counts the trained tokens.
 
     To name each sample's source, add a ``source``, ``domain``, ``channel`` or ``dataset`` field to the batch, or use
-    `Tokens`. `SpikeAlerts` monitors each source's loss. ``read_run(...).to_pandas("rows")`` lists the worst samples.
+    `Tokens`. `SpikeAlerts` monitors each source's loss. ``read_run(...).to_pandas("rows")`` lists the worst sequences.
 
     Args:
         every_n_steps: How often to log the training losses and counts.
