@@ -21,6 +21,8 @@ MASK_TO_BLOCKS = "_convert_mask_to_block_mask"
 _HOOK_TABLES = ("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
 _LIBRARIES = ("torch", "lightning", "lightning_fabric", "accelerate", "lightning_hstats")
 _MOST_FRAMES = 4
+_NO_CONTEXT = nullcontext()
+_PURE: dict[int, tuple[Any, bool]] = {}  # by id, with the operator that keeps the id in use
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
@@ -94,9 +96,17 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+set_grad_enabled = torch._C._set_grad_enabled  #: several times quicker than the public context managers
+
+
+def has_dispatch_modes() -> bool:
+    """Whether any dispatch mode is active on this thread."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def outside_dispatch_modes() -> AbstractContextManager[Any]:
     """Hide operators from the active dispatch modes."""
-    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+    return _disable_current_modes() if has_dispatch_modes() else _NO_CONTEXT
 
 
 def written_tensors(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
@@ -110,6 +120,14 @@ def written_tensors(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
 def _written_arguments(operator: Any) -> list[tuple[int, str]]:
     arguments = operator._schema.arguments if hasattr(operator, "_schema") else []
     return [(index, each.name) for index, each in enumerate(arguments) if each.alias_info and each.alias_info.is_write]
+
+
+def is_pure(operator: Any) -> bool:
+    """Whether an operator is known to write to none of its arguments, and to draw no random numbers."""
+    if (known := _PURE.get(id(operator))) is None:  # an operator's own hash is slow
+        is_own = getattr(operator, "namespace", "") == "aten" and torch.Tag.nondeterministic_seeded not in operator.tags
+        known = _PURE[id(operator)] = operator, is_own and not _written_arguments(operator)
+    return known[1]
 
 
 def devices_drawn_from(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.device]:
@@ -157,6 +175,15 @@ def flex_masks() -> Any:
 
 def is_flex_attention(func: Any) -> bool:
     return func is getattr(eager_flex_attention(), "flex_attention", False)
+
+
+def flex_blocks(block_mask: tuple[Any, ...]) -> tuple[list[tuple[Tensor, Tensor]], int, int]:
+    """From the operator's form of a `BlockMask`, return its counts and indices of key blocks, and the blocks' sizes.
+
+    There is one pair for the partly seen blocks, and perhaps one for the wholly seen.
+    """
+    tables = [(block_mask[place], block_mask[place + 1]) for place in (2, 4) if block_mask[place] is not None]
+    return tables, block_mask[-3], block_mask[-2]
 
 
 def flex_scores(*arguments: Any) -> Tensor:
@@ -232,6 +259,12 @@ def saved_loss_input(node: Any) -> Tensor | None:
 def norm_of_each(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """Return the 2-norm of each tensor, in a few launches."""
     return list(torch._foreach_norm(tensors, 2, dtype=dtype))
+
+
+def flattened(tensors: list[Tensor]) -> Tensor:
+    """Return the values of dense tensors end to end, without a Python call for each. One tensor may give a view."""
+    values: Tensor = torch._C._nn.flatten_dense_tensors(tensors)
+    return values
 
 
 def loss_scale(scaler: Any) -> Tensor:

@@ -63,6 +63,17 @@ def test_steps_that_do_not_log_never_sync(tmp_path, monkeypatch):
     assert read_run(tmp_path).losses[0].counts.sum() == 6 * 48
 
 
+def test_records_that_are_made_during_the_next_step_are_the_same(tmp_path, monkeypatch):
+    def keep_busy(*_):
+        torch.cuda._sleep(10**8)  # so that a read on the wrong stream would come too early
+
+    for name, devices in (("late", ("cuda",)), ("at once", ())):
+        monkeypatch.setattr("lightning_hstats.recorder.postponed.DEVICE_TYPES", devices)
+        callbacks = HStats(every_n_steps=5, probe=False), LambdaCallback(on_before_backward=keep_busy)
+        fit(tmp_path / name, Lit(), token_batches(20), *callbacks, accelerator="cuda")
+    assert_same_scalars(tmp_path / "late", tmp_path / "at once", rtol=1e-4)
+
+
 def test_nccl_before_any_update_and_after_a_resume(tmp_path):
     options = {"accelerator": "cuda", "devices": torch.cuda.device_count(), "strategy": "ddp_spawn"}
     options |= {"val": BATCHES[:2], "num_sanity_val_steps": 1, "enable_checkpointing": True}

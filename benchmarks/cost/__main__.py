@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.cost import fine_tune, host_bound, scaling, shares
+from benchmarks.cost import fine_tune, host_bound, packed_probe, scaling, shares
 from benchmarks.cost.floor import Arithmetic
 from benchmarks.cost.peers import PEERS, Hook
 from benchmarks.cost.training import TURN, WINDOW, compare, compare_validation
@@ -53,7 +53,12 @@ def host(scale):
     apart(partial(host_bound.main, scaled(1000, scale)))
 
 
+def packed(scale):
+    apart(packed_probe.main)
+
+
 def peers(scale):
+    apart(partial(host_bound.main, scaled(200, scale), arms=host_bound.PEER_ARMS))
     compare("0.9M parameters", SMALL, {name: (peer, scaled(200, scale)) for name, peer in PEERS.items()})
 
 
@@ -105,7 +110,7 @@ def gpu(scale):
 
 
 if __name__ == "__main__":
-    listed = counts, host, small, peers, padded, large, lora, parts, options, validation, growth, gpu
+    listed = counts, host, packed, small, peers, padded, large, lora, parts, options, validation, growth, gpu
     sections = {section.__name__: section for section in listed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(

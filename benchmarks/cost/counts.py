@@ -146,7 +146,9 @@ def estimate(model, path, per_measure):
     if model.losses == "log_probs":
         moved += tokens * size.width * 40  # for log Z: the final norm, and a product with a row of the head
     head = 2 * tokens * size.width * size.words / FLOPS / HEAD_PERIOD if model.losses == "head" else 0
-    moved += 4 * model.parameters / model.ranks * (1 + 1 / 5)  # gradients on each step, and weights on every fifth
+    moved += (
+        4 * model.parameters / model.ranks * (2 + 1 / 5)
+    )  # gradients and weights, and weights again on every fifth step
     ordinary, waiting = launches(path, size)
     shares = np.array([moved / BANDWIDTH + head, ordinary * LAUNCH, waiting * HOST_LAUNCH / PERIOD]) / step
     cells = [f"{step * 1000:.0f} ms", f"{ordinary:.0f}", f"{waiting:,}", *(f"{share:.2%}" for share in shares)]

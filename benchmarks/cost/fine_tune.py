@@ -8,6 +8,7 @@ from pydoc_data.topics import topics
 from time import perf_counter
 
 from benchmarks.cost.shares import timing
+from lightning_hstats.model.capture.capture import Capture
 from lightning_hstats.recorder.engine import Engine
 
 MODEL, STEPS, ROWS, LENGTH = "EleutherAI/pythia-70m", 50, 4, 128
@@ -42,15 +43,16 @@ def main():
 
     from lightning_hstats.huggingface import HStatsCallback
 
-    callback, calls, marks = HStatsCallback(), [], []
+    callback, calls, in_hooks, marks = HStatsCallback(), [], [], []
 
     class Marks(TrainerCallback):
         def on_step_end(self, *_, **__):
             run = callback._run._engine._run
-            marks.append((perf_counter(), sum(calls) + run.capture.seconds + run.outputs.busy_seconds))
+            marks.append((perf_counter(), sum(calls) + sum(in_hooks) + run.outputs.busy_seconds))
 
     methods = [(Engine, name) for name in ("__init__", "start_batch", "before_update", "end_batch")]
-    with tempfile.TemporaryDirectory() as directory, timing(methods, calls):
+    hooks = [(Capture, name) for name in ("_listen", "_takes_usual_block", "_before_backward")]
+    with tempfile.TemporaryDirectory() as directory, timing(methods, calls), timing(hooks, in_hooks):
         trainer = make_trainer(directory, [callback, Marks()])
         start = perf_counter()
         trainer.train()

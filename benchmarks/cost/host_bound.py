@@ -8,11 +8,14 @@ import tempfile
 import warnings
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import torch
+from lightning.pytorch.loggers import TensorBoardLogger
 
 from benchmarks.cost.floor import measure_states
+from benchmarks.cost.peers import PEERS
 from benchmarks.cost.turns import take_turns
 from lightning_hstats import Recorder, watch
 
@@ -70,7 +73,28 @@ def watched(model, optimizer, directory):
     return bare(model, optimizer, directory)[0], watch(model, log_dir=directory)
 
 
+def with_peer(kind, model, optimizer, directory):
+    """The peers are Lightning callbacks, so this loop calls their hooks."""
+    peer, module, logger = kind(), SimpleNamespace(model=model), TensorBoardLogger(directory)
+    trainer = SimpleNamespace(global_step=0, optimizers=[optimizer], default_root_dir=directory, logger=logger)
+    peer.on_train_start(trainer, module)
+
+    def step(batch):
+        peer.on_train_batch_start(trainer, module, batch["input_ids"], trainer.global_step)
+        loss = model(**batch).loss
+        peer.on_before_backward(trainer, module, loss)
+        loss.backward()
+        peer.on_before_optimizer_step(trainer, module, optimizer)
+        optimizer.step()
+        optimizer.zero_grad()
+        trainer.global_step += 1
+        peer.on_train_batch_end(trainer, module, loss, batch, trainer.global_step)
+
+    return step, nullcontext()
+
+
 ARMS = {"bare": bare, "bare, again": bare, "hand-written hooks": hand_written, "Recorder": recorded, "watch": watched}
+PEER_ARMS = {"bare": bare} | {name: partial(with_peer, kind) for name, kind in PEERS.items()}
 
 
 def batches(steps):

@@ -59,7 +59,7 @@ def _peak():
 
 
 def _own_seconds(callback):
-    return callback._run.engine._run.meter.spent + callback._run.engine._run.capture.seconds
+    return callback._run.engine._run.capture.stopwatch.seconds
 
 
 def more_steps(steps=3000):

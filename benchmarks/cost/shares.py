@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from benchmarks.cost.scaling import fit
 from benchmarks.cost.workloads import LARGE, SMALL
-from lightning_hstats import Checks, HStats, JumpNorms, LayerJSD, PositionLoss, Rewind, SpikeAlerts
+from lightning_hstats import Checks, DataLoss, HStats, JumpNorms, LayerJSD, PositionLoss, Rewind, SpikeAlerts
 from lightning_hstats.health.checks.reviewer import Reviewer
 from lightning_hstats.health.recovery.rewinder import Rewinder
 from lightning_hstats.health.signals.store import SignalStore
@@ -46,11 +46,11 @@ def of_stability(scale):
         callback = HStats(monitors)
 
         def seconds():
-            return callback._run.engine._run.meter.spent + callback._run.engine._run.capture.seconds
+            return callback._run.engine._run.capture.stopwatch.seconds
 
         return share(SMALL, steps_for(8, scale), callback, seconds)
 
-    whole, without = own(None), own([JumpNorms(), PositionLoss(), LayerJSD(), SpikeAlerts(), Checks()])
+    whole, without = own(None), own([JumpNorms(), PositionLoss(), DataLoss(), LayerJSD(), SpikeAlerts(), Checks()])
     print(f"0.9M parameters, on the training thread: HStats() {whole:.2%}, without Stability {without:.2%}")
 
 
@@ -61,26 +61,26 @@ def of_transaction(scale):
         spent = []
 
         @contextmanager
-        def timed(*arguments):
+        def timed(*arguments, **keywords):
             start = perf_counter()
-            with transaction(*arguments):
+            with transaction(*arguments, **keywords):
                 yield
             spent.append(perf_counter() - start)
 
         with patch.object(isolation, "transaction", timed):
             return share(SMALL, steps_for(4, scale), HStats(), lambda: sum(spent))
 
-    undone, bare = passes(isolation.transaction), passes(lambda *_: nullcontext())
+    undone, bare = passes(isolation.transaction), passes(lambda *_, **__: nullcontext())
     print(f"0.9M parameters, extra passes: {undone:.2%} as transactions, {bare:.2%} bare")
 
 
 PARTS = {
     "each block's norms and distances": [(PassMeter, "add"), (PassMeter, "result")],
     "gradient norms": [(GradientNorms, "squares")],
-    "weight norms and updates": [(Weights, name) for name in ("remember", "update_squares", "squares")],
+    "weight norms and updates": [(Weights, name) for name in ("remember", "update_squares", "squares", "sizes")],
     "reading tokens and losses": [(BatchCapture, "_read_tokens"), (BatchCapture, "before_backward")],
     "extra passes": [(Runner, "run"), (Readout, "read")],
-    "histograms, curves and signals": [(kind, "flush") for kind in (JumpNorms, PositionLoss, SignalStore)],
+    "histograms, curves and signals": [(kind, "flush") for kind in (JumpNorms, PositionLoss, DataLoss, SignalStore)],
     "judging": [(Alerting, "judge")],
 }
 OF_CHECKS = [
@@ -97,7 +97,7 @@ def of_parts(title, size, steps):
 
     def mark(*_):
         run = callback._run.engine._run
-        ours = run.capture.seconds + run.meter.spent + run.outputs.busy_seconds
+        ours = run.capture.stopwatch.seconds + run.outputs.busy_seconds
         seconds = {name: sum(each) for name, each in spent.items()} | {"writing": run.outputs.busy_seconds}
         seconds["the rest"] = ours - sum(seconds[name] for name in (*PARTS, "writing"))
         marks.append(seconds | {"in all": ours, "training": perf_counter() - ours})

@@ -21,12 +21,20 @@ class ByQuery(NamedTuple):
 
 
 def by_query(chunks: Iterable[Tensor], queries: int) -> ByQuery:
-    """Reduce ``[batch, heads, some queries, keys]`` logits, scaled and masked, that come in the queries' order."""
-    found = (
-        (logits.amax(-1).float(), torch.special.entr(logits.softmax(-1, dtype=torch.float32)).sum(-1))
-        for logits in chunks
-    )
-    return ByQuery(*concat_chunks(found, queries, dim=2))
+    """Reduce ``[batch, heads, some queries, keys]`` logits, scaled and masked, that come in the queries' order.
+
+    No chunk is asked for after the first so many ``queries``.
+    """
+
+    def reduced() -> Iterator[tuple[Tensor, Tensor]]:
+        left = queries
+        for chunk in chunks:
+            logits = chunk if chunk.shape[2] <= left else chunk[:, :, :left]
+            yield logits.amax(-1).float(), torch.special.entr(logits.softmax(-1, dtype=torch.float32)).sum(-1)
+            if not (left := left - logits.shape[2]):
+                return
+
+    return ByQuery(*concat_chunks(reduced(), queries, dim=2))
 
 
 def sharpness(calls: Sequence[ByQuery], query_mask: Tensor) -> tuple[Tensor, Tensor]:

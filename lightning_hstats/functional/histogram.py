@@ -48,12 +48,13 @@ def columns(values: Tensor, mask: Tensor | None = None) -> Tensor:
 
 def statistics(counts: Array, total: Array, largest: Array) -> dict[str, Array]:
     """Return what a `Tally` says of each layer. The mean, the quantiles and the maximum of an empty one are NaN."""
-    below = np.concatenate([counts[:, ZERO, None], counts[:, :BINS]], axis=1).cumsum(1)
+    first, stop = used_bins(counts)
+    below = np.concatenate([counts[:, ZERO, None], counts[:, first:stop]], axis=1).cumsum(1)
     finite = below[:, -1].copy()
     sized = {
         "mean": total / np.maximum(finite, 1),
-        "p50": _quantile(below, largest, 0.5),
-        "p99": _quantile(below, largest, 0.99),
+        "p50": _quantile(below, first, largest, 0.5),
+        "p99": _quantile(below, first, largest, 0.99),
         "max": largest,
     }
     return {
@@ -64,13 +65,23 @@ def statistics(counts: Array, total: Array, largest: Array) -> dict[str, Array]:
     }
 
 
-def _quantile(below: Array, largest: Array, q: float) -> Array:
-    """Each row's quantile, interpolated between ranks as NumPy's is. ``below`` adds up the zeros and then the bins."""
+def used_bins(counts: Array) -> tuple[int, int]:
+    """Return the first bin that any layer has used, and the one after the last."""
+    used = np.flatnonzero(counts[:, :BINS].any(0))
+    return (int(used[0]), int(used[-1]) + 1) if used.size else (0, 0)
+
+
+def _quantile(below: Array, first: int, largest: Array, q: float) -> Array:
+    """Return each row's quantile, interpolated between ranks as NumPy's is.
+
+    Args:
+        below: Adds up the zeros, and then the bins from the ``first`` on.
+    """
     rank = q * (below[:, -1] - 1)
     ends = []
     for whole_rank in (np.floor(rank), np.ceil(rank)):
         found = (below <= whole_rank.astype(np.int64)[:, None]).sum(1)
-        middles = 10 ** ((found - 0.5) / BINS_PER_DECADE + LOWEST_DECADE)
+        middles = 10 ** ((first + found - 0.5) / BINS_PER_DECADE + LOWEST_DECADE)
         ends.append(np.minimum(np.where(found == 0, 0.0, middles), largest))
     between: Array = ends[0] + (ends[1] - ends[0]) * (rank % 1)
     return between

@@ -41,7 +41,8 @@ def lay_out(rows: Rows, labels: NextTokens | None) -> Layout:
         return follows, position, None
     targets = torch.where(rows.token_mask, labels.targets, IGNORED)
     may_be_meant = follows[:, 1:] | (labels.marks_ignored & ~rows.token_mask[:, 1:])
-    targets[:, :-1].masked_fill_((targets[:, :-1] == rows.ids[:, 1:]) & ~may_be_meant, IGNORED)
+    inside = targets[:, :-1]
+    inside.masked_fill_((inside == rows.ids[:, 1:]) & ~may_be_meant, IGNORED)
     if rows.end_id is not None:  # the last target lies outside the ids, where it may be the next document's too
         targets.masked_fill_(rows.ids == rows.end_id, IGNORED)
     return follows, position, targets

@@ -41,8 +41,8 @@ class PickedPairs:
         self._places, self._paired = torch.from_numpy(places), torch.from_numpy(document[:-1] == document[1:])
 
     def measure(self, states: Tensor) -> Tensor:
-        """Return the distances in one block, from its ``[batch * time, width]`` states."""
-        return jumps.token_distances(states.index_select(0, self._places))
+        """Return the distances in some blocks, from their ``[layers, batch * time, width]`` states."""
+        return jumps.token_distances(states.index_select(1, self._places))
 
     def segments(self, measured: Tensor, norms: Tensor, distances: Tensor) -> Segments:
         """Finish a pass, from each block's `measure` and its ``[layers, batch * time]`` norms and token distances."""
@@ -70,10 +70,11 @@ class SlottedPairs:
         self._signs: Tensor | None = None
 
     def measure(self, states: Tensor) -> Tensor:
-        """As `PickedPairs.measure`. One operator gathers and subtracts, so only the difference is written."""
+        """As `PickedPairs.measure`, for one block. One operator gathers and subtracts, and writes only the result."""
+        (states,) = states
         if self._signs is None or self._signs.dtype != states.dtype:
             self._signs = torch.arange(-1, 2, 2, device=states.device).to(states.dtype).repeat(len(self._slots), 1)
-        return jumps.norms(embedding_bag(self._slots, states, per_sample_weights=self._signs, mode="sum"))
+        return jumps.norms(embedding_bag(self._slots, states, per_sample_weights=self._signs, mode="sum"))[None]
 
     def segments(self, measured: Tensor, norms: Tensor, distances: Tensor) -> Segments:
         """As `PickedPairs.segments`."""

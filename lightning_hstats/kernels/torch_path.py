@@ -10,6 +10,8 @@ from lightning_hstats.functional import jumps
 from lightning_hstats.functional.devices import on_host
 from lightning_hstats.kernels.pairs import Boundaries, PickedPairs, Segments, SlottedPairs
 
+_SMALL = 2**14  # values of a block's states, below which the calls cost more than the arithmetic
+
 
 class Measures(NamedTuple):
     """The measures of all blocks of a pass, as `Pass` holds them."""
@@ -26,20 +28,41 @@ class TorchMeter:
         self._pairs: PickedPairs | SlottedPairs | None = None
         if boundaries is not None and boundaries.ids.numel():
             self._pairs = PickedPairs(boundaries) if on_host(boundaries.ids) else SlottedPairs(boundaries)
-        self._blocks: list[list[Tensor]] = []
+        self._shape = torch.Size()  # of the latest states
+        self._small: list[Tensor] = []  # copies of states that wait to be measured together
+        self._measured: list[list[Tensor]] = []  # each for some blocks, which are the first dimension
 
     def add(self, states: Tensor) -> None:
         """Measure a block's ``[batch, time, width]`` states."""
+        if states.shape != self._shape:
+            self._measure_small()
+            self._shape = states.shape
+        if states.numel() <= _SMALL and on_host(states):
+            self._small.append(states.clone())  # the model may go on to change them
+        else:
+            self._measure(states[None])
+
+    def _measure_small(self) -> None:
+        if self._small:
+            small, self._small = self._small, []
+            self._measure(torch.stack(small))
+
+    def _measure(self, states: Tensor) -> None:
         # A wider copy would double an accelerator's traffic. Differences in bfloat16 keep float32's range.
         if on_host(states) or states.dtype != torch.bfloat16:
             states = jumps.widened(states)
-        self._shape, flat = states.shape[:2], states.flatten(0, 1)
-        measures = [jumps.norms(flat), jumps.norms(flat[1:] - flat[:-1])]
-        self._blocks.append(measures if self._pairs is None else [*measures, self._pairs.measure(flat)])
+        flat = states.flatten(1, 2)
+        measures = [jumps.norms(flat), jumps.norms(flat.diff(dim=1))]
+        self._measured.append(measures if self._pairs is None else [*measures, self._pairs.measure(flat)])
 
     def result(self) -> Measures:
         """Return what `add` has measured, in the order of its calls."""
-        norms, distances, *across = map(torch.stack, zip(*self._blocks, strict=True))
+        self._measure_small()
+        is_single = len(self._measured) == 1
+        norms, distances, *across = (
+            self._measured[0] if is_single else map(torch.cat, zip(*self._measured, strict=True))
+        )
         distances = pad(distances, (norms.shape[1] - distances.shape[1], 0))
         segments = None if self._pairs is None else self._pairs.segments(across[0], norms, distances)
-        return Measures(norms.view(len(norms), *self._shape), distances.view(len(norms), *self._shape), segments)
+        shape = norms.shape[0], *self._shape[:2]
+        return Measures(norms.view(shape), distances.view(shape), segments)

@@ -13,7 +13,7 @@ from lightning_hstats.functional.jumps import token_distances
 from lightning_hstats.kernels.choice import Kernels
 from lightning_hstats.metrics.mergeable import Mergeable
 from lightning_hstats.records.base import Array
-from lightning_hstats.records.jumps import BINS, Distribution
+from lightning_hstats.records.jumps import Distribution
 
 
 class LogHistogram(Mergeable):
@@ -113,8 +113,7 @@ class LogHistogram(Mergeable):
         rows = range(len(self.counts)) if rows is None else rows
         self.grow(max(rows, default=0) + 1)
         counts, total, largest = (state[list(rows)] for state in self._on_host())
-        used = np.flatnonzero(counts[:, :BINS].any(0))
-        first, stop = (int(used[0]), int(used[-1]) + 1) if used.size else (0, 0)
+        first, stop = histogram.used_bins(counts)
         statistics = histogram.statistics(counts, total, largest)
         return Distribution(first_bin=first, counts=counts[:, first:stop].copy(), **statistics)
 

@@ -100,6 +100,8 @@ class Monitor:
     reports_first_step: ClassVar[bool] = False
     #: Take no part where a model is only inspected, as by `trainer.validate`.
     needs_training: ClassVar[bool] = False
+    #: `flush` and `report` read only the monitor's own state, so on a GPU they may run during the next step.
+    can_report_late: bool = False
     context: Context
 
     def __init__(self, *, every_n_steps: int = 50) -> None:

@@ -18,7 +18,7 @@ from lightning_hstats.health.signals.weights import Weights, nan_as_inf
 from lightning_hstats.health.signals.window import SignalWindow
 from lightning_hstats.metrics.mergeable import Mergeable
 from lightning_hstats.model.capture.passes import Step
-from lightning_hstats.model.discovery.parameters import parameters_of
+from lightning_hstats.model.discovery.parameters import held_by
 from lightning_hstats.model.probe.probe import NoProbe
 from lightning_hstats.monitors.base import Context, Monitor
 from lightning_hstats.records.base import Record, Scalars
@@ -65,7 +65,7 @@ class Stability(Monitor):
     """
 
     wants = frozenset({"gradients", "probe"})
-    needs_training = True
+    needs_training = can_report_late = True
     signals = (
         *_ON_PROBE,
         _UPDATE,
@@ -89,7 +89,7 @@ class Stability(Monitor):
             )
         self._window = SignalWindow(_LOGGED, slots=1).to(context.device)
         self._latest: dict[str, Tensor] = {}
-        self._optimised: set[int] = set()  # the ids of the parameters that have been given to an update
+        self._optimised: set[str] = set()  # the paths of modules that needed no further look in this window
         self._probed, self._described, self._warn = False, context.ranks.rank > 0, WarnOnce()
 
     @property
@@ -100,7 +100,6 @@ class Stability(Monitor):
         assert self._live is not None
         if not self.context.updates_in_backward:
             self._live.remember()
-        self._optimised.update(map(id, parameters_of(optimizer)))
 
     def measure_step(self, step: Step) -> dict[str, Tensor]:
         assert self._live is not None
@@ -130,10 +129,16 @@ class Stability(Monitor):
 
     def _is_optimised(self, path: str) -> bool:
         """False if a module has gradients that no optimizer holds. Only those of optimizers are measured."""
-        trained = next((p for p in self.context.model.modules[path].parameters() if p.grad is not None), None)
-        return trained is None or id(trained) in self._optimised
+        if path not in self._optimised:
+            parameters, held = list(self.context.model.modules[path].parameters()), held_by(self.context.optimizers)
+            if any(each.requires_grad and id(each) not in held for each in parameters):
+                trained = next((each for each in parameters if each.grad is not None), None)
+                return trained is None or id(trained) in held
+            self._optimised.add(path)
+        return True
 
     def flush(self) -> None:
+        self._optimised.clear()
         self._window.reset()  # it holds the latest step alone
         self._window.update([StepSummary(0, [], _on_host(self._latest))], len(self._blocks))
 
@@ -166,8 +171,9 @@ class Stability(Monitor):
             return {}
         try:
             observer = Observer(self._blocks, probe.tokens.token_mask)
-            probe.run(around=observer.watching())
-            predictions = measure_predictions(probe) if probe.can_read else {}
+            with probe.saving_once():
+                probe.run(around=observer.watching())
+                predictions = measure_predictions(probe) if probe.can_read else {}
         except NoProbe:
             return {}
         if observer.error is not None:

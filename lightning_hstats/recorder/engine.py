@@ -85,6 +85,7 @@ class Engine:
 
     def drop_batch(self) -> None:
         """In place of `end_batch`, for a batch that has turned out not to be one of training."""
+        self._run.catch_up()
         self._run.capture.end(failed=True)
 
     def note_gradients(self, optimizer: Optimizer, scaler: Any) -> None:
@@ -96,6 +97,7 @@ class Engine:
     def before_update(self, optimizer: Optimizer, scaler: Any, *, is_late: bool = False, noted_as: Any = None) -> None:
         """``noted_as`` is what `note_gradients` was given in place of all optimizers, if they were not known."""
         context = self.context
+        self._run.catch_up()
         if noted_as is not None:
             self._totals.measured[id(optimizer)] = self._totals.measured.pop(id(noted_as), None)
         if id(optimizer) not in self._totals.measured:
@@ -116,14 +118,17 @@ class Engine:
     def end_batch(
         self, loss: Tensor | float | None = None, *, accumulating: bool = False, weighted: bool = False
     ) -> None:
+        self._run.catch_up()
         own_loss = None
         if loss is not None:
             with self._run.working(), self._run.warn_once.guard("A step's loss could not be read"):
                 own_loss = self._totals.add_loss(loss)
         due = self._schedule.due(self._run.plan.monitors, self.step)
-        waits_anyway = not self._totals.batches and (bool(due) or self.step == self._info.first_step)
+        compares = not self._totals.batches and (bool(due) or self.step == self._info.first_step)
         self._totals.batches += 1
-        self._run.end_batch(own_loss, weighted=weighted, compares=waits_anyway)
+        self._run.end_batch(own_loss, weighted=weighted, compares=compares)
+        if compares and not self._can_postpone(due):
+            self._run.postponed.run_at_once()
         self._schedule.unreported = self._run.plan.monitors
         if not accumulating:
             self.end_step()
@@ -131,19 +136,20 @@ class Engine:
     def end_step(self, loss: Tensor | None = None) -> None:
         """For a host that ends each batch as ``accumulating``. A ``loss`` replaces the mean of the batches' own."""
         run, health = self._run, self.health
+        run.catch_up()
         if loss is not None:
             self._totals.losses = [loss]
         step = health.with_applied_rate(self._totals.close(self.step))
         self.step += 1
+        due = self._schedule.due(run.plan.monitors, step.index)
         if run.plan.monitors:
-            due = self._schedule.due(run.plan.monitors, step.index)
             self._measure(step, due)
             self._report_first(step.index, due)
-            self._report(due, step.index)
-        if health.is_review_due(step.index):
-            with run.working(waits=True):
-                run.follow(health.review(step.index, is_last=False))
-        run.loss_check.tell_of_gap(step.index, health.found)
+        run.postponed.add(partial(self._conclude, step.index, due))
+        if self._can_postpone(due):
+            run.postponed.release()
+        else:
+            run.postponed.run_at_once()
         health.end_step()
         if self._schedule.ends_run or health.is_urgent(step.index):
             self._judge(run_ends=self._schedule.ends_run)
@@ -151,6 +157,23 @@ class Engine:
         self.context.probe.clear_cache()
         if self._trial is not None and self._schedule.ends_run:
             self.close()
+
+    def _can_postpone(self, due: Sequence[Monitor]) -> bool:
+        """Whether nothing needs this step's records at once, and they need no extra pass and no other rank."""
+        context = self.context
+        if not due or not self._run.postponed.is_possible or not self._probes_at_update or context.ranks.size > 1:
+            return False
+        if context.may_stop or self._schedule.ends_run or self.health.wants_example or not self._run.plan.is_final:
+            return False
+        return all(each.can_report_late and not ("probe" in each.wants and context.probe.usable) for each in due)
+
+    def _conclude(self, step: int, due: Sequence[Monitor]) -> None:
+        """Report the monitors that are due, and run the checks if they are."""
+        self._report(due, step)
+        if self.health.is_review_due(step):
+            with self._run.working(waits=True):
+                self._run.follow(self.health.review(step, is_last=False))
+        self._run.loss_check.tell_of_gap(step, self.health.found)
 
     def _probe_old_weights(self) -> None:
         if monitors := self._schedule.to_prepare(self._run.plan, self.step):
@@ -160,7 +183,7 @@ class Engine:
     def _measure(self, step: Step, due: list[Monitor]) -> None:
         """Take the monitors' signals of a step, and show them the step."""
         prepared = self._schedule.take_prepared()
-        with self._run.working(waits=bool(prepared)):
+        with self._run.working(waits=bool(prepared) and self.context.probe.usable):
             signals = self._monitors.measure_step(step, due if step.index else self._run.plan.monitors)
             step = replace(step, signals=signals)
             self._monitors.end_step(step, prepared)
@@ -188,6 +211,7 @@ class Engine:
         self._run.report_cost(self.step, _COST_EVERY)
 
     def _judge(self, *, run_ends: bool = False) -> None:
+        self._run.catch_up()
         self._report([each for each in self._schedule.unreported if each.reports_before_saving], self._last_step)
         if run_ends:
             self._run.emit(self.health.finish_alerts().records)
@@ -227,6 +251,7 @@ class Engine:
     # Evaluation.
 
     def start_evaluation(self, split: str, loaders: int, training_loaders: Sequence[int] = ()) -> None:
+        self._run.catch_up()
         self._finish_evaluation()
         if self.health.rewinder is not None:
             self.health.rewinder.before_change()  # an average may be swapped in
@@ -292,6 +317,7 @@ class Engine:
     def state_dict(self) -> dict[str, Any]:
         """Return the state, without waiting for another rank: with several, the windows as they were last merged."""
         context, run = self.context, self._run
+        run.catch_up()
         saved = {
             "version": state.VERSION,
             "run_id": context.origin.run_id,
@@ -307,6 +333,7 @@ class Engine:
 
     def finish(self) -> None:
         """Report what is left of each window."""
+        self._run.catch_up()
         self._finish_evaluation()
         self._report(self._schedule.unreported, self._last_step)
         self._judge(run_ends=True)
@@ -322,6 +349,7 @@ class Engine:
             return
         run = self._run
         try:
+            run.catch_up()
             if error is None and not alone:
                 self._finish_evaluation()
             self.is_closed = True

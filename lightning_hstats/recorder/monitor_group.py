@@ -83,21 +83,21 @@ class MonitorGroup:
 
     def each(self, work: Callable[[Monitor], Any], monitors: Iterable[Monitor] | None = None) -> list[Any]:
         """Return the results of ``work`` on the monitors for which it does not fail."""
-        results = []
+        results: list[Any] = []
         for monitor in self.active if monitors is None else monitors:
-            if monitor not in self._failed and monitor in self.active:
-                try:
-                    results.append(work(monitor))
-                except NoProbe:
-                    pass
-                except Exception as error:
-                    self._fail(monitor, error)
+            self.call(monitor, lambda monitor=monitor: results.append(work(monitor)))  # type: ignore[misc]
         return results
 
     def call(self, monitor: Monitor, work: Callable[[], T]) -> T | None:
         """Return the result of one monitor's ``work``, or None if it fails or has failed."""
-        results: list[T] = self.each(lambda _: work(), [monitor])
-        return results[0] if results else None
+        if monitor not in self._failed and monitor in self.active:
+            try:
+                return work()
+            except NoProbe:
+                pass
+            except Exception as error:
+                self._fail(monitor, error)
+        return None
 
     def each_with_probe(self, work: Callable[[Monitor], Any], monitors: Iterable[Monitor]) -> list[Any]:
         """Like `each`, for work that may run probe passes. Every rank must call it, with the same monitors."""
@@ -111,6 +111,8 @@ class MonitorGroup:
         self, work: Callable[[Monitor], Any], monitors: Sequence[Monitor], probing: Sequence[Monitor]
     ) -> list[Any]:
         """Like `each`, where only the monitors in ``probing`` may run probe passes."""
+        if not probing:
+            return self.each(work, monitors)
         results = self.each(work, [monitor for monitor in monitors if monitor not in probing])
         return results + self.each_with_probe(work, [monitor for monitor in monitors if monitor in probing])
 
@@ -120,7 +122,7 @@ class MonitorGroup:
 
     def measure_block(self, states: Tensor, monitors: Sequence[Monitor]) -> dict[str, Tensor]:
         """Return the monitors' own ``[batch, time]`` measures of one block's states."""
-        states = widened(states) if monitors else states
+        states = widened(states)
 
         def measure(monitor: Monitor) -> Mapping[str, Tensor]:
             values = _declared(monitor, monitor.measure_block(states))
@@ -235,6 +237,7 @@ def _explained(error: Exception, prefix: str) -> str:
 
 
 def _declared(monitor: Monitor, values: Mapping[str, Any]) -> Mapping[str, Any]:
-    if unknown := [name for name in values if all(signal.name != name for signal in monitor.signals)]:
+    declared = {signal.name for signal in monitor.signals}
+    if unknown := [name for name in values if name not in declared]:
         raise ValueError(f"{unknown[0]!r} is not among its `signals`")
     return values

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_hstats.errors import WarnOnce, warn
@@ -28,6 +29,7 @@ from lightning_hstats.recorder.health import Decision, Health
 from lightning_hstats.recorder.loss_check import LossCheck
 from lightning_hstats.recorder.monitor_group import MonitorGroup
 from lightning_hstats.recorder.plan import Plan
+from lightning_hstats.recorder.postponed import Postponed
 from lightning_hstats.recorder.probe_file import ProbeFile
 from lightning_hstats.recorder.run_info import RunInfo
 from lightning_hstats.recorder.settings import Settings
@@ -61,7 +63,7 @@ class MonitoredRun:
         self.probe_file = ProbeFile(context, info, settings.options)
         state.restore_monitors(self.monitors, self.probe_file.saved)
         self.health.load_monitor_states(self.probe_file.saved["monitors"])
-        self.meter = CostMeter(context.device, info.first_step)
+        self.meter = CostMeter(info.first_step)
         reader = _make_reader(context, settings.options)
         self.capture = Capture(context.model, reader, self._take_pass, self.health.before_backward, self._lose_pass)
         self.startup = Startup(self.monitors, self.capture, info.held_out)
@@ -75,6 +77,8 @@ class MonitoredRun:
             extra_passes=settings.options.probe is not False,
             has_layers=bool(info.saved.get("layers")),
         )
+        self.postponed = Postponed(context.device)
+        self._held: list[Pass] = []  # until the postponed work has run
         self.evaluation: Evaluation | None = None
         #: From an earlier start, or from validation data.
         self.stored_probe: dict[str, Any] | None = self.probe_file.saved.get("probe")
@@ -99,20 +103,30 @@ class MonitoredRun:
         self.plan = replace(plan, active=active, observers=tuple(each for each in plan.observers if each in active))
         self.context.description, self.context.probe = plan.description, plan.probe
 
-    @contextmanager
-    def working(self, *, waits: bool = False) -> Iterator[None]:
-        """Enclose our own work: it is timed and has no gradients, and its passes are not counted."""
-        with self.meter.running(waits=waits), self.capture.paused():
-            yield
+    def working(self, *, waits: bool = False) -> AbstractContextManager[None]:
+        """As `Capture.paused`. Work that ``waits`` for the device is not charged for what is queued there."""
+        if waits and self.context.device.type != "cpu":
+            torch.accelerator.current_stream(self.context.device).synchronize()
+        return self.capture.paused()
 
     @contextmanager
     def probing(self) -> Iterator[None]:
         """Like `working`, where the weights may change before the probe is next used."""
-        with self.working(waits=True):
+        with self.working(waits=self.context.probe.usable):
             try:
                 yield
             finally:
                 self.context.probe.clear_cache()
+
+    def catch_up(self) -> None:
+        """Do the work that was postponed, and then show the monitors the passes that have waited for it."""
+        if self.postponed.is_waiting:
+            self.postponed.run()
+            held, self._held = self._held, []
+            with self.working():
+                for seen in held:
+                    with self.warn_once.guard("A forward pass was skipped"):
+                        self._deliver(seen)
 
     # Passes.
 
@@ -139,7 +153,8 @@ class MonitoredRun:
         plan, self._is_observed, self._step, self._passes = self.plan, observed, step, []
         measure = partial(self.monitors.measure_block, monitors=plan.measuring_blocks)
         needs = Needs(
-            measure=measure if observed and plan.reads_states else None,
+            norms=observed and plan.reads_states,
+            measure=measure if observed and plan.measuring_blocks else None,
             boundaries=self._boundaries,
             losses=plan.reads_losses,
             may_run_head=plan.may_run_head(step),
@@ -148,16 +163,19 @@ class MonitoredRun:
         self.capture.begin(batch, split, epoch, batch_idx, needs)
 
     def end_batch(self, loss: Tensor | None, *, weighted: bool, compares: bool) -> None:
-        """End a training batch. If it ``compares`` our losses with its own ``loss``, it waits for the device."""
-        was_started, compares = self.capture.is_in_batch, compares or not self.plan.is_final
+        """End a training batch. If it ``compares`` our losses with its own ``loss``, that is added to `postponed`."""
+        was_started, was_final = self.capture.is_in_batch, self.plan.is_final
         self.stop_listening(loss)
         self.context.probe.clear_cache()
         self.advance_startup()
+        compare = partial(self._compare_losses, self._passes, None if weighted else loss)
         if not self.plan.is_final:
             if was_started:
                 self.startup.count_idle_batch()
+        elif not was_final:
+            compare()
         elif compares:
-            self.compare_losses(None if weighted else loss)
+            self.postponed.add(compare)
 
     def stop_listening(self, loss: Tensor | None) -> None:
         if (example := self.capture.end()) is not None:
@@ -166,8 +184,11 @@ class MonitoredRun:
 
     def compare_losses(self, loss: Tensor | None) -> None:
         """Every rank must call it."""
+        self._compare_losses(self._passes, loss)
+
+    def _compare_losses(self, passes: list[Pass], loss: Tensor | None) -> None:
         with self.working(waits=True):
-            problem = self.loss_check.compare(self._passes, loss, self.capture.first_pass(self.startup.split))
+            problem = self.loss_check.compare(passes, loss, self.capture.first_pass(self.startup.split))
         if problem is not None:
             self._adopt(self.plan.without_readout(problem))
             if self.context.ranks.rank == 0:
@@ -176,7 +197,9 @@ class MonitoredRun:
     def _take_pass(self, seen: Pass) -> None:
         if self._is_observed:
             self._passes.append(seen)
-        if self._is_observed and not self.plan.is_final:
+        if self.postponed.is_waiting:
+            self._held.append(seen)
+        elif self._is_observed and not self.plan.is_final:
             self.startup.held.append(seen)
         elif not self.plan.is_final and (first := self.capture.first_pass(seen.split)) and first.losses.is_unproven:
             self._deliver(replace(seen, losses=None, log_z=None))
@@ -282,7 +305,7 @@ class MonitoredRun:
     def report_cost(self, steps_done: int, least_steps: int) -> None:
         """Log our share of the wall time, if ``least_steps`` have passed since it was last logged."""
         if self.outputs is not None and self.meter.steps_since(steps_done) >= least_steps:
-            share = self.meter.share(steps_done, self.capture.seconds + self.outputs.busy_seconds)
+            share = self.meter.share(steps_done, self.capture.stopwatch.seconds + self.outputs.busy_seconds)
             self.emit([Scalars(step=steps_done - 1, values={"hstats_cost/share": share})])
 
     def emit_end(self, step: int, error: BaseException | None, *, stopped: bool) -> None:

@@ -3,10 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from lightning_hstats.distributed import Ranks, Share
+from lightning_hstats.distributed import Ranks
 from lightning_hstats.errors import SetupError, warn
 from lightning_hstats.model.discovery.batches import BatchReader
 from lightning_hstats.model.discovery.calls import Unseen
@@ -115,9 +114,9 @@ def _alike_on_all_ranks(batches: list[ProbeBatch], ranks: Ranks) -> list[ProbeBa
         return batches[:1]
     whole = batches[-1] if only_whole_calls and not batches[0].replays_whole_call else batches[0]
     batches = [whole] if only_whole_calls else [batches[0], batches[-1]]
-    negated = Share(-torch.tensor([int(batches[-1].tokens.token_mask.sum())]), "max", 1)
-    ranks.merge([negated])
-    return [*batches[:-1], batches[-1].keeping(-int(negated.value))]
+    negated = ranks.maxima(*(-int(batch.tokens.token_mask.sum()) for batch in batches))
+    pairs = zip(batches, negated, strict=True)
+    return [batch.keeping(-count) if batch.replays_whole_call else batch for batch, count in pairs]
 
 
 def _own_batches(
@@ -149,7 +148,7 @@ def _own_batches(
         batches.insert(0, cut.sliced(*cut.default_part(context.model.sharding.tensor_ranks)))
     elif template and template.unknown and not _carries_batch_state(first):
         start = start_of_packed(template, source, context.model.sharding.tensor_ranks)
-        if start is not None and start.stored() is not None:  # or the ranks could not share it
+        if start is not None:
             batches.insert(0, start)
     return batches
 

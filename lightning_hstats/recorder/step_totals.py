@@ -13,7 +13,7 @@ from lightning_hstats.model.discovery.sharding import local_part
 
 
 class StepTotals:
-    """Nothing here waits for the device."""
+    """Nothing here waits for the device. Call `add_loss` without gradients."""
 
     def __init__(self, device: torch.device, ranks: int) -> None:
         self._device, self._ranks = device, ranks
@@ -27,8 +27,8 @@ class StepTotals:
 
     def add_loss(self, loss: Tensor | float) -> Tensor:
         """Take in a batch's loss, and return it as a scalar."""
-        loss = local_part(torch.as_tensor(loss).detach()).float()
-        self.losses.append(loss.mean())  # a copy, since the loop may go on to change its own
+        values = local_part(loss) if isinstance(loss, Tensor) else torch.as_tensor(loss)
+        self.losses.append(values.mean(dtype=torch.float32))  # a copy, since the loop may go on to change its own
         return self.losses[-1]
 
     def add_update(self, optimizer: Optimizer, scaler: Any) -> None:
@@ -53,5 +53,8 @@ class StepTotals:
         return Step(index, loss, by_group, self._scaled, self._learning_rate, whole)
 
     def _total(self, parts: list[Tensor]) -> Tensor | None:
-        parts = [part.to(self._device, non_blocking=self._device.type != "cpu") for part in parts]
+        is_async = self._device.type != "cpu"
+        parts = [
+            part if part.device == self._device else part.to(self._device, non_blocking=is_async) for part in parts
+        ]
         return sum(parts[1:], parts[0]) if parts else None

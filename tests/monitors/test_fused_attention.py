@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+from benchmarks.cost import packed_probe
 from lightning_hstats import HStats, JumpNorms, Stability, read_run
 from lightning_hstats.model.probe.isolation import exact_and_eager
 from tests.support.models import GPT, Lit, token_batches
@@ -107,3 +108,42 @@ def test_a_model_that_asks_for_a_dense_mask_gets_it_in_a_probe_pass():
     with exact_and_eager(PLACES.device, None):
         mask = torch.nn.attention.flex_attention.create_mask(lambda b, h, i, j: NEAR[i, j], 1, 1, TIME, TIME, "cpu")
     assert torch.equal(mask[0, 0], NEAR)
+
+
+def documents_of(length):
+    return lambda row, head, query, key: ((query + 7 * row) // length == (key + 7 * row) // length) & (query >= key)
+
+
+def test_a_probe_pass_scores_only_the_keys_that_a_block_mask_lets_a_query_see():
+    q, k, v = torch.randn(3, 2, 2, 2000, 8)
+    mask, places = create_block_mask(documents_of(300), 2, None, 2000, 2000, "cpu"), torch.arange(2000)
+    with exact_and_eager(q.device, None), torch.profiler.profile(profile_memory=True) as profile:
+        attended = flex_attention(q, k, v, lambda score, b, h, i, j: score + j / 100, block_mask=mask)
+    seen = documents_of(300)(torch.arange(2).view(2, 1, 1, 1), 0, places[:, None], places)
+    torch.testing.assert_close(attended, SDPA(q, k, v, (places / 100).where(seen, -torch.inf)), atol=1e-4, rtol=1e-4)
+    assert max(event.self_cpu_memory_usage for event in profile.events()) <= 2 * 2 * 128 * 640 * 8
+
+
+@pytest.mark.parametrize("kind", ["FlashAttention", "FlexAttention"])
+@pytest.mark.parametrize("has_other_argument", [False, True], ids=["cut", "replayed whole"])
+def test_on_a_packed_row_the_logits_are_those_of_the_probes_tokens(tmp_path, monkeypatch, kind, has_other_argument):
+    class WithLength(packed_probe.Model):
+        def forward(self, input_ids, length=0, **packing):
+            return super().forward(input_ids, **packing)
+
+    monkeypatch.setattr(packed_probe, "DOCUMENT", 50)
+    monkeypatch.setattr("lightning_hstats.functional.attention._CHUNK", 4 * 32 * 1000)
+    model, ids, lengths = WithLength(), torch.randint(packed_probe.WORDS, (1, 1000)), set()
+    batch = {"input_ids": ids, "cu_seq_lens_q": torch.arange(0, 1001, 50), "length": 1000 * has_other_argument}
+    if kind == "FlexAttention":
+        del batch["cu_seq_lens_q"]
+        batch["block_mask"] = create_block_mask(documents_of(50), None, None, 1000, 1000, "cpu")
+    model.embedding.register_forward_pre_hook(lambda _, args: None if model.training else lengths.add(args[0].shape[1]))
+    module = Lit(model, lambda model, batch: F.cross_entropy(model(**batch)[0, :-1], batch["input_ids"][0, 1:]))
+    fit(tmp_path, module, [batch], HStats([Stability()]))
+
+    assert lengths == {1000 if has_other_argument else 128}
+    q, k, _ = model.blocks[0].qkv(model.embedding(ids[0, :128])).unflatten(1, (3, 4, -1)).permute(1, 2, 0, 3)
+    seen = documents_of(50)(0, 0, torch.arange(128)[:, None], torch.arange(128))
+    expected = (q @ k.mT * 8**-0.5).where(seen, -torch.inf).max()
+    np.testing.assert_allclose(read_run(tmp_path).signals[0].per_layer["max_logit"][0, 0], expected, rtol=1e-5)

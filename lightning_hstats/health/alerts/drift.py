@@ -34,7 +34,8 @@ class Trend:
     def add(self, step: int, row: Array, age: int, *, warming_up: bool) -> None:
         """Take in a row. ``age`` counts the steps that have been judged."""
         smooth = np.where(np.isnan(self.smooth), row, self.smooth)
-        change = np.nan_to_num(row - smooth) * self._weight
+        change = (row - smooth) * self._weight
+        change[np.isnan(change)] = 0
         self.smooth = smooth + change
         power = 2 * POWER if warming_up else POWER
         allowed = self._grows * (power / age) + _LEAK

@@ -256,7 +256,8 @@ class Judge:
         loss = float(row[self._columns.of["loss"]][0])
         if ids is not None and progress.age > 1:
             # Where the whole batch is loud, the token is not to blame.
-            as_usual = not ((scores > 1) & (change > 0))[self._columns.of["norm"]].any()
+            norms = self._columns.of["norm"]
+            as_usual = not ((scores[norms] > 1) & (change[norms] > 0)).any()
             level = np.where(baseline.count > 0, baseline.level, np.inf)
             self._loud.excuse(self._columns, row, level, ids, learn=as_usual)
             scores[np.isnan(row)] = 0
@@ -321,7 +322,9 @@ class Judge:
 
     def _lasting(self, step: int, row: Array) -> Anomaly | None:
         level, scores = self._baseline.lasting(row)
-        over = (scores * self.sensitivity > 1) & self._watched & self._baseline.settled(step)
+        over = scores * self.sensitivity > 1
+        if over.any():
+            over &= self._watched & self._baseline.settled(step)
         if not over.any():
             return None
         column = self._first(over, np.abs(row - level))
@@ -359,6 +362,8 @@ class Judge:
     def _drift(self, step: int, share: float) -> Anomaly | None:
         trend, baseline = self._trend, self._baseline
         over = trend.excess * self.sensitivity > share * trend.limits(baseline.variance)
+        if not over.any():
+            return None
         over &= self._watched & baseline.settled(step)
         # Norms may settle downwards while a model learns, as from a large initialisation under weight decay.
         is_harmless = over[1] & trend.has_learnt(baseline.level)

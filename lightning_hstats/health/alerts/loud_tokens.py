@@ -28,7 +28,7 @@ class LoudTokens:
             # Any token may come first, so it is measured from the same level there, unless first tokens are larger.
             own = columns.of[names[0]]
             heights = row[own] - np.fmax(level[own], level[columns.of["norm_max"]])
-            for layer in np.flatnonzero(heights > _LOUD):
+            for layer in (heights > _LOUD).nonzero()[0]:
                 token, height = int(ids[kind, layer]), float(heights[layer])
                 if height < self.heights.get(token, -math.inf) + _LOUD:
                     for name in names:

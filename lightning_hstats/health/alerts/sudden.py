@@ -54,6 +54,7 @@ class Baseline:
 
         self.least, self._least_lasting = columns.least("least_change"), columns.least("least_lasting")
         self._least_lasting[1, self._of["loss"]] = _LOSS_FALL
+        self._least_at_limit = np.nan_to_num(self.least.min(0), posinf=0)
         self._sigmas = columns.each(_sigmas)
         linear = columns.each(lambda signal: signal.scale == "linear")
         self._gross = np.where(linear, GROSS_LINEAR * self.least, np.maximum(self.least, GROSS))
@@ -65,6 +66,8 @@ class Baseline:
 
     def move(self, step: int, depth: Array) -> None:
         """Note each column's depth. After a skipped or repeated block, a healthy state may be of another size."""
+        if depth.tobytes() == self.depth.tobytes():  # as on nearly every step
+            return
         changed = np.abs(depth - self.depth) > 0
         self.unsteady[changed | (self._per_step & changed.any())] = step + _UNSTEADY_STEPS
         self.depth = np.where(np.isnan(depth), self.depth, depth)
@@ -91,7 +94,7 @@ class Baseline:
         limits: Array = np.maximum(np.maximum(self._sigmas * np.sqrt(self.variance), MARGIN * self.excursion), least)
         # A first token may be as large as the others' largest, since any of them can come first.
         first, largest = self._of["first_norm"], self._of["norm_max"]
-        if not self._per_step.all():
+        if self._columns.layers:
             limits[0, first] = np.maximum(limits[0, first], (self.level + least[0])[largest] - self.level[first])
         return limits
 
@@ -106,7 +109,9 @@ class Baseline:
         columns = self._columns
         if not columns.has_limits:
             return None
-        excess, least = columns.sign * (row - columns.limit), np.nan_to_num(self.least.min(0), posinf=0)
+        excess, least = columns.sign * (row - columns.limit), self._least_at_limit
+        if not (excess > 0).any() and not self.past_limit.any():
+            return None
         # A pretrained model may start beyond the limit, and be healthy there.
         past = (excess > 0) & (columns.sign * (row - self.best) > least) & watched
         new = past & ~self.past_limit

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -87,12 +88,13 @@ class NoGradient(Family):
     def __init__(self, run: CheckedRun, special: SpecialIds) -> None:
         super().__init__(run, special)
         self._windows: dict[int, _Window] = {}  # by optimizer
+        self._named: dict[int, tuple[set[int], dict[str, nn.Parameter]]] = {}  # its parameters' ids, and their names
         self._updated: list[_Window] = []  # in this step
         self._ran: set[int] = set()  # the blocks, in this step
         self._ever_had: set[str] = set()
         self._updates: Counter[int] = Counter()  # by optimizer
         self._under_no_grad: frozenset[int] = frozenset()  # the blocks, in the latest pass
-        self._squares: list[tuple[Tensor, list[int]]] = []  # each step's gradient norms, and the blocks that had some
+        self._squares: list[tuple[Tensor, set[int]]] = []  # each step's gradient norms, and the blocks that had some
         self._zero_steps: Counter[int] = Counter()  # by block, the latest steps in a row
         self._reported: set[str] = set()  # the parameters of a finding, until they get gradients
 
@@ -105,22 +107,26 @@ class NoGradient(Family):
         if hides_gradients(optimizer):
             return
         if id(optimizer) not in self._windows:
-            held, named = held_by([optimizer]), weights.named_parameters(self.run.model)
-            self._windows[id(optimizer)] = _Window(
-                {n: p for n, p in named.items() if p.requires_grad and id(p) in held}
-            )
+            self._windows[id(optimizer)] = _Window(self._trainable_in(optimizer))
         window = self._windows[id(optimizer)]
         if window.without:
             window.without = {name: parameter for name, parameter in window.without.items() if parameter.grad is None}
         self._updated.append(window)
         self._updates[id(optimizer)] += 1
 
+    def _trainable_in(self, optimizer: Optimizer) -> dict[str, nn.Parameter]:
+        held = held_by([optimizer])
+        if held.keys() != self._named.get(id(optimizer), (None,))[0]:  # finding the names takes a walk over all modules
+            named = weights.named_parameters(self.run.model).items()
+            self._named[id(optimizer)] = set(held), {name: each for name, each in named if id(each) in held}
+        return {name: each for name, each in self._named[id(optimizer)][1].items() if each.requires_grad}
+
     def end_step(self, step: Step) -> None:
         for window in self._updated:
-            window.runs.update(self._ran)
+            window.steps.append(self._ran)
         if step.grad_squares is not None and self._updated:
-            blocks = {block for window in self._updated for block in window.blocks_with_gradients(self.run.model)}
-            self._squares.append((step.grad_squares, sorted(blocks & self._ran)))
+            blocks = set().union(*(window.blocks_with_gradients(self.run.model) for window in self._updated))
+            self._squares.append((step.grad_squares, blocks & self._ran))
         self._updated, self._ran = [], set()
 
     def review(self, review: Review) -> None:
@@ -138,6 +144,7 @@ class NoGradient(Family):
 
     def _judge(self, review: Review) -> None:
         for window in self._windows.values():
+            window.count_runs()
             self._ever_had |= window.trainable.keys() - window.without.keys()
             self._reported -= {name for name in window.trainable if name not in window.without}
             self._reported -= {name for name, parameter in window.trainable.items() if not parameter.requires_grad}
@@ -247,10 +254,15 @@ class _Window:
         self.trainable = trainable
         self.without = dict(trainable)  # those that have had no gradient yet
         self.runs: Counter[int] = Counter()  # on how many of the updates each block ran
-        self._blocks: tuple[int, set[int | None]] = (len(trainable), set())
+        self.steps: list[set[int]] = []  # the blocks that ran on each update that is not in `runs` yet
+        self._blocks: tuple[int, set[int]] = (len(trainable), set())
+
+    def count_runs(self) -> None:
+        self.runs.update(chain.from_iterable(self.steps))
+        self.steps = []
 
     def blocks_with_gradients(self, parts: Parts) -> set[int]:
         if self._blocks[0] != len(self.without):
-            names = self.trainable.keys() - self.without.keys()
-            self._blocks = len(self.without), {weights.block_of(parts, name) for name in names}
-        return {block for block in self._blocks[1] if block is not None}
+            blocks = (weights.block_of(parts, name) for name in self.trainable.keys() - self.without.keys())
+            self._blocks = len(self.without), {block for block in blocks if block is not None}
+        return self._blocks[1]

@@ -40,6 +40,7 @@ _FAMILIES: tuple[type[Family], ...] = (
 )
 CHECKS = tuple(check for family in _FAMILIES for check in family.checks)
 REVIEW_EVERY, _THOROUGH_EVERY = 25, 100  # steps
+_METHODS_OF_A_STEP = ("start_step", "observe", "before_backward", "before_update", "note_scaler", "end_step")
 _FIRST_STEPS = 2
 _KEPT_EXAMPLES = 4  # of a step's batches
 _NAMED_RANKS = 64
@@ -56,7 +57,7 @@ class Reviewer:
     def __init__(self, run: CheckedRun, ignore: Collection[str], *, deep: bool) -> None:
         self._run, self._ignore, self._deep = run, set(ignore), deep
         kinds = [kind for kind in _FAMILIES if not (run.inspecting and kind.needs_training)]
-        self._families = [kind(run, run.special_ids) for kind in kinds if set(kind.checks) - self._ignore]
+        self._keep([kind(run, run.special_ids) for kind in kinds if set(kind.checks) - self._ignore])
         self._reader, self._rates = TrainedReader(run.special_ids.pad), Rates(resumed=run.resumed)
         self._examples: deque[Example] = deque(maxlen=_KEPT_EXAMPLES)
         self._last_example: Example | None = None  # for the deep checks
@@ -74,12 +75,20 @@ class Reviewer:
         self._reasons |= dict.fromkeys(ignore, "it is in `ignore`")
         self._standing: Checked | None = None
 
+    def _keep(self, families: list[Family]) -> None:
+        """Most families take no part in a plain step, so they are not called on one."""
+        self._families = families
+        self._listening = {
+            method: [each for each in families if getattr(type(each), method) is not getattr(Family, method)]
+            for method in _METHODS_OF_A_STEP
+        }
+
     def keep_supported(self) -> None:
         """After start-up, drop the checks that cannot work on this rank's part of the run."""
         if divided_by := self._run.description.divided_by:
             skipped = {check for family in self._families if family.needs_sequences for check in family.checks}
             self._reasons |= dict.fromkeys(skipped - self._ignore, f"it is not supported under {divided_by}")
-            self._families = [family for family in self._families if not family.needs_sequences]
+            self._keep([family for family in self._families if not family.needs_sequences])
 
     # A step. All ranks call `start_step` and `count_step`, even after a failure, since they decide on collectives.
 
@@ -91,24 +100,24 @@ class Reviewer:
         return self._is_examined or self._deep  # any step may turn out to be the last
 
     def before_step(self) -> None:
-        for family in self._families:
+        for family in self._listening["start_step"]:
             family.start_step(self._steps_seen)
 
     def observe(self, seen: Pass) -> None:
-        for family in self._families:
+        for family in self._listening["observe"]:
             family.observe(seen)
 
     def before_backward(self) -> None:
-        for family in self._families:
+        for family in self._listening["before_backward"]:
             family.before_backward()
 
     def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
         is_scaled = scaler is not None and scaler.is_enabled()
         self._rates.note(optimizer.param_groups, loss_scaled=is_scaled)
-        for family in self._families:
+        for family in self._listening["before_update"]:
             family.before_update(optimizer, is_examined=self._is_examined)
-            if is_scaled:
-                family.note_scaler(optimizer, scaler)
+        for family in self._listening["note_scaler"] if is_scaled else ():
+            family.note_scaler(optimizer, scaler)
 
     def add_example(self, example: Example) -> None:
         if self._is_examined:
@@ -117,7 +126,7 @@ class Reviewer:
 
     def end_step(self, step: Step) -> None:
         self._rates.end_step()
-        for family in self._families:
+        for family in self._listening["end_step"]:
             family.end_step(step)
 
     def count_step(self) -> None:
@@ -133,7 +142,8 @@ class Reviewer:
         examples, self._examples = list(self._examples), deque(maxlen=_KEPT_EXAMPLES)
         is_thorough = self._is_thorough(self._steps_seen) or (is_last and self._steps_seen > self._thorough_at)
         review = self._new_review(step, examples, is_last=is_last, is_thorough=is_thorough)
-        return self._run_families([family for family in self._families if not family.is_only_deep], review)
+        with self._run.probe.saving_once():
+            return self._run_families([family for family in self._families if not family.is_only_deep], review)
 
     def review_deeply(self, step: int) -> list[Finding | Checked]:
         """Like `review`, for the checks that run the model in training mode. Training must be over."""
@@ -144,12 +154,14 @@ class Reviewer:
     def close(self) -> None:
         for family in self._families:
             family.close()
-        self._families, self._last_example = [], None
+        self._keep([])
+        self._last_example = None
         self._examples.clear()
 
     @property
     def _open(self) -> list[str]:
-        return [check for check in CHECKS if check not in self._ignore | (self.found - CAN_END)]
+        closed = self._ignore | (self.found - CAN_END)
+        return [check for check in CHECKS if check not in closed]
 
     def _is_thorough(self, steps_seen: int) -> bool:
         """An early review is too: what starts at zero, as some output layers do, hides a leak at the first."""
@@ -190,7 +202,8 @@ class Reviewer:
         if review.is_thorough:
             self._thorough_at = self._steps_seen
         outcomes = self._agree(review)
-        self._families = [family for family in self._families if set(family.checks).intersection(self._open)]
+        still_open = set(self._open)
+        self._keep([family for family in self._families if still_open.intersection(family.checks)])
         return outcomes
 
     def _agree(self, review: Review) -> list[Finding | Checked]:

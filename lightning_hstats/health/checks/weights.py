@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -24,12 +25,18 @@ def named_parameters(parts: Parts) -> dict[str, nn.Parameter]:
     return found
 
 
+@lru_cache(maxsize=4096)
 def without_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if not is_wrapper_name(part))
 
 
 def block_of(parts: Parts, name: str) -> int | None:
-    return next((block for block, path in enumerate(parts.blocks) if within(name, path)), None)
+    return _block_of(tuple(parts.blocks), name)
+
+
+@lru_cache(maxsize=4096)
+def _block_of(blocks: tuple[str, ...], name: str) -> int | None:
+    return next((block for block, path in enumerate(blocks) if within(name, path)), None)
 
 
 def first_block(parts: Parts, names: Iterable[str]) -> int | None:

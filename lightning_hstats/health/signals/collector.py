@@ -20,6 +20,7 @@ from lightning_hstats.model.discovery.sharding import local_part
 from lightning_hstats.model.discovery.tokens import UNKNOWN_ID, on_device
 from lightning_hstats.records.base import Array
 from lightning_hstats.records.signals import CHECKSUM_MODULUS, Signal
+from lightning_hstats.torch_private import flattened
 
 KEPT_TOKENS = 2**22  # of recent batches, to name and save the culprit: at most 52 MB
 LOG_UNIT = 1e-6  # geometric means add up log1p(x / unit), which is zero where a token is masked out
@@ -114,7 +115,7 @@ class Collector:
             self._tokens -= oldest.size
 
     def add_step(self, step: Step, facts: Mapping[str, Any]) -> None:
-        """Close a step. ``facts`` are stored with its signals."""
+        """Close a step, without gradients. ``facts`` are stored with its signals."""
         measured = {name: value for name, value in step.signals.items() if self._fits(self._declared[name], value)}
         values = {"learning_rate": step.learning_rate, **facts, **measured}
         values |= {"loss": step.loss, "grad_norm": step.grad_square, "loss_scaled": float(step.loss_scaled)}
@@ -126,13 +127,13 @@ class Collector:
             if isinstance(value, FinishedOnHost):
                 value, summary.unfinished[name] = value
             if isinstance(value, Tensor):
-                by_type[value.dtype][name] = on_device(local_part(value.detach()), self._device)
+                by_type[value.dtype][name] = on_device(local_part(value), self._device)
             elif value is not None:
                 summary.values[name] = value
         # Copies, since schedulers change a rate in place, and a monitor may reuse its tensor.
         for tensors in by_type.values():
             shapes = {name: tensor.shape for name, tensor in tensors.items()}
-            self._copies.append(_Copies(summary, shapes, torch.cat([each.reshape(-1) for each in tensors.values()])))
+            self._copies.append(_Copies(summary, shapes, _copied_end_to_end(list(tensors.values()))))
         self._waiting.append(summary)
         self._open = []
 
@@ -177,6 +178,8 @@ class Collector:
         shape: tuple[int, ...] = (self._blocks,) if signal.per == "block" else ()
         if signal.merge == "norm_ratio":
             shape = (2, *shape)
+        if isinstance(value, Tensor) and value.shape == shape:
+            return True
         with self._warn.guard(f"The signal {signal.name!r} is not stored"):
             found = tuple(value.shape) if isinstance(value, Tensor) else np.asarray(value, float).shape
             if value is not None and found != shape and (shape, found) != ((), (1,)):
@@ -217,6 +220,10 @@ class Collector:
         )
 
 
+def _copied_end_to_end(tensors: list[Tensor]) -> Tensor:
+    return flattened(tensors) if len(tensors) > 1 else tensors[0].detach().flatten().clone()
+
+
 def _of_ids(ids: Tensor, token_mask: Tensor, position: Tensor) -> dict[str, list[Tensor]]:
     """Return a total and its weight, as ``[passes, 2]``, for each signal of ``[passes, batch, time]`` ids."""
     ids, tokens = ids.long(), token_mask.sum((1, 2))
@@ -253,7 +260,7 @@ def _to_host(tensors: list[Tensor]) -> Iterator[Array]:
         by_type[tensor.dtype].append(tensor)
     arrays = {}
     for dtype, alike in by_type.items():
-        flat = torch.cat([tensor.reshape(-1) for tensor in alike]).cpu().double().numpy()
+        flat = flattened(alike).cpu().double().numpy()
         arrays[dtype] = _split(flat, [tensor.shape for tensor in alike])
     return (next(arrays[tensor.dtype]) for tensor in tensors)
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +20,11 @@ from lightning_hstats.health.signals.flash import flash_arguments, flash_logits
 from lightning_hstats.model.discovery.sharding import local_part
 from lightning_hstats.model.probe.flex import flex_logits
 from lightning_hstats.records.base import Array
-from lightning_hstats.torch_private import is_flex_attention
+from lightning_hstats.torch_private import is_flex_attention, outside_dispatch_modes
 
 _SOFTMAX = (F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax)
+_ATTENDING = (F.scaled_dot_product_attention, *_SOFTMAX)
+_FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodDescriptorType, MethodWrapperType)
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 _REDISPATCH = getattr(torch.overrides, "redispatch_function", None)  # older releases of torch lack it
 
@@ -48,6 +51,7 @@ class Observer(TorchFunctionMode):
         self._blocks, self._token_mask = blocks, token_mask
         self._experts = [expert_counts(block) for block in blocks]
         self._running: tuple[int, ExpertChoices] | None = None
+        self._ends: dict[torch.Size, int] = {}  # by the queries' shape, how many come up to the last that counts
         self._attention: list[_Attention] = []
         self._balances: list[tuple[int, tuple[Tensor, Tensor]]] = []  # of each call of a block with experts
         self.error: Exception | None = None  # the first failure of ours, which must not end the pass
@@ -99,8 +103,13 @@ class Observer(TorchFunctionMode):
                 return _REDISPATCH(func, types, args, kwargs)
         result = func(*args, **kwargs)
         if self._running is not None:
+            block, choices = self._running
             try:
-                self._see(*self._running, func, args, kwargs, result)
+                if _may_attend(func):
+                    with outside_dispatch_modes():  # the pass's guard would double the cost of our own operators
+                        self._see(block, func, args, kwargs)
+                elif self._experts[block]:
+                    choices.see(func, args, kwargs, result)
             except Exception as error:
                 self.error = self.error or error
         return result
@@ -113,15 +122,7 @@ class Observer(TorchFunctionMode):
         if running is not None and running[1].loads is not None:
             self._balances.append((running[0], balance(running[1].loads)))
 
-    def _see(
-        self,
-        block: int,
-        choices: ExpertChoices,
-        func: Callable[..., Any],
-        args: Any,
-        kwargs: dict[str, Any],
-        result: Any,
-    ) -> None:
+    def _see(self, block: int, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         if func is F.scaled_dot_product_attention:
             self._see_sdpa(block, dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | kwargs)
         elif is_flex_attention(func):
@@ -131,17 +132,17 @@ class Observer(TorchFunctionMode):
         elif func in _SOFTMAX:
             given = dict(zip(("input", "dim"), args, strict=False)) | kwargs
             self._see_softmax(block, local_part(given["input"]), given.get("dim"))
-        elif self._experts[block]:
-            choices.see(func, args, kwargs, result)
 
     def _see_logits(
         self, block: int, chunks: Iterable[Tensor], queries: Tensor | None, *, is_softmax: bool = False
     ) -> None:
         if queries is not None:
-            rows, time = queries.shape
+            if queries.shape not in self._ends:  # of a long call, the probe may keep only the start
+                self._ends[queries.shape] = int(queries.any(0).nonzero()[-1]) + 1
+            rows, time = len(queries), self._ends[queries.shape]
             # A model may fold groups of heads into the batch.
             found = ByQuery(*(each.reshape(rows, -1, time) for each in by_query(chunks, time)))
-            self._attention.append(_Attention(block, found, queries, is_softmax))
+            self._attention.append(_Attention(block, found, queries[:, :time], is_softmax))
 
     def _flash_queries(self, query: Tensor, key: Tensor) -> Tensor | None:
         """Its tensors are ``[batch, time, heads, width]``, or ``[tokens, heads, width]`` for rows laid end to end."""
@@ -180,3 +181,8 @@ class Observer(TorchFunctionMode):
 
     def _by_head(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(len(self._token_mask), -1, *tensor.shape[-2:])
+
+
+def _may_attend(func: Any) -> bool:
+    """FlexAttention and FlashAttention are operators, and not functions."""
+    return func in _ATTENDING or not isinstance(func, _FUNCTIONS)

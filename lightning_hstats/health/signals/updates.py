@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from lightning_hstats.functional.grouped_squares import Place
 from lightning_hstats.health.signals.collector import FinishedOnHost
 from lightning_hstats.health.signals.weights import Weights
 from lightning_hstats.model.discovery.parts import Parts
@@ -25,7 +26,7 @@ class Updates:
         # By optimizer and the sizes of its groups: for each block, the largest part that one group holds, and which.
         self._main_groups: dict[int, tuple[list[int], dict[int, tuple[int, int]]]] = {}
         self._rates: dict[int, tuple[int, Any]] = {}  # by block: how many of its values have that rate, and the rate
-        self._sizes: tuple[Tensor, list[int]] | None = None
+        self._sizes: tuple[Tensor, list[Place]] | None = None
         self._has_updated = False  # in this step
 
     def before_update(self, optimizer: Optimizer, rate_scale: Any, *, is_late: bool) -> None:
@@ -43,8 +44,8 @@ class Updates:
         rates = [self._rates.get(block, (0, math.nan))[1] for block in range(len(self._model.blocks))]
         values = {"block_learning_rate": _stacked(rates)}
         if self._sizes is not None:
-            sizes, groups = self._sizes
-            values["weight_sizes"] = FinishedOnHost(sizes, partial(_broken, groups, len(self._model.blocks)))
+            sizes, places = self._sizes
+            values["weight_sizes"] = FinishedOnHost(sizes, partial(_broken, places, len(self._model.blocks)))
         self._rates, self._sizes, self._has_updated = {}, None, False
         return values
 
@@ -64,8 +65,10 @@ class Updates:
         return self._main_groups[id(optimizer)][1]
 
 
-def _broken(groups: list[int], blocks: int, sizes: Array) -> dict[str, Any]:
-    broken = np.bincount(groups, ~np.isfinite(sizes), blocks + 1).clip(max=1)
+def _broken(places: list[Place], blocks: int, sizes: Array) -> dict[str, Any]:
+    broken = np.zeros(blocks + 1)
+    for index in np.flatnonzero(~np.isfinite(sizes)):
+        broken[places[index].group] = 1
     return {"broken_weights": broken[:-1], "broken_outer_weights": broken[-1]}
 
 

@@ -3,6 +3,8 @@
 import math
 from collections import defaultdict
 from functools import partial
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_hstats.functional.grouped_squares import GroupedSquares, sizes_of
+from lightning_hstats.functional.grouped_squares import GroupedSquares, Place
 from lightning_hstats.model.discovery.parameters import are_ordinary, is_dense, local_values, unpacked_parameters
 from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.model.discovery.sharding import is_distributed, own_chunk
@@ -18,10 +20,14 @@ from lightning_hstats.torch_private import is_plain
 
 _PER_BLOCK, _PER_PARAMETER = 4096, 256  # sampled values, at least
 _PER_SHAPE = 8  # sampled parameters of one shape in a block; a mixture of experts has hundreds
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 class Weights:
-    """The weights of the blocks and of the rest of the model. Nothing here waits for the device."""
+    """The weights of the blocks and of the rest of the model.
+
+    Nothing here waits for the device. Call it without gradients.
+    """
 
     def __init__(self, model: Parts, ranks: int) -> None:
         root, blocks = model.root, [model.modules[path] for path in model.blocks]
@@ -30,10 +36,12 @@ class Weights:
         self._outer = [parameter for parameter in unpacked_parameters(root).values() if id(parameter) not in inside]
         if model.sharding.hides_parameters:  # only small parameters stay whole, and their norm is not the block's
             self._blocks, self._outer = [[] for _ in blocks], []
-        self._every = [(group, p) for group, each in enumerate((*self._blocks, self._outer)) for p in each]
-        self._are_ordinary = are_ordinary([parameter for _, parameter in self._every])
+        self._inner = [parameter for block in self._blocks for parameter in block]
+        self._every = [*self._inner, *self._outer]
+        self._group_of = {id(p): group for group, each in enumerate((*self._blocks, self._outer)) for p in each}
+        self._are_ordinary = are_ordinary(self._every)
         self._share = partial(model.share, ranks=ranks)
-        self._grouped = GroupedSquares(len(blocks) + 1)
+        self._plans: dict[str, GroupedSquares] = {}
         self._trainable: list[bool] = []
         self._sampled: list[nn.Parameter] = []
         self._addresses: list[int] = []
@@ -43,58 +51,62 @@ class Weights:
         self._scales: Tensor | None = None  # [blocks, length]: how many values each one stands for
         self._before: Tensor | None = None
         self._checked_while: list[bool] | None = None  # which parameters were trainable when `_checked` was listed
-        self._checked: list[tuple[int, nn.Parameter]] = []  # each with its block
+        self._checked: list[nn.Parameter] = []
 
-    @torch.no_grad()
     def remember(self) -> None:
         """Copy the sample before the step's first update."""
         if self._before is None:
             self._before = self._sample()
 
-    @torch.no_grad()
     def update_squares(self) -> Tensor | None:
         """Return ``[2, blocks]`` estimates: the squared update since `remember`, and the squared weights then."""
         before, self._before = self._before, None
         both = None if before is None else self._sample(before)
-        if before is None or both is None or self._scales is None or len(both) != 2 * len(before):
+        if before is None or both is None or self._scales is None or both.numel() != 2 * before.numel():
             return None
-        both[: len(before)].sub_(before)
+        both[: before.numel()].sub_(before)
         squares = both.square_().view(2, *self._scales.shape)
         return nan_as_inf(squares.mul_(self._scales).sum(2))
 
-    @torch.no_grad()
     def squares(self) -> Tensor | None:
         """Return ``[blocks + 1]``: the squared norm of each block's weights and of the rest; NaN where none is held."""
         # Frozen weights count too, or thawing them would be a change.
-        held = [(group, p, p if self._are_ordinary else _values(p)) for group, p in self._every if not is_lazy(p)]
-        held = [(group, p, values) for group, p, values in held if is_dense(values)]
-        if not held:
+        plan, values = self._planned("every", self._every)
+        if not plan.places:
             return None
-        places = [(group, self._share(p)) for group, p, _ in held]
-        squares = nan_as_inf(self._grouped([values for _, _, values in held], places))
-        for group in set(range(len(squares))) - {group for group, _ in places}:
+        squares = nan_as_inf(plan(values))
+        for group in set(range(len(squares))) - {place.group for place in plan.places}:
             squares[group].fill_(math.nan)
         return squares
 
-    @torch.no_grad()
-    def sizes(self) -> tuple[Tensor, list[int]] | None:
-        """Return a value for each parameter that is finite if the parameter is, and the block of each.
+    def sizes(self) -> tuple[Tensor, list[Place]] | None:
+        """Return values that are finite where the weights are, and the block behind each as its place's group.
 
         The rest of the model counts as one more block. Frozen parameters are read only the first time.
         """
-        trainable, checked = [p.requires_grad for _, p in self._every], self._checked
+        trainable, checked = list(map(_REQUIRES_GRAD, self._every)), self._checked
         if trainable != self._checked_while:
-            dense = [(group, p) for group, p in self._every if not is_lazy(p) and is_dense(_values(p))]
-            self._checked = [(group, p) for group, p in dense if p.requires_grad]
-            checked, self._checked_while = dense if self._checked_while is None else self._checked, trainable
-        if not checked:
-            return None
-        values: list[Tensor] = [p if self._are_ordinary else _values(p) for _, p in checked]
-        return sizes_of(values), [group for group, _ in checked]
+            self._checked = list(compress(self._every, trainable))
+            checked = self._every if self._checked_while is None else self._checked
+            self._checked_while, self._plans = trainable, {}
+        plan, values = self._planned("every" if checked is self._every else "trainable", checked)
+        return (plan.sizes(values), plan.places) if plan.places else None
+
+    def _planned(self, name: str, parameters: list[Any]) -> tuple[GroupedSquares, list[Tensor]]:
+        """Return the parameters' values on this rank, and the plan of that ``name`` to measure them."""
+        values = parameters
+        if not self._are_ordinary:
+            parameters = [parameter for parameter in parameters if not is_lazy(parameter)]
+            values = list(map(_values, parameters))
+        if name not in self._plans or not self._plans[name].fits(values):
+            pairs = zip(parameters, values, strict=True)
+            places = [Place(self._group_of[id(p)], self._share(p)) if is_dense(each) else None for p, each in pairs]
+            self._plans[name] = GroupedSquares(values, places, len(self._blocks) + 1)
+        return self._plans[name], values
 
     def _sample(self, *more: Tensor) -> Tensor | None:
         """Return the sampled values, followed by ``more``."""
-        trainable = [parameter.requires_grad for block in self._blocks for parameter in block]
+        trainable = list(map(_REQUIRES_GRAD, self._inner))
         # An optimizer or a wrapper may give a parameter new memory, of which the views know nothing.
         if trainable != self._trainable or self._addresses != self._present_addresses():
             self._trainable = trainable
@@ -127,8 +139,9 @@ class Weights:
                     self._gathered.append((len(self._parts), values, indices.unbind()))
                     self._parts.append(values)
                 scales.append(like.new_full(places.shape, scale, dtype=_wide(like.dtype)))
-            self._parts.append(like.new_zeros(length - sum(len(places) for _, places, _ in block)))
-            scales.append(self._parts[-1].to(_wide(like.dtype)))
+            if missing := length - sum(len(places) for _, places, _ in block):  # an empty part makes `cat` slow
+                self._parts.append(like.new_zeros(missing))
+                scales.append(self._parts[-1].to(_wide(like.dtype)))
         self._scales = torch.cat(scales).view(len(chosen), length)
 
     def _choose_in(self, block: list[nn.Parameter]) -> list[tuple[nn.Parameter, Any, float]]:

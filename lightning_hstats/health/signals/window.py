@@ -1,17 +1,20 @@
 """The steps that wait to be judged, in a form that merges over ranks."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from lightning_hstats.health.signals.collector import LOG_UNIT, StepSummary
+from lightning_hstats.health.signals.collector import LOG_UNIT, PassSummary, StepSummary
 from lightning_hstats.metrics.mergeable import Mergeable
 from lightning_hstats.records.base import Array
 from lightning_hstats.records.signals import Signal
 
 _ID_BITS = 31
+_Passes = tuple[list[int], list[PassSummary]]  # of one layout, and the step of each
 
 
 def finish(merge: str, totals: Any, weights: Any) -> Array:
@@ -50,22 +53,21 @@ class SignalWindow(Mergeable):
         self.grow(rows, "sums", "peaks")
         numbers, sums = np.zeros(self.steps.shape, np.int64), np.zeros(self.sums.shape)
         peaks = np.zeros(self.peaks.shape, np.int64)
+        passes = _alike_passes(steps)
         for step in steps:
             numbers[step.index % len(numbers)] = step.index + 1
-        for signal in (*self._additive, *self._extremes):
-            terms = list(_terms(signal, steps))
-            if not terms:
-                continue
-            indices, *columns = zip(*terms, strict=True)
-            layers, values, others = map(np.concatenate, columns)
-            slots = np.repeat(indices, [len(each) for each in columns[0]]) % len(numbers)
-            kept = ~np.isnan(values)
-            at, values, others = (layers[kept].astype(int), slots[kept]), values[kept], others[kept]
-            if signal in self._extremes:
-                keys = _keys(-values if signal.merge == "min" else values, others)
-                np.maximum.at(peaks[..., self._extremes.index(signal)], at, keys)
-            else:
-                np.add.at(sums[:, :, self._additive.index(signal)], at, np.stack([values, others], 1))
+        for column, signal in (*enumerate(self._additive), *enumerate(self._extremes)):
+            for indices, layers, values, others in _terms(signal, steps, passes):
+                kept = ~np.isnan(values)
+                entries, places = kept.nonzero()
+                at = np.array(layers)[places], np.array(indices)[entries] % len(numbers)
+                values, others = values[kept], (np.zeros(kept.shape) + others)[kept]
+                if signal.merge in ("max", "min"):
+                    keys = _keys(-values if signal.merge == "min" else values, others)
+                    np.maximum.at(peaks[..., column], at, keys)
+                else:
+                    np.add.at(sums[:, :, column, 0], at, values)
+                    np.add.at(sums[:, :, column, 1], at, others)
         self.sums += torch.from_numpy(sums).to(self.device)
         for state, new in ((self.steps, numbers), (self.peaks, peaks)):
             torch.maximum(state, torch.from_numpy(new).to(self.device), out=state)
@@ -89,33 +91,58 @@ class SignalWindow(Mergeable):
             return numbers[slots] - 1, {name: each.astype(np.float32) for name, each in values.items()}, ids
 
 
-def _terms(signal: Signal, steps: Sequence[StepSummary]) -> Iterator[tuple[int, Any, Any, Any]]:
-    """Yield a step, some rows, and for each row a total and its weight, or an extreme and its token's id."""
-    extreme = signal.merge in ("max", "min")
+class _Terms(NamedTuple):
+    """What some steps or passes add to a signal."""
+
+    steps: Sequence[int]
+    rows: Sequence[int]
+    values: Array  # [steps, rows]: totals or extremes
+    others: Any  # broadcasts to that: the totals' weights, or the ids of the extremes' tokens
+
+
+def _alike_passes(steps: Sequence[StepSummary]) -> list[_Passes]:
+    groups: dict[tuple[Any, ...], _Passes] = defaultdict(lambda: ([], []))
     for step in steps:
-        if (given := step.values.get(signal.name)) is not None:
-            if signal.merge == "norm_ratio":
-                values, weights = np.reshape(given, (2, -1))
-            else:
-                values = np.array(given, float, ndmin=1)
-                values = np.log1p(values / LOG_UNIT) if signal.merge == "geometric_mean" else values
-                weights = np.full(len(values), float(not extreme))
-            yield step.index, np.arange(len(values)), values, weights
-        for summary in step.passes:
-            tokens = summary.signals.get(signal.name)
-            if tokens and tokens.counts.any():
-                values = np.fmin(tokens.peaks if extreme else tokens.totals.sum(1), np.inf)  # NaN becomes +inf
-                yield (
-                    step.index,
-                    summary.rows,
-                    values,
-                    tokens.ids if extreme else np.full(len(values), tokens.counts.sum()),
-                )
-            elif signal.name == "depth":
-                depths = np.arange(len(summary.rows)) + (summary.rows[0] if summary.is_partial else 0)
-                yield step.index, summary.rows, depths, np.ones(len(summary.rows))
-            elif (pair := summary.totals.get(signal.name)) is not None:
-                yield step.index, [0], pair[:1], [1] if signal.merge == "sum" else pair[1:]
+        for each in step.passes:
+            indices, passes = groups[tuple(each.rows), each.size // each.time, each.is_partial, *each.signals]
+            indices.append(step.index)
+            passes.append(each)
+    return list(groups.values())
+
+
+def _terms(signal: Signal, steps: Sequence[StepSummary], passes: list[_Passes]) -> Iterator[_Terms]:
+    measured = ((step.index, step.values[signal.name]) for step in steps if step.values.get(signal.name) is not None)
+    for _, alike in groupby(measured, lambda each: getattr(each[1], "shape", type(each[1]))):
+        indices, given = zip(*alike, strict=True)
+        yield _terms_of_steps(signal, indices, given)
+    for indices, summaries in passes:
+        if (terms := _terms_of_passes(signal, indices, summaries)) is not None:
+            yield terms
+
+
+def _terms_of_steps(signal: Signal, indices: Sequence[int], given: Sequence[Any]) -> _Terms:
+    if signal.merge == "norm_ratio":
+        values, weights = np.reshape(given, (len(given), 2, -1)).swapaxes(0, 1)
+        return _Terms(indices, range(values.shape[1]), values, weights)
+    values = np.array(given, float).reshape(len(given), -1)
+    values = np.log1p(values / LOG_UNIT) if signal.merge == "geometric_mean" else values
+    return _Terms(indices, range(values.shape[1]), values, float(signal.merge not in ("max", "min")))
+
+
+def _terms_of_passes(signal: Signal, indices: Sequence[int], passes: Sequence[PassSummary]) -> _Terms | None:
+    first = passes[0]
+    if signal.name in first.signals:
+        totals, counts, peaks, _, ids = map(np.array, zip(*(each.signals[signal.name] for each in passes), strict=True))
+        is_extreme, tokens = signal.merge in ("max", "min"), counts.sum(1, keepdims=True)
+        values = np.fmin(peaks if is_extreme else totals.sum(2), np.inf)  # NaN becomes +inf
+        return _Terms(indices, first.rows, np.where(tokens > 0, values, np.nan), ids if is_extreme else tokens)
+    if signal.name == "depth":
+        depths = np.arange(len(first.rows), dtype=float) + (first.rows[0] if first.is_partial else 0)
+        return _Terms(indices, first.rows, np.tile(depths, (len(passes), 1)), 1.0)
+    if signal.name in first.totals:
+        pairs = np.array([each.totals[signal.name] for each in passes])
+        return _Terms(indices, [0], pairs[:, :1], 1.0 if signal.merge == "sum" else pairs[:, 1:])
+    return None
 
 
 def _keys(values: Array, ids: Array) -> Array:

@@ -27,9 +27,9 @@ class Backlog:
 
     def add(self, seen: Pass) -> bool:
         """Whether it is time to `take` them."""
-        if seen.tokens.ids.numel():
+        if tokens := seen.tokens.ids.numel():
             self._passes.append(seen)
-        self._values += seen.tokens.ids.numel() * (self._values_per_token or len(seen.order))
+        self._values += tokens * (self._values_per_token or len(seen.order))
         most = MOST_VALUES_ON_HOST if on_host(seen.tokens.ids) else MOST_VALUES
         return self._values >= most or len(self._passes) >= MOST_PASSES
 

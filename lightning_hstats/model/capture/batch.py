@@ -36,7 +36,8 @@ from lightning_hstats.model.discovery.tree import within
 class Needs:
     """What to take from the passes of a batch."""
 
-    measure: Measure | None  # None if nothing is wanted of the blocks' states
+    norms: bool  # and distances, of the blocks' states
+    measure: Measure | None  # the monitors' own measures of those states
     boundaries: Tensor | None  # by token id, whether it ends a segment
     losses: bool
     may_run_head: bool  # where the model makes no logits
@@ -85,6 +86,11 @@ class BatchCapture:
     _holds_part_of_sequence: bool = False
     _skipping: bool = False  # the pass that is running does not count
 
+    @property
+    def running_pass(self) -> OpenPass | None:
+        """The pass that a block would now belong to, if it counts."""
+        return self._pass if self._pass is not None and self._pass.running and not self._skipping else None
+
     def take(self, event: Event) -> None:
         if event.kind not in ("norm", "embed"):
             self._end_route(event)
@@ -110,6 +116,7 @@ class BatchCapture:
         elif event.kind == "norm" and event.taken:
             current.add_input(self.parts.norms[event.site], event.taken, borrowed=event.borrowed)
         elif event.kind == "head":
+            current.usual_shape = None  # a block that follows has to end the head's route
             if event.taken is not None:
                 current.add_input(None, [event.taken], borrowed=event.borrowed)
             if current.losses is not None:
@@ -220,6 +227,7 @@ class BatchCapture:
             ids_time_first=found.ids_time_first,
             autocast=autocast,
             stream=(first.stream, first.final_norm) if first else StreamSurvey(self._blocks_take_residual()),
+            takes_norms=self.needs.norms,
             measure=self.needs.measure,
             kernels=self.reader.kernels,
             boundaries=None if table is None else Boundaries(tokens.ids, tokens.token_mask, tokens.position, table),

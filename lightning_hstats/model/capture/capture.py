@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
@@ -37,9 +38,9 @@ class Capture:
         self.parts, self.reader = parts, reader
         self._on_pass, self._on_backward, self._on_error = on_pass, on_backward, on_error
         self.splits: dict[str, Split] = {}
-        self.seconds = 0.0  # spent in the hooks
+        self.stopwatch = Stopwatch()
         self._forwards = [Forward(parts.modules[path]) for path in parts.callers]
-        self._hooks = PassHooks(parts)
+        self._hooks = PassHooks(parts, self._takes_usual_block)
         self._batch: BatchCapture | None = None
         self._leader: Callable[[Event], None] | None = None
 
@@ -52,13 +53,14 @@ class Capture:
         return self.splits[split].first if split in self.splits else None
 
     def begin(self, batch: Any, split: str, epoch: int | None, batch_idx: int | None, needs: Needs) -> None:
-        known = self.splits.setdefault(split, Split(split))
+        if split not in self.splits:
+            self.splits[split] = Split(split)
         self._batch = BatchCapture(
             parts=self.parts,
             reader=self.reader,
             forwards=self._forwards,
             needs=needs,
-            split=known,
+            split=self.splits[split],
             training=self.first_pass("train"),
             batch=batch,
             epoch=epoch,
@@ -96,14 +98,9 @@ class Capture:
         finally:
             self._leader = None
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Let the model run without counting it."""
-        listener, self._hooks.listener = self._hooks.listener, None
-        try:
-            yield
-        finally:
-            self._hooks.listener = listener
+    def paused(self) -> "Pause":
+        """Enclose our own work: it is timed and has no gradients, and its passes are not counted."""
+        return Pause(self._hooks, self.stopwatch)
 
     def close(self) -> None:
         """Take the hooks off the model."""
@@ -112,11 +109,32 @@ class Capture:
         self.splits.clear()
 
     def _listen(self, event: Event) -> None:
-        if self._leader is not None and not torch_private.in_backward():
+        if torch_private.in_backward():  # activation checkpointing runs blocks again
+            return
+        if self._leader is not None:
             self._leader(event)
-        # Activation checkpointing runs blocks again during backward.
-        if (batch := self._batch) is not None and not torch_private.in_backward():
+        if (batch := self._batch) is not None:
             self._guarded(batch, batch.take, event)
+
+    def _takes_usual_block(self, block: int, output: Any) -> bool:
+        """Most events are of a block that is like the one before it. These need no more than to be measured."""
+        current = None if self._batch is None else self._batch.running_pass
+        if current is None or (states := current.usual_states(output)) is None:
+            return False
+        if torch_private.in_backward() or torch_private.has_dispatch_modes():
+            return False
+        began = perf_counter()
+        try:
+            current.add_usual_block(block, states)
+        except Exception as error:
+            self._lose_pass(error)
+        self.stopwatch.seconds += perf_counter() - began
+        return True
+
+    def _lose_pass(self, error: Exception) -> None:
+        if self._batch is not None:
+            self._batch.skip_pass()
+        self._on_error(error)
 
     def _before_backward(self, roots: Sequence[Tensor]) -> None:
         if self._batch is not None and self._hooks.listener is not None:
@@ -124,19 +142,38 @@ class Capture:
             self._guarded(self._batch, self._on_backward)
 
     def _guarded(self, batch: BatchCapture, work: Callable[..., None], *args: Any) -> None:
-        listener, self._hooks.listener = self._hooks.listener, None  # our own call of the head is no event
-        began = perf_counter()
-        try:
-            # Selective checkpointing counts operators, and must find the same ones when it recomputes.
-            with torch_private.outside_dispatch_modes(), torch.set_grad_enabled(False):
+        # Selective checkpointing counts operators, and must find the same ones when it recomputes.
+        with Pause(self._hooks, self.stopwatch), torch_private.outside_dispatch_modes():
+            try:
                 try:
                     work(*args)
                 finally:
                     while batch.finished:
                         self._on_pass(batch.finished.pop(0))
-        except Exception as error:
-            batch.skip_pass()
-            self._on_error(error)
-        finally:
-            self._hooks.listener = listener
-            self.seconds += perf_counter() - began
+            except Exception as error:
+                self._lose_pass(error)
+
+
+@dataclass
+class Stopwatch:
+    """The seconds of our own work on the training thread."""
+
+    seconds: float = 0.0
+
+
+class Pause:
+    """As `Capture.paused`. A step enters about 30 of these, so it is a class and not a generator."""
+
+    def __init__(self, hooks: PassHooks, stopwatch: Stopwatch) -> None:
+        self._hooks, self._stopwatch = hooks, stopwatch
+
+    def __enter__(self) -> None:
+        self._listener, self._hooks.listener = self._hooks.listener, None
+        self._had_gradients = torch.is_grad_enabled()
+        torch_private.set_grad_enabled(False)
+        self._began, self._seconds = perf_counter(), self._stopwatch.seconds
+
+    def __exit__(self, *_: object) -> None:
+        self._stopwatch.seconds = self._seconds + perf_counter() - self._began  # an inner pause counts once
+        torch_private.set_grad_enabled(self._had_gradients)
+        self._hooks.listener = self._listener

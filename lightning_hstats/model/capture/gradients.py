@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_hstats import torch_private
 from lightning_hstats.distributed import summed_over
-from lightning_hstats.functional.grouped_squares import GroupedSquares
+from lightning_hstats.functional.grouped_squares import GroupedSquares, Place
 from lightning_hstats.model.discovery.optimizers import hides_gradients, nested_optimizers
 from lightning_hstats.model.discovery.parameters import are_ordinary, parameters_of
 from lightning_hstats.model.discovery.parts import Parts
@@ -22,7 +22,7 @@ class GradientNorms:
     def __init__(self, parts: Parts, ranks: int) -> None:
         self._parts, self._ranks = parts, ranks
         self._groups = len(parts.blocks) + 3
-        self._grouped = GroupedSquares(self._groups)
+        self._plans: dict[int, tuple[list[int], GroupedSquares]] = {}  # by optimizer, with its parameters' ids
 
     @cached_property
     def _group_of(self) -> dict[int, int]:
@@ -39,13 +39,16 @@ class GradientNorms:
         if not trained:
             return None
         grads: list[Tensor] = [parameter.grad for parameter in trained]
-        group_of, rest = self._group_of, self._groups - 1
-        groups = [group_of.get(id(parameter), rest) for parameter in trained]
-        if are_ordinary(grads):
-            shares = [self._parts.share(grads[0], self._ranks)] * len(grads)
-        else:
-            shares, grads = [self._parts.share(grad, self._ranks) for grad in grads], _local_values(grads)
-        total = self._grouped(grads, list(zip(groups, shares, strict=True)))
+        values, ids = grads if are_ordinary(grads) else _local_values(grads), list(map(id, trained))
+        planned_ids, plan = self._plans.get(id(optimizer), (None, None))
+        if plan is None or ids != planned_ids or not plan.fits(values):
+            groups = (self._group_of.get(each, self._groups - 1) for each in ids)
+            places = [
+                Place(group, self._parts.share(grad, self._ranks)) for group, grad in zip(groups, grads, strict=True)
+            ]
+            plan = GroupedSquares(values, places, self._groups)
+            self._plans[id(optimizer)] = ids, plan
+        total = plan(values)
         # A fused optimizer unscales in its own step, and a hand-written loop may not have unscaled yet.
         if scaler is not None and scaler.is_enabled() and not _is_unscaled(optimizer, scaler):
             return total / torch_private.loss_scale(scaler).to(total) ** 2

@@ -49,10 +49,15 @@ class Event(NamedTuple):
 
 
 class PassHooks:
-    """Hooks on the parts of a model until `remove`. They report to `listener`, while that is not None."""
+    """Hooks on the parts of a model until `remove`. They report to `listener`, while that is not None.
 
-    def __init__(self, parts: Parts) -> None:
+    Args:
+        takes_usual_block: Is offered an eager block's number and output first. If it returns True, no event is made.
+    """
+
+    def __init__(self, parts: Parts, takes_usual_block: Callable[[int, Any], bool]) -> None:
         self.listener: Callable[[Event], None] | None = None
+        self.takes_usual_block = takes_usual_block
         self.logit_widths = parts.logit_widths
         inner = [module for path in parts.blocks for module in parts.modules[path].modules()]
         self.adapter: Any = next((m for m in inner if isinstance(getattr(m, "disable_adapters", None), bool)), None)
@@ -96,8 +101,11 @@ class _Hook:
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
         compiling = torch.compiler.is_compiling()
-        is_tracing = not compiling and torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
-        if torch.compiler.is_exporting() or is_tracing or (not compiling and self.hooks.listener is None):
+        if not compiling and (self.hooks.listener is None or torch.jit.is_tracing()):  # type: ignore[attr-defined,no-untyped-call]
+            return
+        if torch.compiler.is_exporting():
+            return
+        if self.kind == "block" and not compiling and self.hooks.takes_usual_block(self.site, output):
             return
         taken: Any = None
         given: Any = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,7 +45,8 @@ class OpenPass:
     ids_time_first: bool
     autocast: torch.dtype | None
     stream: tuple[Stream, str | None] | StreamSurvey  # with the final norm, or the survey that will find both
-    measure: Measure | None  # the monitors' own measures; None if not even norms are wanted
+    takes_norms: bool  # and distances
+    measure: Measure | None  # the monitors' own measures
     kernels: Kernels
     boundaries: Boundaries | None  # None if no segments are measured
     losses: LossReader | None  # None if none are wanted, or the targets are not known
@@ -56,6 +58,7 @@ class OpenPass:
     needs_grad: bool = False
     under_no_grad: set[int] = field(default_factory=set)
     running: bool = True  # more blocks may follow
+    usual_shape: torch.Size | None = None  # of a block's output that needs nothing but `add_usual_block`
     _by_stream: dict[Stream, _Measures] = field(default_factory=dict)
 
     def add_block(self, block: int, taken: Tensor | None, outputs: list[Tensor], *, borrowed: bool) -> None:
@@ -69,6 +72,29 @@ class OpenPass:
             self.stream.add_block(taken, outputs)
         for measures in self._by_stream.values():
             self._measure(measures, measures.reader.at_block(block, taken, outputs), borrowed)
+        is_plain = (
+            not isinstance(self.stream, StreamSurvey) and self.stream[0] == Stream() and self.shape == StateShape()
+        )
+        if is_plain and self.measure is None and not self._keeps_states:
+            self.usual_shape = outputs[0].shape if outputs[0].shape[:-1] == self.tokens.ids.shape else None
+
+    def usual_states(self, output: Any) -> Tensor | None:
+        """Return a block's states, if they are its first output, are part of the graph, and have the `usual_shape`."""
+        states = output[0] if type(output) is tuple and output else output
+        is_usual = type(states) is Tensor and states.requires_grad and states.shape == self.usual_shape
+        return states.detach() if is_usual and torch.is_grad_enabled() else None
+
+    def add_usual_block(self, block: int, states: Tensor) -> None:
+        """As `add_block`, for what `usual_states` has returned."""
+        (measures,) = self._by_stream.values()
+        measures.order.append(block)
+        self.needs_grad = True
+        if self.takes_norms:
+            measures.meter.add(states)
+
+    @property
+    def _keeps_states(self) -> bool:
+        return self.losses is not None and self.losses.needs_states
 
     def add_input(self, norm: str | None, inputs: list[Tensor], *, borrowed: bool) -> None:
         """Take in what a norm outside the blocks is given, or without ``norm`` the head."""
@@ -78,20 +104,20 @@ class OpenPass:
             self._measure(measures, measures.reader.at_input(inputs[0]), borrowed)
 
     def _measure(self, into: _Measures, found: list[tuple[int, Tensor]], borrowed: bool) -> None:
-        keeps = self.losses is not None and self.losses.needs_states
-        rows, time = self.tokens.ids.shape
+        keeps, (rows, time) = self._keeps_states, self.tokens.ids.shape
         for block, states in found:
             # Pooled states belong to no one token, and indexing them by token would go out of bounds.
             if self.shape.fitted(states.shape, rows, time, self.parts.sharding) != self.shape:
                 continue
             into.order.append(block)
-            if self.measure is None and not keeps:
+            if not self.takes_norms and not keeps:
                 continue
             states = self.shape.by_token(states.detach(), rows, time, self.parts.sharding)
             if keeps:
                 into.last_states = states.clone() if borrowed else states
-            if self.measure is not None:
+            if self.takes_norms:
                 into.meter.add(states)
+            if self.measure is not None:
                 into.custom.append(self.measure(states))
 
     def found_stream(self) -> tuple[Stream, str | None]:
@@ -120,7 +146,7 @@ class OpenPass:
     def finished(self, split: str, epoch: int | None, batch_idx: int | None) -> Pass:
         found = self._by_stream[self.found_stream()[0]]
         states = found.meter.result()
-        names = set.intersection(*map(set, found.custom or [{}]))  # a monitor may have failed halfway
+        names = set(found.custom[0] if found.custom else ()).intersection(*found.custom)  # a monitor may fail halfway
         device = self.tokens.ids.device  # a model may be spread over several
         measured = {name: torch.stack([values[name].to(device) for values in found.custom]) for name in names}
         scored = None if self.losses is None else self.losses.result()

@@ -13,7 +13,7 @@ from lightning_hstats.functional.layout import IGNORED, NextTokens, Rows
 from lightning_hstats.kernels.choice import Kernels
 from lightning_hstats.model.discovery import documents, tokens
 from lightning_hstats.model.discovery import targets as labels
-from lightning_hstats.model.discovery.nested import outline, tensors_in
+from lightning_hstats.model.discovery.nested import last_name, outline, tensors_in
 from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.model.discovery.tokens import TokenLayout, Tokens, on_device
 
@@ -35,11 +35,15 @@ class BatchNotes:
     label_like: set[str] = field(default_factory=set)
     fitted: set[labels.LabelChoice] = field(default_factory=set)
     ruled_out: set[labels.LabelChoice] = field(default_factory=set)
-
     sure: set[labels.LabelChoice] = field(default_factory=set)  # labels of their own that won clearly
 
     def close(self) -> None:
         self.open = False
+        # Labels that equal the ids, as a collator makes them, may still mark what they ignore in later batches.
+        named = {choice for choice in self.fitted if last_name(choice[0]) == "labels" and choice[1] == "unshifted"}
+        if self.from_own_ids:
+            is_clear = self.shows_shift and not self.sure and len(self.fitted) == 2
+            self.sure = named if is_clear else set()
         # Where nothing fitted, later batches get the full choice again.
         self.ruled_out = self.ruled_out - self.fitted if self.fitted else set()
 
@@ -179,11 +183,10 @@ class BatchReader:
 
     def _without_mask(self, ids: Tensor, found: labels.Labels, *, decoder: bool) -> tuple[Tensor, str]:
         """Return where the real tokens are, and how that was told. A supervised token is never padding."""
-        token_mask, how = torch.ones_like(ids, dtype=torch.bool), "none"
-        supervised = None
-        if found.targets is not None and self.masked:
-            supervised = found.targets >= 0
-        elif found.targets is not None:
+        if found.targets is None or self.masked:
+            token_mask, how = torch.ones_like(ids, dtype=torch.bool), "none"
+            supervised = None if found.targets is None else found.targets >= 0
+        else:
             supervised = tokens.predicted(ids, found.targets)
             token_mask = tokens.up_to_last((found.targets >= 0) | supervised) | (found.targets == labels.UNKNOWN)
             how = "trailing tokens labelled -100"
@@ -194,8 +197,8 @@ class BatchReader:
             # Labels that mark nothing may go to a loss that ignores the pad id. Then only a separator is kept.
             beside_text = pad(kept[:, :-1], (1, 0)) & supervised
             beside_text[:, :1] = kept[:, 1:2] & (found.targets[:, :1] >= 0) if ids.shape[1] > 1 else False
-            if found.first_labelled is not None:
-                supervised[:, 0] = found.first_labelled
+            if found.lined_up is not None:
+                supervised[:, 0] = found.lined_up[:, 0] >= 0
             kept = kept | torch.where(found.trusted, supervised, beside_text & self._separates(ids))
         if decoder:  # its start token is often the pad id
             kept = tokens.up_to_last(kept)
@@ -209,7 +212,7 @@ class BatchReader:
             nothing = ids.new_zeros((), dtype=torch.bool)
             notes.targets = "the masked tokens"
             return labels.Labels(labels.hidden_targets(ids, candidates), nothing, ~nothing)
-        if not notes.open and len(notes.sure) == 1 and not notes.from_own_ids:
+        if not notes.open and len(notes.sure) == 1:
             (choice,) = notes.sure
             known = labels.known_targets(ids, candidates, choice)
             if known is not None:
@@ -231,6 +234,4 @@ class BatchReader:
                 if float(best.scores.max()) > _SURE:
                     notes.sure.add((name, shift))
                 notes.targets = "the next ids" if own else f"`{name}`, {shift}"
-        return labels.Labels(
-            best.targets, best.marks_ignored, best.marks_ignored | best.named_labels, best.first_labelled
-        )
+        return labels.Labels(best.targets, best.marks_ignored, best.marks_ignored | best.named_labels, best.lined_up)

@@ -3,13 +3,14 @@
 import re
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from inspect import Parameter, signature
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_hstats.model.discovery.nested import leaves, with_tensors
+from lightning_hstats.model.discovery.nested import leaves, tensors_in, with_tensors
 from lightning_hstats.model.discovery.tree import unwrapped
 
 _CACHE = re.compile(r"past|^(kv_)?cache(_params)?$")
@@ -41,6 +42,11 @@ class Call:
     forward: Forward
     arguments: dict[str, Any]  # by parameter name, the positional ones first
     positional: int
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """The tensors among the arguments, by dotted name. Do not change the result."""
+        return tensors_in(self.arguments)
 
     def run(self) -> Any:
         items = list(self.arguments.items())

@@ -7,9 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
+_COMMON_LEAVES = frozenset({Tensor, type(None), bool, int, float, str})  # they need none of the slower tests
+
 
 def items_of(value: Any) -> list[tuple[Any, Any]]:
     """Return the keys and items of a container; nothing for any other value."""
+    if type(value) in _COMMON_LEAVES:
+        return []
     if isinstance(value, Mapping):
         return list(value.items())
     if isinstance(value, list | tuple):
@@ -30,7 +34,10 @@ def tensors_in(value: Any, name: str = "") -> dict[str, Tensor]:
         return {name: value}
     found: dict[str, Tensor] = {}
     for key, item in items_of(value):
-        found.update(tensors_in(item, f"{name}.{key}" if name else str(key)))
+        if type(item) is Tensor:
+            found[f"{name}.{key}" if name else str(key)] = item
+        elif type(item) not in _COMMON_LEAVES:
+            found.update(tensors_in(item, f"{name}.{key}" if name else str(key)))
     return found
 
 

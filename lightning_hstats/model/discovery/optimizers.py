@@ -7,7 +7,6 @@ from torch.amp.grad_scaler import GradScaler
 
 from lightning_hstats.lightning_private import fabric_scaler
 from lightning_hstats.model.discovery import deepspeed
-from lightning_hstats.model.discovery.parameters import parameters_of
 
 _TRAINERS = ("lightning", "pytorch_lightning", "lightning_fabric", "accelerate")
 
@@ -59,4 +58,4 @@ def has_stepped(optimizer: Any) -> bool:
     """After a backward pass: whether the update was part of it, as under LOMO."""
     if hides_gradients(optimizer):
         return deepspeed.steps_in_backward(optimizer)
-    return all(parameter.grad is None for parameter in parameters_of(optimizer))
+    return all(parameter.grad is None for group in optimizer.param_groups for parameter in group["params"])

@@ -1,6 +1,8 @@
 """Which parameters an optimizer holds, and whose values can be read."""
 
 from collections.abc import Iterable
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -8,11 +10,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_hstats.model.discovery.sharding import local_part
-from lightning_hstats.torch_private import is_flat_parameter, is_plain
+from lightning_hstats.torch_private import is_flat_parameter, is_plain, parameter_table
 
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
 
 
 def held_by(optimizers: Iterable[Optimizer]) -> dict[int, Tensor]:
@@ -28,16 +30,18 @@ def unpacked_parameters(root: nn.Module) -> dict[str, nn.Parameter]:
     """
     packed = set()
     for module in root.modules():
-        for name, parameter in module.named_parameters(recurse=False):
+        for name, parameter in parameter_table(module).items():
+            if parameter is None or parameter.requires_grad:
+                continue
             holders = module.modules() if is_flat_parameter(name) else [module] if name == "weight" else []
-            if not parameter.requires_grad and any(hasattr(each, "quant_storage") for each in (parameter, *holders)):
+            if any(hasattr(each, "quant_storage") for each in (parameter, *holders)):
                 packed.add(id(parameter))
     return {name: parameter for name, parameter in root.named_parameters() if id(parameter) not in packed}
 
 
-def are_ordinary(tensors: list[Tensor]) -> bool:
+def are_ordinary(tensors: Iterable[Tensor]) -> bool:
     """Whether all are real, dense and whole, so that a step need not look at each."""
-    kinds = {(type(tensor), tensor.layout, tensor.dtype) for tensor in tensors}
+    kinds = set(map(attrgetter("__class__", "layout", "dtype"), tensors))
     return all(
         kind in (Tensor, nn.Parameter) and layout == torch.strided and not dtype.is_complex
         for kind, layout, dtype in kinds

@@ -30,7 +30,8 @@ class StateShape:
                 held_rows, held_time = (second, first) if time_first else (first, second)
                 longer = self.offset is not None and time_first == self.time_first and held_time >= self.offset + time
                 if held_rows == rows and (held_time == time or longer or sharding.is_chunk(held_time, time)):
-                    return replace(self, time_first=time_first, streams_first=streams_first)
+                    is_same = (time_first, streams_first) == (self.time_first, self.streams_first)
+                    return self if is_same else replace(self, time_first=time_first, streams_first=streams_first)
         return None
 
     def by_token(self, states: Tensor, rows: int, time: int, sharding: Sharding) -> Tensor:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from lightning_hstats.functional.layout import IGNORED
 from lightning_hstats.model.discovery.nested import last_name
@@ -27,7 +26,7 @@ class Labels(NamedTuple):
     targets: Tensor | None  # [batch, time]
     marks_ignored: Tensor  # scalar bool: the labels hold -100
     trusted: Tensor  # scalar bool: whatever they do not mark is trained on
-    first_labelled: Tensor | None = None  # [batch] bool
+    lined_up: Tensor | None = None  # [batch, time + 1], if a row's first token can have a label of its own
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class BestTargets:
     scores: Tensor  # [choices]; 0 where one does not fit
     marks_ignored: Tensor  # scalar bool: the labels say themselves what not to count
     named_labels: Tensor  # scalar bool: they are passed as `labels`, which ignore only what is marked
-    first_labelled: Tensor  # [batch] bool: a row's first token has a label of its own
+    lined_up: Tensor  # [batch, time + 1]: the labels, from that of a row's first token on
 
     def winner(self) -> LabelChoice | None:
         """Return the best choice, if any fits. Waits for the device."""
@@ -90,7 +89,7 @@ def _choices(time: int, candidates: dict[str, Tensor], ruled_out: set[LabelChoic
 def _lined_up(labels: Tensor, shift: str, time: int) -> Tensor:
     """``[batch, time + 1]``, so that place ``t`` should equal ``ids[t]``."""
     before = int(shift == "shifted")
-    return pad(labels, (before, time + 1 - before - labels.shape[1]), value=IGNORED)
+    return torch.constant_pad_nd(labels, (before, time + 1 - before - labels.shape[1]), IGNORED)
 
 
 def shared_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: set[LabelChoice]) -> Tensor | None:
@@ -112,18 +111,19 @@ def shared_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: set[La
 def known_targets(ids: Tensor, candidates: dict[str, Tensor], choice: LabelChoice) -> Labels | None:
     """Take the labels that the first batch has shown to be the targets, in far fewer launches than choosing takes."""
     (name, shift), time = choice, ids.shape[1]
-    if choice not in _choices(time, candidates, set()):
+    if name not in candidates or choice not in _choices(time, {name: candidates[name]}, set()):
         return None
-    targets, first_labelled = on_device(candidates[name], ids.device).long(), None
+    targets, lined_up = on_device(candidates[name], ids.device).long(), None
     if shift == "unshifted" or targets.shape[1] != time:
         lined_up = _lined_up(targets, shift, time)
-        targets, first_labelled = lined_up[:, 1:], lined_up[:, 0] >= 0
-    is_next, is_ignored = targets[:, :-1] == ids[:, 1:], targets[:, :-1] < 0
+        targets = lined_up[:, 1:]
+    inside = targets[:, :-1]
+    is_next, is_ignored = inside == ids[:, 1:], inside < 0
     # At least half of the labels must be the next id.
     fits = torch.stack([is_next, is_next, is_ignored]).sum() >= is_next.numel()
     marks_ignored = is_ignored[:, :-1].any()
     trusted = fits if last_name(name) == "labels" else marks_ignored
-    return Labels(torch.where(fits, targets, UNKNOWN), marks_ignored, trusted, first_labelled)
+    return Labels(torch.where(fits, targets, UNKNOWN), marks_ignored, trusted, lined_up)
 
 
 def next_token_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: set[LabelChoice]) -> BestTargets | None:
@@ -146,7 +146,7 @@ def next_token_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: se
     for index in (index for index, (name, _) in enumerate(choices) if last_name(name) == "labels"):
         named = named | (scores[index] >= score[0])
     targets = torch.where(score > 0, chosen[:, 1:], UNKNOWN)
-    return BestTargets(targets, choices, scores, (chosen[:, 1 : time - 1] < 0).any(), named, chosen[:, 0] >= 0)
+    return BestTargets(targets, choices, scores, (chosen[:, 1 : time - 1] < 0).any(), named, chosen)
 
 
 def are_labels_of(ids: Tensor, labels: Tensor) -> bool:

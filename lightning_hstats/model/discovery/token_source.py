@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_hstats.model.discovery.calls import Call
-from lightning_hstats.model.discovery.nested import last_name, tensors_in
+from lightning_hstats.model.discovery.nested import last_name
 from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.model.discovery.state_shape import StateShape, find_offset
 from lightning_hstats.model.discovery.tokens import (
@@ -29,7 +29,7 @@ _ENCODER = re.compile(r"^(encoder|enc|cross|memory|src|source)(_|$)")
 
 def models_call(calls: Mapping[int, Call], parts: Parts) -> int | None:
     """Return the site of the model's call: the innermost that includes the head, but not inside FSDP's gathering."""
-    tensors = {site: tensors_in(call.arguments) for site, call in sorted(calls.items())}
+    tensors = {site: call.tensors for site, call in sorted(calls.items())}
     sites = [site for site in tensors if find_ids(tensors[site])]
     sites = sites or [site for site in tensors if holds_embeddings(tensors[site])]
     gathering = [site for site in sites if parts.sharding.gathers_in(calls[site].forward.module)]
@@ -41,9 +41,9 @@ def models_call(calls: Mapping[int, Call], parts: Parts) -> int | None:
 
 def all_arguments(calls: Mapping[int, Call], site: int | None) -> dict[str, Tensor]:
     """Return the tensors of all open calls: a mask may be made on the way down, and labels kept further up."""
-    arguments = tensors_in(calls[site].arguments) if site is not None else {}
+    arguments = dict(calls[site].tensors) if site is not None else {}
     for call in (call for other, call in calls.items() if other != site):
-        arguments |= {name: tensor for name, tensor in tensors_in(call.arguments).items() if name not in arguments}
+        arguments |= {name: tensor for name, tensor in call.tensors.items() if name not in arguments}
     return arguments
 
 
@@ -62,15 +62,11 @@ def decoder_side(
     The plain names, such as ``input_ids`` and ``attention_mask``, are the encoder's until the decoder's own call.
     """
     for _, call in sorted(calls.items()):
-        own = tensors_in(call.arguments)
+        own = call.tensors
         if any(_ENCODER.match(name) and t.ndim == 3 and t.is_floating_point() for name, t in list(own.items())[1:]):
             return decoder_tensors(arguments) | {name: t for name, t in own.items() if not _ENCODER.match(name)}
-    others = [tensor for name, tensor in arguments.items() if name != find_ids(arguments)]
-    if (
-        embedded is not None
-        and any(t is embedded for t in others)
-        and embedded is not arguments[find_ids(arguments) or ""]
-    ):
+    is_an_argument = embedded is not None and any(tensor is embedded for tensor in arguments.values())
+    if is_an_argument and embedded is not arguments[find_ids(arguments) or ""]:
         return decoder_tensors(arguments)
     return None
 

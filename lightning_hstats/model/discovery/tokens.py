@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -78,18 +79,22 @@ def on_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 def find_ids(tensors: dict[str, Tensor]) -> str | None:
     """The name of the token ids among a call's or a batch's tensors."""
-    names = [
-        name
-        for name, tensor in tensors.items()
-        if could_be_ids(tensor) and not MASK_NAME.search(last_name(name)) and not POSITION_NAME.search(last_name(name))
+    names = tuple(name for name, tensor in tensors.items() if could_be_ids(tensor))
+    return _name_of_ids(names, holds_embeddings(tensors))
+
+
+@lru_cache(maxsize=64)
+def _name_of_ids(names: tuple[str, ...], has_embeddings: bool) -> str | None:
+    fitting = [
+        name for name in names if not MASK_NAME.search(last_name(name)) and not POSITION_NAME.search(last_name(name))
     ]
-    if holds_embeddings(tensors):
-        names = [name for name in names if last_name(name) not in LABEL_NAMES]
-    return min(names, key=lambda n: (last_name(n) != "input_ids", bool(_LOSS_NAME.search(n))), default=None)
+    if has_embeddings:
+        fitting = [name for name in fitting if last_name(name) not in LABEL_NAMES]
+    return min(fitting, key=lambda n: (last_name(n) != "input_ids", bool(_LOSS_NAME.search(n))), default=None)
 
 
 def holds_embeddings(tensors: dict[str, Tensor]) -> bool:
-    return any("emb" in last_name(name) and tensor.ndim == 3 for name, tensor in tensors.items())
+    return any(tensor.ndim == 3 and "emb" in last_name(name) for name, tensor in tensors.items())
 
 
 class Cut(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from lightning_hstats import torch_private
@@ -40,19 +41,42 @@ def _attend(attend: Callable[..., Sequence[Tensor]], query: Tensor, *rest: Any) 
 def _chunks(
     query: Tensor, key: Tensor, value: Tensor, score_mod: Any, block_mask: Any, *rest: Any
 ) -> Iterator[tuple[Any, ...]]:
-    """Yield the operator's arguments for some queries each. Its two functions must still see their true indices."""
-    size = queries_per_chunk(query.shape[0] * query.shape[1] * key.shape[2])
-    for start in range(0, query.shape[2], size):
+    """Yield the operator's arguments for some queries each, and the keys that they may see.
 
-        def shifted_score(score: Any, row: Any, head: Any, index: Any, *others: Any, start: int = start) -> Any:
-            return score_mod(score, row, head, index + start, *others)
+    Its two functions must still see the true indices.
+    """
+    for queries, keys in _seen_keys(block_mask, query.shape[2], key.shape[2]):
+        size = queries_per_chunk(query.shape[0] * query.shape[1] * len(keys))
+        for start in queries[::size]:
+            shifted_score = _shifted_score(score_mod, start, keys.start)
+            shifted_mask = (*block_mask[:-1], _shifted(block_mask[-1], start, keys.start))
+            some, seen = slice(start, min(start + size, queries.stop)), slice(keys.start, keys.stop)
+            yield query[:, :, some], key[:, :, seen], value[:, :, seen], shifted_score, shifted_mask, *rest
 
-        shifted_mask = (*block_mask[:-1], _shifted(block_mask[-1], start))
-        yield query[:, :, start : start + size], key, value, shifted_score, shifted_mask, *rest
+
+def _seen_keys(block_mask: Any, queries: int, keys: int) -> Iterator[tuple[range, range]]:
+    """Yield each block of queries with the span of the keys that it sees, so that a packed row costs no square."""
+    tables, query_block, key_block = torch_private.flex_blocks(block_mask)
+    if queries <= query_block or any(counts.shape[-1] * query_block < queries for counts, _ in tables):
+        yield range(queries), range(keys)
+        return
+    indices = torch.cat([each for _, each in tables], -1).transpose(0, 2).flatten(1)
+    slots = (torch.arange(each.shape[-1], device=each.device) < counts[..., None] for counts, each in tables)
+    is_seen = torch.cat(list(slots), -1).transpose(0, 2).flatten(1)
+    firsts, lasts = indices.where(is_seen, keys).amin(1).tolist(), indices.where(is_seen, 0).amax(1).tolist()
+    for start, first, last in zip(range(0, queries, query_block), firsts, lasts, strict=False):
+        seen = range(keys)[min(first, last) * key_block : (last + 1) * key_block]
+        yield range(queries)[start : start + query_block], seen
 
 
-def _shifted(mask_mod: Callable[..., Tensor], start: int) -> Callable[..., Tensor]:
-    return lambda row, head, query, key, *captured: mask_mod(row, head, query + start, key, *captured)
+def _shifted_score(score_mod: Callable[..., Tensor], first_query: int, first_key: int) -> Callable[..., Tensor]:
+    return lambda score, row, head, query, key, *captured: score_mod(
+        score, row, head, query + first_query, key + first_key, *captured
+    )
+
+
+def _shifted(mask_mod: Callable[..., Tensor], first_query: int, first_key: int = 0) -> Callable[..., Tensor]:
+    return lambda row, head, query, key, *captured: mask_mod(row, head, query + first_query, key + first_key, *captured)
 
 
 class _UnmadeMask(NamedTuple):

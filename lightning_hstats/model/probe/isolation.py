@@ -12,20 +12,29 @@ from lightning_hstats.model.discovery.module_kinds import is_scripted
 from lightning_hstats.model.discovery.sharding import Sharding
 from lightning_hstats.model.probe.flex import flex_in_chunks
 from lightning_hstats.model.probe.randomness import OwnRandomness
-from lightning_hstats.model.probe.transaction import transaction
+from lightning_hstats.model.probe.transaction import SaveOnce, transaction
 from lightning_hstats.process_wide import shared
 from lightning_hstats.torch_private import has_compiled_graphs, parameter_table
 
 
 @contextmanager
-def isolated(modules: Sequence[nn.Module], sharding: Sharding, device: torch.device, *inputs: Any) -> Iterator[None]:
+def isolated(
+    modules: Sequence[nn.Module],
+    sharding: Sharding,
+    device: torch.device,
+    *inputs: Any,
+    save_once: SaveOnce | None = None,
+) -> Iterator[None]:
     """Run modules in eval mode, without gradients and on fixed random numbers. Restore them, and ``inputs``, after."""
     with ExitStack() as stack:
         inner = [each for module in modules for each in module.modules()]
         tables = (parameter_table(each).values() for each in inner)
         devices = {device, *(parameter.device for table in tables for parameter in table if parameter is not None)}
         randomness = stack.enter_context(OwnRandomness(devices))
-        stack.enter_context(transaction([*modules, *inputs], sharding, before_operator=randomness.before_operator))
+        roots = [*modules, *inputs]
+        stack.enter_context(
+            transaction(roots, sharding, before_operator=randomness.before_operator, save_once=save_once)
+        )
         stack.enter_context(torch.no_grad())
         # Weights cast without gradients would stay in autocast's cache, and be used for training.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
@@ -34,9 +43,10 @@ def isolated(modules: Sequence[nn.Module], sharding: Sharding, device: torch.dev
             # Torch's own encoder has a fast path that passes our hooks by. Any mode keeps this thread off it.
             stack.enter_context(BaseTorchFunctionMode())
         stack.callback(_restore_modes, [(module, module.training) for module in inner])
+        logging = {kind for kind in set(map(type, inner)) if hasattr(kind, "log_dict")}
         for module in inner:
             _set_training(module, False)
-            if hasattr(type(module), "log_dict"):  # a LightningModule would add the pass to the user's metrics
+            if type(module) in logging:  # a LightningModule would add the pass to the user's metrics
                 vars(module).update(log=_ignore, log_dict=_ignore)
         yield
 

@@ -15,13 +15,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_hstats.torch_private import MEMBER_TABLES
+from lightning_hstats.torch_private import MEMBER_TABLES, registered_children
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 CONTAINERS = (dict, list, set, deque, bytearray)
 _PLAIN_CONTAINERS = frozenset({OrderedDict, *CONTAINERS})
 _MOST_ITEMS = 512  # entered in one container, the latest first: a longer one is a log or a data set
 _FIXED = (type(None), int, float, complex, str, bytes, Enum, type, ModuleType, FunctionType)
+_COMMON_FIXED = frozenset({type(None), bool, int, float, str})
+_HIDDEN_KEYS = ("", *MEMBER_TABLES)  # they are no part of a name
 # Their objects are the machinery around a model. Undoing what another thread did to them would do harm.
 _MACHINERY = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_hstats", "deepspeed"}
 _MACHINERY |= {"datasets", "pandas", "tokenizers", "tensorboard", "wandb", "tqdm", "matplotlib"}
@@ -29,18 +31,21 @@ _PLAIN_BASES = {"builtins", "abc", "typing", "types", "argparse", "collections",
 _THREADS = {"_thread", "threading", "queue", "_queue", "multiprocessing", "concurrent", "asyncio"}
 
 
-def reachable(roots: Iterable[Any], empty: list[Any] | None = None) -> Iterator[tuple[str, Any]]:
+def reachable(
+    roots: Iterable[Any], empty: list[Any] | None = None, seen: dict[int, Any] | None = None
+) -> Iterator[tuple[str, Any]]:
     """Yield each object that can be reached from ``roots`` once, nearest first, with its dotted name.
 
     A module's or a helper object's attributes come as its ``__dict__``. Closures, globals and classes are not entered.
 
     Args:
         empty: Gets the empty containers, which are not yielded. Each module has a dozen of them, for hooks.
+        seen: The objects to skip, by id. It gets those that are yielded, and holds them so that no id is used twice.
     """
     queue = deque(("", root) for root in roots)
     empty = [] if empty is None else empty
     is_fixed = cache(_is_fixed)  # for this walk only: a parametrized module's class keeps the module alive
-    seen = {}  # holds the objects, so that no id is used twice
+    seen = {} if seen is None else seen
     while queue:
         name, value = queue.popleft()
         if id(value) in seen:
@@ -51,9 +56,8 @@ def reachable(roots: Iterable[Any], empty: list[Any] | None = None) -> Iterator[
             kind: Any = type(item)
             if kind in _PLAIN_CONTAINERS and not item:
                 empty.append(item)
-            elif not is_fixed(kind):
-                hidden = key in ("", *MEMBER_TABLES)
-                queue.append((name if hidden else f"{name}.{key}" if name else str(key), item))
+            elif kind not in _COMMON_FIXED and not is_fixed(kind):
+                queue.append((name if key in _HIDDEN_KEYS else f"{name}.{key}" if name else str(key), item))
 
 
 def _is_fixed(kind: type) -> bool:
@@ -77,7 +81,8 @@ def _contents(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, nn.Module):
         # FSDP's and DDP's wrappers keep their own books, which must follow the collectives that really ran.
         is_wrapper = type(value).__name__ in ("FullyShardedDataParallel", "DistributedDataParallel")
-        return [*([] if is_wrapper else [("", vars(value))]), *value.named_children()]
+        children = registered_children(value).items()  # a long table is not entered whole
+        return children if is_wrapper else [("", vars(value)), *children]
     if isinstance(value, Tensor):
         return [("grad", value.grad)] if value.is_leaf else ()
     if isinstance(value, MethodType | BuiltinFunctionType):

@@ -1,4 +1,4 @@
-"""Cutting a padding-free call, whose offsets say where its documents start, down to the probe's tokens."""
+"""Cutting a packed call down to the probe's tokens, with the offsets or the `BlockMask` that mark its documents."""
 
 import re
 from itertools import pairwise
@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_hstats.model.discovery.nested import last_name, leaves, rebuilt, with_tensors
+from lightning_hstats.model.discovery.nested import last_name, leaves, rebuilt
 from lightning_hstats.model.probe.batch import ProbeBatch
 from lightning_hstats.model.probe.template import Template
 
@@ -14,33 +14,58 @@ _OFFSETS, _LONGEST = re.compile(r"^cu_?seq"), re.compile(r"^max_(seq_?)?len(gth)
 
 
 def start_of_packed(template: Template, source: str, unit: int) -> ProbeBatch | None:
-    """Return the start of a single packed row as a whole call, unless another argument could point past it.
+    """Return the start of the first rows as a whole call, unless another argument could point past it.
 
     Args:
         unit: The length must be a multiple of it.
     """
     arguments = leaves(template.call.arguments)
     offsets = [name for name in template.unknown if _OFFSETS.search(last_name(name))]
-    longest = [name for name in template.unknown if _LONGEST.search(name)]
-    if template.rows != 1 or not offsets or {*offsets, *longest} != set(template.unknown):
+    longest = [name for name in template.unknown if _LONGEST.search(name)] if offsets else []
+    masks = [name for name in template.unknown if _is_block_mask(arguments[name], template.time)]
+    if {*offsets, *longest, *masks} != set(template.unknown):
         return None
-    starts = arguments[offsets[0]].tolist() if _are_offsets(arguments[offsets[0]], template.time) else None
-    if starts is None or any(not isinstance(arguments[n], Tensor) or arguments[n].tolist() != starts for n in offsets):
-        return None
+    starts = []
+    if offsets:
+        if template.rows != 1 or not all(_are_offsets(arguments[name], template.time) for name in offsets):
+            return None
+        starts = arguments[offsets[0]].tolist()
+        if any(arguments[name].tolist() != starts for name in offsets):
+            return None
     whole = ProbeBatch(template.layout, template.per_row())
-    part = whole.sliced(*whole.default_part(unit))
+    rows, length = whole.default_part(unit)
+    part = whole.sliced(slice(len(rows)), length)  # a mask's function knows the rows by their numbers
+    if not part.tokens.token_mask.any():
+        return None
     length = part.tokens.ids.shape[1]
     starts = [*(start for start in starts if start < length), length]
+
+    def cut(name: str, value: Any) -> Any:
+        if name in masks:
+            return _cut_mask(value, len(rows), length)
+        if name in offsets:
+            return value.new_tensor(starts)
+        if name in longest:
+            most = max(end - start for start, end in pairwise(starts))
+            return value.new_tensor(most) if isinstance(value, Tensor) else most
+        if any(each.startswith(f"{name}.") for each in template.unknown):
+            return rebuilt(value, lambda key, item: cut(f"{name}.{key}", item))
+        return value
+
     call = template.filled(part.tokens, part.arguments, labels=True)
-    cut = with_tensors(call.arguments, lambda name, tensor: tensor.new_tensor(starts) if name in offsets else tensor)
-    most = max(end - start for start, end in pairwise(starts))
+    return ProbeBatch(part.tokens, rebuilt(call.arguments, cut), source, replays_whole_call=True)
 
-    def with_longest(name: str, value: Any) -> Any:
-        if name not in longest:
-            return value
-        return value.new_tensor(most) if isinstance(value, Tensor) else most
 
-    return ProbeBatch(part.tokens, rebuilt(cut, with_longest), source, replays_whole_call=True)
+def _is_block_mask(value: Any, tokens: int) -> bool:
+    return type(value).__name__ == "BlockMask" and tuple(value.seq_lengths) == (tokens, tokens)
+
+
+def _cut_mask(mask: Any, rows: int, length: int) -> Any:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    held_rows, heads = mask.kv_num_blocks.shape[:2]
+    device = mask.kv_num_blocks.device
+    return create_block_mask(mask.mask_mod, min(rows, held_rows), heads, length, length, device, mask.BLOCK_SIZE)
 
 
 def _are_offsets(value: Any, tokens: int) -> bool:

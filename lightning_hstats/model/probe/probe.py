@@ -1,7 +1,7 @@
 """The probe as monitors use it: one fixed batch, run between training steps."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from typing import Any, TypeVar
 
@@ -104,6 +104,10 @@ class Probe:
             self.lost, self._states = True, None
             warn(f"A probe pass failed with {error!r:.300}. Step jumps and snapshots are disabled. Training continues.")
             raise NoProbe from None
+
+    def saving_once(self) -> AbstractContextManager[None]:
+        """Enclose several passes, so that the model's state is saved only once. Do not change the model inside."""
+        return nullcontext() if self._working is None else self._working.runner.save_once.enclosing()
 
     def clear_cache(self) -> None:
         """Drop the cached probe states. Call it after the weights change."""

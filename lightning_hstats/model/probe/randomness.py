@@ -33,7 +33,7 @@ _FUNCTIONS = {id(getattr(*place)): function for place, function in _places.items
 
 
 class OwnRandomness(ExitStack):
-    """Enter it around a pass, and call `before_operator` for each of the pass's torch operators.
+    """Enter it around a pass, and call `before_operator` for each of the pass's operators that may draw.
 
     Args:
         devices: The model's. Seeding torch changes the generators of all of them.

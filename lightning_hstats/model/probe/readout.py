@@ -53,7 +53,8 @@ class Readout:
             return self._with_weights(lambda: work(self._through_function))
         if self.method == "modules":
             return self._with_weights(lambda: work(lambda states: self._through_modules(states, head=True)))
-        return work(self._through_model)
+        with self.runner.save_once.enclosing():
+            return work(self._through_model)
 
     def normalised(self, states: Tensor) -> Tensor:
         """Return ``[..., width]`` states after the final norm, if there is one."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from inspect import signature
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from lightning_hstats.model.discovery.tree import unwrapped
 from lightning_hstats.model.probe.batch import ProbeBatch
 from lightning_hstats.model.probe.isolation import exact_and_eager, isolated, set_modes
 from lightning_hstats.model.probe.template import Template
+from lightning_hstats.model.probe.transaction import SaveOnce
 from lightning_hstats.torch_private import has_paired_hooks
 from lightning_hstats.transformers_private import UNCAST_FORWARD
 from lightning_hstats.wrapping import wrapped_method
@@ -76,6 +77,7 @@ class Runner:
     template: Template | None
     pass_options: PassOptions
     on_any_rank: Callable[[bool], bool]
+    save_once: SaveOnce = field(default_factory=SaveOnce, compare=False)
 
     @property
     def device(self) -> torch.device:
@@ -89,7 +91,8 @@ class Runner:
         self.on_any_rank(False)
         sharding.reshard()
         autocast, root = self.pass_options.autocast, self.parts.root
-        with exact_and_eager(self.device, autocast), isolated([root], sharding, self.device, *inputs):
+        isolation = isolated([root], sharding, self.device, *inputs, save_once=self.save_once)
+        with exact_and_eager(self.device, autocast), isolation:
             if self.pass_options.in_eval_mode is not None:
                 set_modes(root, self.pass_options.in_eval_mode)
             for attributes in map(vars, root.modules()):

@@ -5,6 +5,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
+from functools import partial
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -20,11 +21,35 @@ from lightning_hstats.model.probe.model_state import storage_bytes
 from lightning_hstats.process_wide import shared
 
 _COPIED_BYTES = 64 << 20  # of buffers and arrays, which a custom kernel or NumPy can write to unseen
+_COMMON_KINDS = frozenset({type(None), bool, int, float, str, tuple, dict, OrderedDict, set, nn.Parameter})
+
+
+class SaveOnce:
+    """Lets the transactions inside `enclosing` share one snapshot. Each of them still restores it."""
+
+    def __init__(self) -> None:
+        self.is_open = False
+        self.snapshot: _Snapshot | None = None
+
+    @contextmanager
+    def enclosing(self) -> Iterator[None]:
+        """Between the transactions nothing may change the model, since the next one would undo that."""
+        was_open, self.is_open = self.is_open, True
+        try:
+            yield
+        finally:
+            if not was_open:
+                self.is_open, self.snapshot = False, None
 
 
 @contextmanager
 def transaction(
-    roots: Iterable[Any], sharding: Sharding, *, host_bytes: int = 0, before_operator: Callable[..., None] | None = None
+    roots: Iterable[Any],
+    sharding: Sharding,
+    *,
+    host_bytes: int = 0,
+    before_operator: Callable[..., None] | None = None,
+    save_once: SaveOnce | None = None,
 ) -> Iterator[None]:
     """Put back, on leaving and also after an exception, all state that can be reached from ``roots``.
 
@@ -35,15 +60,23 @@ def transaction(
         roots: Modules, and any other objects to protect.
         sharding: Of the model. A strategy that gathers parameters is left to rebind them.
         host_bytes: Up to this many bytes of any tensors, weights too, are copied to the host beforehand.
-        before_operator: Is given each torch operator, with its arguments and keywords, before it runs.
+        before_operator: Is given each operator that may write or draw, with its arguments, before it runs.
+        save_once: May hold a snapshot of the model already.
     """
-    with ExitStack() as undo:
-        guard = _WriteGuard(before_operator)
-        with torch.inference_mode(False), torch_private.outside_dispatch_modes(), _without_collection():
-            _Snapshot(undo.callback, guard, sharding.gathers_parameters, host_bytes).take(roots)
-        undo.callback(guard.restore)
-        with guard:
+    snapshot = _Snapshot(sharding.gathers_parameters, host_bytes)
+    if save_once is not None and save_once.is_open and not sharding.gathers_parameters:
+        # A transaction inside this one finds none, and so takes its own.
+        snapshot, save_once.snapshot = save_once.snapshot or snapshot, None
+    with torch.inference_mode(False), torch_private.outside_dispatch_modes(), _without_collection():
+        snapshot.take(roots)
+    try:
+        snapshot.lend_iterators()
+        with _WriteGuard(snapshot, before_operator):
             yield
+    finally:
+        snapshot.restore()
+        if save_once is not None and save_once.is_open and not sharding.gathers_parameters:
+            save_once.snapshot = snapshot
 
 
 @shared
@@ -64,31 +97,19 @@ class _WriteGuard(torch_private.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, before_operator: Callable[..., None] | None) -> None:
+    def __init__(self, snapshot: "_Snapshot", before_operator: Callable[..., None] | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._before_operator = before_operator
-        self.watched: dict[int, torch.UntypedStorage] = {}
-        self._copies: list[tuple[torch.UntypedStorage, Tensor]] = []
+        self._snapshot, self._before_operator = snapshot, before_operator
 
     def __torch_dispatch__(self, operator: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if self._before_operator is not None:
-            self._before_operator(operator, args, kwargs or {})
-        for tensor in torch_private.written_tensors(operator, args, kwargs or {}):
-            for part in torch_private.dense_parts(tensor):
-                self.copy(part.untyped_storage())
-        return operator(*args, **kwargs or {})
-
-    def copy(self, storage: torch.UntypedStorage, device: str | None = None) -> None:
-        if self.watched.pop(id(storage), None) is not None:
-            self._copies.append((storage, storage_bytes(storage).to(device, copy=True)))
-
-    def restore(self) -> None:
-        with torch_private.outside_dispatch_modes():
-            for storage, saved in self._copies:
-                now = storage_bytes(storage)[: len(saved)]
-                # A storage that FSDP has freed is empty. One on the host may be a read-only mapping of a file.
-                if len(now) == len(saved) and not (on_host(now) and torch.equal(now, saved)):
-                    now.copy_(saved)
+        kwargs = kwargs or {}
+        if not torch_private.is_pure(operator):
+            if self._before_operator is not None:
+                self._before_operator(operator, args, kwargs)
+            for tensor in torch_private.written_tensors(operator, args, kwargs):
+                for part in torch_private.dense_parts(tensor):
+                    self._snapshot.copy(part.untyped_storage())
+        return operator(*args, **kwargs)
 
 
 class _Bound(NamedTuple):
@@ -96,69 +117,105 @@ class _Bound(NamedTuple):
 
     tensor: Tensor
     data: Tensor
-    binding: tuple[Any, ...]
     requires_grad: bool
     grad: Tensor | None
     version: int | None
 
 
 class _Snapshot:
-    """Registers, for each object, how to put it back."""
+    """Knows, for each object, how to put it back. It can do so any number of times."""
 
-    def __init__(self, on_exit: Callable[..., Any], guard: _WriteGuard, sharded: bool, host_bytes: int) -> None:
-        self._on_exit, self._guard, self._sharded = on_exit, guard, sharded
-        self._host_room, self._room = host_bytes, _COPIED_BYTES
+    def __init__(self, sharded: bool, host_bytes: int) -> None:
+        self._sharded, self._host_room, self._room = sharded, host_bytes, _COPIED_BYTES
+        self._seen: dict[int, Any] = {}
+        self._watched: dict[int, torch.UntypedStorage] = {}  # those that have no copy yet
+        self._copies: list[tuple[torch.UntypedStorage, Tensor]] = []
         self._tensors: list[_Bound] = []
+        self._containers: list[tuple[Any, list[Any]]] = []
+        self._empty: list[Any] = []
+        self._iterators: list[tuple[dict[Any, Any], Any, Any]] = []  # each with its dict and its key
+        self._others: list[Callable[[], Any]] = []
 
     def take(self, roots: Iterable[Any]) -> None:
+        """Add what can be reached from ``roots``, and is not in the snapshot yet."""
         empty: list[Any] = []
-        found = list(model_state.reachable(roots, empty))
+        found = list(model_state.reachable(roots, empty, self._seen))
         left_alone = set()
         if self._sharded:
             left_alone = {id(torch_private.parameter_table(each)) for _, each in found if isinstance(each, nn.Module)}
             empty = [container for container in empty if id(container) not in left_alone]
-        containers = []
-        self._on_exit(_restore_tensors, self._tensors)
+        self._empty += empty
         for name, value in found:
             if isinstance(value, model_state.CONTAINERS):
                 if id(value) not in left_alone:
-                    containers.append((value, _items(value)))
-                    _lend_iterators(value)
+                    self._take_container(value)
+            elif isinstance(value, nn.Module):
+                continue
             elif isinstance(value, Tensor):
                 self._take_tensor(value, is_weight=name.endswith(".grad") or isinstance(value, nn.Parameter))
             elif isinstance(value, model_state.GENERATORS):
-                self._on_exit(model_state.set_generator_state, value, model_state.generator_state(value))
+                self._others.append(partial(model_state.set_generator_state, value, model_state.generator_state(value)))
             elif isinstance(value, np.ndarray):
                 if value.flags.writeable and value.nbytes <= self._room:
                     self._room -= value.nbytes
-                    self._on_exit(np.copyto, value, value.copy())
-            elif not isinstance(value, nn.Module):
-                for slot, item in model_state.slots(value).items():
-                    self._on_exit(object.__setattr__, value, slot, item)
-        self._on_exit(_restore_containers, containers)
-        self._on_exit(_clear, empty)
+                    self._others.append(partial(np.copyto, value, value.copy()))
+            else:
+                self._others += (partial(object.__setattr__, value, *slot) for slot in model_state.slots(value).items())
+
+    def _take_container(self, container: Any) -> None:
+        self._containers.append((container, _items(container)))
+        if type(container) is dict and not _COMMON_KINDS.issuperset(map(type, container.values())):
+            self._iterators += ((container, key, item) for key, item in container.items() if _is_plain_iterator(item))
 
     def _take_tensor(self, tensor: Tensor, *, is_weight: bool) -> None:
         parts = torch_private.dense_parts(tensor)
-        for storage in (part.untyped_storage() for part in parts):
+        for part in parts:
+            storage = part.untyped_storage()
             if size := storage.nbytes():
-                self._guard.watched[id(storage)] = storage
+                self._watched[id(storage)] = storage
                 if size <= self._host_room:
                     self._host_room -= size
-                    self._guard.copy(storage, "cpu")
+                    self.copy(storage, "cpu")
                 elif size <= self._room and not is_weight:
                     self._room -= size
-                    self._guard.copy(storage)
+                    self.copy(storage)
         if len(parts) == 1 and parts[0] is tensor and not (self._sharded and is_weight):
             grad = tensor.grad if tensor.is_leaf else None
-            version = torch_private.version(tensor)
-            self._tensors.append(_Bound(tensor, tensor.data, _binding(tensor), tensor.requires_grad, grad, version))
+            self._tensors.append(_Bound(tensor, tensor.data, tensor.requires_grad, grad, torch_private.version(tensor)))
+
+    def copy(self, storage: torch.UntypedStorage, device: str | None = None) -> None:
+        """Copy a storage's values, if it is in the snapshot and has no copy yet."""
+        if self._watched.pop(id(storage), None) is not None:
+            self._copies.append((storage, storage_bytes(storage).to(device, copy=True)))
+
+    def lend_iterators(self) -> None:
+        """An iterator cannot be wound back, so the pass gets a copy of it, where Python can make one."""
+        for container, key, iterator in self._iterators:
+            with suppress(TypeError, DeprecationWarning):
+                container[key] = copy(iterator)
+
+    def restore(self) -> None:
+        with torch_private.outside_dispatch_modes(), ExitStack() as undo:  # an error in one part skips no other
+            undo.callback(_restore_tensors, self._tensors)
+            for other in self._others:
+                undo.callback(other)
+            undo.callback(_restore_containers, self._containers)
+            undo.callback(_clear, self._empty)
+            undo.callback(_restore_values, self._copies)
+
+
+def _restore_values(copies: list[tuple[torch.UntypedStorage, Tensor]]) -> None:
+    for storage, saved in copies:
+        now = storage_bytes(storage)[: len(saved)]
+        # A storage that FSDP has freed is empty. One on the host may be a read-only mapping of a file.
+        if len(now) == len(saved) and not (on_host(now) and torch.equal(now, saved)):
+            now.copy_(saved)
 
 
 def _restore_tensors(tensors: list[_Bound]) -> None:
     """Undo what rebinds a tensor without writing to it, such as ``.data =`` and ``resize_``."""
-    for tensor, data, binding, requires_grad, grad, version in reversed(tensors):
-        if _binding(tensor) != binding:
+    for tensor, data, requires_grad, grad, version in reversed(tensors):
+        if tensor.dtype != data.dtype or tensor.device != data.device or not tensor.is_set_to(data):
             tensor.data = data
         if tensor.requires_grad != requires_grad:
             tensor.requires_grad_(requires_grad)
@@ -166,10 +223,6 @@ def _restore_tensors(tensors: list[_Bound]) -> None:
             tensor.grad = grad
         if version is not None and torch_private.version(tensor) != version:  # or a pending backward pass would refuse
             torch_private.set_version(tensor, version)
-
-
-def _binding(tensor: Tensor) -> tuple[Any, ...]:
-    return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _items(container: Any) -> list[Any]:
@@ -201,14 +254,5 @@ def _restore_containers(containers: list[tuple[Any, list[Any]]]) -> None:
             (base.update if base is set else base.extend)(container, items)
 
 
-def _lend_iterators(container: Any) -> None:
-    """An iterator cannot be wound back, so the pass gets a copy of it, where Python can make one."""
-    if type(container) is dict and any(map(_is_plain_iterator, set(map(type, container.values())))):
-        for key, item in container.items():
-            if _is_plain_iterator(item.__class__):
-                with suppress(TypeError, DeprecationWarning):
-                    container[key] = copy(item)
-
-
-def _is_plain_iterator(kind: type) -> bool:
-    return kind.__module__ in ("itertools", "builtins") and hasattr(kind, "__next__")
+def _is_plain_iterator(value: Any) -> bool:
+    return type(value).__module__ in ("itertools", "builtins") and hasattr(type(value), "__next__")
