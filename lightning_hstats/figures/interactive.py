@@ -51,9 +51,11 @@ def plotly_json(figure: Figure) -> Json:
         y_domain = [max(top - panel.height / total, 0), top]
         layout[f"xaxis{x_id[1:]}"] = _x_axis(panel) | {"anchor": y_id, "domain": _x_domain(column, figure.columns)}
         layout[f"yaxis{y_id[1:]}"] = _y_axis(panel) | {"anchor": x_id, "domain": y_domain}
+        bands = [mark for mark in panel.marks if isinstance(mark, Guide) and mark.to is not None and mark.label]
         for mark, colour in panel.coloured():
             if isinstance(mark, Guide):
-                layout["shapes"].append(_shape(mark, x_id, y_id))
+                place = _band_label(mark, bands.index(mark), panel) if mark in bands else {}
+                layout["shapes"].append(_shape(mark, x_id, y_id, place))
             elif isinstance(mark, Line):
                 traces.append(_line(mark, colour, panel) | {"xaxis": x_id, "yaxis": y_id})
             else:
@@ -261,7 +263,14 @@ def _colour_scale(cells: Heatmap) -> Any:
     return "Viridis"
 
 
-def _shape(guide: Guide, x_id: str, y_id: str) -> Json:
+def _band_label(band: Guide, index: int, panel: Panel) -> Json:
+    """Place a label that may be wider than its band, so that it runs into the panel, and below the ones before it."""
+    extent = panel.x_extent()
+    side = "right" if extent and band.at + (band.to or 0) > sum(extent) else "left"
+    return {"textposition": f"top {side}", "xanchor": side, "padding": 3 + _LABEL_PIXELS * index}
+
+
+def _shape(guide: Guide, x_id: str, y_id: str, band_label: Json) -> Json:
     first, last = float(guide.at), float(guide.at if guide.to is None else guide.to)
     shape: Json = {"name": guide.run}
     label: Json = {"text": escaped(guide.label)}
@@ -271,7 +280,7 @@ def _shape(guide: Guide, x_id: str, y_id: str) -> Json:
         shape |= {"yref": y_id, "y0": first, "y1": last, "xref": f"{x_id} domain", "x0": 0, "x1": 1}
     if guide.to is not None:
         band = {"type": "rect", "fillcolor": guide.colour, "opacity": 0.2, "line": {"width": 0}, "layer": "below"}
-        return shape | band | {"label": label | {"textposition": "top center"}}
+        return shape | band | {"label": label | band_label}
     label |= {"font": {"color": guide.colour}, "textangle": 0, "yanchor": "bottom"}
     label |= {"textposition": "end"} if guide.axis == "x" else {"textposition": "start", "xanchor": "left"}
     return shape | {"type": "line", "line": {"color": guide.colour, "dash": "dash", "width": 1.5}, "label": label}

@@ -167,6 +167,7 @@ def test_only_what_some_run_has_is_offered_and_the_loss_leads(frame):
 def test_signs_that_stand_for_tokens_are_explained(frame):
     frame.get_by_label("a_very_long_name_" * 5).check()
     board.show(frame, "Layer JSD")
+    expect(frame.locator(".notices").last).to_have_text(re.compile(r"^[^:]+, [^:]+: not shown, [^:]+$"))
     for title in ("JSD by token and block", "What each block predicts"):
         note = frame.locator(".card", has_text=title).locator(".note")
         expect(note).to_contain_text(re.compile("… alone is a token .* <226> is the token with id 226"))

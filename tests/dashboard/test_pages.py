@@ -100,13 +100,13 @@ def test_a_ticked_run_that_is_not_drawn_is_named(tmp_path):
     )
     runs = runs_in(tmp_path)
     page = pages.page("jumps", runs, {"step": "49"})
-    assert page["notices"] == ["late: not shown, since it has no snapshot up to step 49."]
+    assert page["notices"] == ["late: not shown, since there is no snapshot up to step 49."]
     assert not any("late" in trace["name"] for trace in page["cards"][0]["content"]["figure"]["data"])
     assert pages.page("loss", runs, {})["cards"][0]["title"] == "Loss by position (train)"
     assert pages.page("loss", runs, {"split": "val"})["notices"] == [
-        "late: not shown, since it has no “val”, only train."
+        "late: not shown, since there is no “val”, only train."
     ]
-    assert pages.page("layers", runs, {})["notices"] == ["late: not shown, since it has logged nothing for this view."]
+    assert pages.page("layers", runs, {})["notices"] == ["late: not shown, since nothing was logged for this view."]
 
 
 def test_the_answer_can_be_read_off_each_picture(tmp_path):

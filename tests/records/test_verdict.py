@@ -138,12 +138,12 @@ def with_loss(losses):
         (
             dict.fromkeys(range(60, 150), 9.0),
             "bad",
-            "Diverged: the loss is now about 9, up from 3. Unstable since step 60",
+            "Diverged: the recent median loss is 9, up from 3. Unstable since step 60",
         ),
         (
             {60: 9.0} | dict.fromkeys(range(100, 150), 56.0),
             "bad",
-            "Diverged: the loss is now about 56, up from 3. Unstable",
+            "Diverged: the recent median loss is 56, up from 3. Unstable",
         ),
     ],
 )
@@ -237,8 +237,8 @@ def test_runs_are_ranked_by_the_harm_to_their_loss(tmp_path):
         logs.write(tmp_path / name, [logs.start(), *runs[name]], name)
     ranked = sorted(runs_in(tmp_path), key=lambda run: run.order)
     assert [run.label for run in ranked] == list(runs)
-    assert ranked[0].verdict.text.startswith("Diverged: the loss is now about 2,695, up from 3. Unstable since")
-    assert ranked[4].verdict.text.endswith("The loss is now about 3.9, up from 3.")
+    assert ranked[0].verdict.text.startswith("Diverged: the recent median loss is 2,695, up from 3. Unstable since")
+    assert ranked[4].verdict.text.endswith("The recent median loss is 3.9, up from 3.")
 
 
 @pytest.mark.parametrize(

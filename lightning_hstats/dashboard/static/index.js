@@ -194,7 +194,7 @@ class App {
   show(page, query) {
     this.guide.textContent = page.guide;
     this.status.replaceChildren(...withCode(page.note ?? ""));
-    this.notices.textContent = page.notices.join(" ");
+    this.notices.textContent = joinedNotices(page.notices);
     this.showControls(page.controls);
     return showCards(this.cards, page.cards, this.actions(query));
   }
@@ -358,6 +358,16 @@ class App {
       this.fail(error);
     }
   }
+}
+
+/** Runs that are left out for the same reason share one sentence. */
+function joinedNotices(notices) {
+  const names = new Map();
+  for (const notice of notices) {
+    const [, name, reason] = notice.match(/^(.+): (not shown, .*)/) ?? [null, null, notice];
+    names.set(reason, [...(names.get(reason) ?? []), name].filter(Boolean));
+  }
+  return [...names].map(([reason, runs]) => (runs.length ? `${runs.join(", ")}: ${reason}` : reason)).join(" ");
 }
 
 function showStep(slider) {

@@ -205,6 +205,8 @@ def _about_alerts(facts: RunFacts) -> Iterator[Sentence]:
         brief = outcome = f"{event} was undone"
     elif worst.ended == "data":
         brief = outcome = f"Data changed at step {worst.step:,}"
+    elif worst.ended == "lasted" and worst.kind == "non_finite":
+        brief = outcome = event
     elif worst.ended == "lasted":
         brief = outcome = f"Unstable since step {worst.step:,}"
     else:
@@ -236,11 +238,11 @@ def _about_the_loss(facts: RunFacts, loss: LossLevel | None) -> Iterator[Sentenc
     if loss is None or LOSS in facts.steps.non_finite.ongoing(facts.outcomes.recovery_events):
         return
     is_unstable = not all(map(has_settled, facts.alerts))
-    change = f"is now about {number(loss.latest)}, up from {number(loss.lowest)}"
+    change = f"recent median loss is {number(loss.latest)}, up from {number(loss.lowest)}"
     if loss.has_diverged(is_unstable=is_unstable):
-        yield Sentence(Rank.DIVERGED, f"Diverged: the loss {change}.", "Loss diverged")
+        yield Sentence(Rank.DIVERGED, f"Diverged: the {change}.", "Loss diverged")
     elif facts.alerts and loss.has_risen:
-        yield Sentence(Rank.UNSTABLE if is_unstable else Rank.RECOVERED, f"The loss {change}.")
+        yield Sentence(Rank.UNSTABLE if is_unstable else Rank.RECOVERED, f"The {change}.")
 
 
 def _about_recovery(outcomes: Outcomes) -> Iterator[Sentence]:

@@ -153,7 +153,7 @@ class Controls:
         chosen = self.pick(name, label, {series: series for series in options}, usual)
         for run, own in had.items():
             if chosen not in own:
-                self.notices.append(run.says(f"not shown, since it has no “{chosen}”, only {', '.join(own)}."))
+                self.notices.append(run.says(f"not shown, since there is no “{chosen}”, only {', '.join(own)}."))
         return [run.only(chosen) for run, own in had.items() if chosen in own]
 
     def snapshot(self, runs: Sequence[RunRecords]) -> dict[RunRecords, Any]:
@@ -167,7 +167,7 @@ class Controls:
         for run in runs:
             record = run.at(step)
             if record is None:
-                self.notices.append(run.says(f"not shown, since it has no snapshot up to step {step:,}."))
+                self.notices.append(run.says(f"not shown, since there is no snapshot up to step {step:,}."))
             else:
                 records[run] = record
         return records

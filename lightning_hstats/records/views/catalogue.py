@@ -34,7 +34,7 @@ def cards_of(kind: type[Record], runs: Sequence[RunRecords], controls: Controls)
     if not with_records:
         return ()
     controls.notices += [
-        run.says("not shown, since it has logged nothing for this view.") for run in runs if not run.items
+        run.says("not shown, since nothing was logged for this view.") for run in runs if not run.items
     ]
     if kind is Incident:
         return incident.cards(with_records, controls)

@@ -85,7 +85,7 @@ def has_values(runs: Iterable[RunRecords], *paths: str) -> bool:
 def thinning(runs: Iterable[RunRecords]) -> str:
     """Word a note for a figure that leaves snapshots out."""
     if any(len(run.items) > MOST_POINTS for run in runs):
-        return " Evenly spaced snapshots are drawn here. The slider reaches all of them."
+        return " Evenly spaced snapshots are drawn here. The tab's slider reaches all of them."
     return ""
 
 
@@ -116,7 +116,7 @@ def over_training(
                     lines.append(run.line(steps, np.insert(values, gaps, np.nan), name, dash=dash))
         if not lines:
             return Figure([], note="No finite value was logged.")
-        return Figure([Panel([*lines, *guides], STEP, y)], note=note + thinning(runs))
+        return Figure([Panel([*lines, *guides], STEP, Axis(y, from_zero=y.startswith("share")))], note=note + thinning(runs))
 
     if has_values(with_steps(runs), *legends):
         yield Card(title, draw)

@@ -40,7 +40,7 @@ def _source_cards(run: RunRecords) -> Iterator[Card]:
     steps, totals = [window[0] for window in windows], np.array([window[3].sum() for window in windows])
     for start in range(0, len(names), _SOURCES_PER_CARD):
         shown = {name: curves[name] for name in names[start : start + _SOURCES_PER_CARD]}
-        subtitle = split
+        subtitle = f"{split} data"
         if len(names) > _SOURCES_PER_CARD:
             subtitle += f"; sources {start + 1} to {start + len(shown)} of {len(names)}, by their number of tokens"
         draw = partial(_source_figure, steps, shown, totals, subtitle)
@@ -54,7 +54,9 @@ def _source_figure(steps: list[int], curves: _Curves, totals: Any, subtitle: str
         losses.append(Line(np.array(steps)[is_known], loss[is_known], name, colour, key=name))
         shares.append(Line(steps, 100 * tokens / totals, name, colour, key=name))
     share = Axis("trained tokens (%)", from_zero=True)
-    return Figure([Panel(losses, STEP, "loss (nats)"), Panel(shares, STEP, share, _SHARE_HEIGHT)], subtitle=subtitle)
+    is_broken = any((~np.isfinite(loss) & (tokens > 0)).any() for loss, tokens in curves.values())
+    panels = [Panel(losses, STEP, "loss (nats)"), Panel(shares, STEP, share, _SHARE_HEIGHT)]
+    return Figure(panels, subtitle=subtitle, note="Losses that are not finite are left out." if is_broken else "")
 
 
 def _text_cards(run: RunRecords) -> Iterator[Card]:
@@ -124,7 +126,7 @@ VIEW = View(
     "data",
     "Data",
     35,
-    "Which data has a high loss, and which tokens are trained. For the loss by source, give batches a field “source”.",
+    "Which data has a high loss, and which tokens are trained. For the loss by source, add a “source” field to your batches.",
     cards=cards,
     slimmed=DataWindow.without_text,
 )

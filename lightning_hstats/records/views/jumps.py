@@ -1,5 +1,6 @@
 """Figures of norms and jumps."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -87,6 +88,7 @@ def _cdfs(records: JumpsByRun, measure: str, block: str) -> Figure:
             notes.append(run.says("no values for this block."))
             continue
         blocks.append(record.row_names[row])
+        left_out = defaultdict(list)
         for level, values in record.levels(measure).items():
             if row >= len(values.count):
                 continue
@@ -94,10 +96,10 @@ def _cdfs(records: JumpsByRun, measure: str, block: str) -> Figure:
             if measure == "token_distance":
                 name += f", p99 {number(values.p99[row])}"
             lines += _cdf(run, values, row, name, level)
-            if values.non_finite[row]:
-                notes.append(run.says(f"{values.non_finite[row]:,} {level} values are not finite."))
-            if values.zeros[row]:
-                notes.append(run.says(f"{values.zeros[row]:,} {level} values are zero."))
+            for what, count in (("not finite", values.non_finite[row]), ("zero", values.zeros[row])):
+                if count:
+                    left_out[what].append(f"{count:,} ({level.replace('_', ' ')})")
+        notes += [run.says(f"Values that are {what}: {', '.join(counts)}.") for what, counts in left_out.items()]
         if measure == "distance" and record.rounding_floor is not None and record.rounding_floor[row] > 0:
             floor = record.rounding_floor[row]
             name = f"16-bit rounding floor of step, {number(floor)}"

@@ -28,7 +28,7 @@ _FIT_POINTS = 64
 _POSITION, _LOSS = Axis("T, tokens of context", log=True), Axis("cross-entropy, nats")
 _IN_ANSWER = Axis("T, position in the answer", log=True)
 _BARS = "Bars are two standard errors."
-_DOTS = f"Dots are means over neighbouring positions. {_BARS}"
+_DOTS = f"Dots are means over neighboring positions. {_BARS}"
 
 
 def cards(runs: Sequence[RunRecords], controls: Controls) -> Iterator[Card]:
@@ -39,13 +39,13 @@ def cards(runs: Sequence[RunRecords], controls: Controls) -> Iterator[Card]:
     if answers:
         draw = partial(_snapshot, answers, split, _IN_ANSWER)
         yield Card(f"Loss by position in the answer ({split})", draw, moves=True, wide=True)
-        for run in with_steps(answers):
-            draw, tag = partial(_snapshots, run, "answer", _IN_ANSWER), f"{tags}/by_answer_position"
-            yield Card("Loss by position in the answer, over training", draw, run.key, wide=True, tag=tag)
     tag = "" if with_steps(runs) else f"{tags}/by_position"  # which otherwise shows several steps
     yield Card(
         f"Loss by position ({split})", partial(_snapshot, records, split, _POSITION), moves=True, wide=True, tag=tag
     )
+    for run in with_steps(answers):
+        draw, tag = partial(_snapshots, run, "answer", _IN_ANSWER), f"{tags}/by_answer_position"
+        yield Card("Loss by position in the answer, over training", draw, run.key, wide=True, tag=tag)
     for run in with_steps(runs):
         draw = partial(_snapshots, run, "", _POSITION)
         yield Card("Loss by position, over training", draw, run.key, tag=f"{tags}/by_position")

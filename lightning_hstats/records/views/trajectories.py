@@ -29,7 +29,7 @@ def cards(runs: Sequence[RunRecords], controls: Controls) -> Iterator[Card]:
     runs = controls.series("axis", "Along", runs)
     records = controls.snapshot(runs)
     words = max((record.text for record in records.values()), key=len, default=())
-    groups = {str(i): f"{i}: {' | '.join(words[i : i + _ROWS]):.56}" for i in range(0, len(words), _ROWS)}
+    groups = {str(i): f"{i}: {' | '.join(map(token_label, words[i : i + _ROWS])):.56}" for i in range(0, len(words), _ROWS)}
     first = int(controls.pick("tokens", "Tokens", groups))
     part = int(controls.pick("part", "Show", _PARTS))
     for run, record in records.items():
@@ -115,7 +115,7 @@ VIEW = View(
     "Trajectories",
     50,
     "Each row follows one token's state from violet (first) to orange (last), in three planes of principal "
-    "components. A path that closes in on its ring has converged; show its last half or quarter to look closer.",
+    "components. A path that closes in on its ring has converged. The tab can zoom in on its last half or quarter.",
     "No trajectories were logged. Add Trajectories() to the monitors: it is not among the defaults.",
     cards=cards,
 )
