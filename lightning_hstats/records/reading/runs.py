@@ -136,12 +136,12 @@ class History(Outcomes):
 
     @cached_property
     def rows(self) -> list[Row]:
-        """The sequences whose loss was highest compared with those around them in training, worst first."""
+        """The samples whose loss was highest compared with those around them in training, worst first."""
         return worst_rows(row for rows in field(self.of(DataWindow), "rows") for row in rows)
 
     @cached_property
     def counts(self) -> TokenCounts:
-        """How many tokens were trained or padding, and how many sequences had no target or were truncated."""
+        """How many tokens were trained or padding, and how many samples had no target or were truncated."""
         return sum(field(self.of(DataWindow), "counts"), TokenCounts())
 
     @cached_property
@@ -171,7 +171,7 @@ class History(Outcomes):
             values: "scalars" for a row per step and a column per tag. "blocks" for a row per step and block, with
                 every block's jumps, norms and mean JSD. "signals" for a row per step, with a column per signal and,
                 as in ``norm/block_3``, per block; and the step's ``tokens`` and ``epoch``. "findings" for a row per
-                finding. "rows" for the worst sequences of the data, worst first.
+                finding. "rows" for the worst samples of the data, worst first.
         """
         if values == "scalars":
             return tables.scalars(self._records())

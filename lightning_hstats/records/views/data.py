@@ -1,4 +1,4 @@
-"""The Data view: the loss and the share of each source, what is trained, and the worst sequences."""
+"""The Data view: the loss and the share of each source, what is trained, and the worst samples."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -70,12 +70,12 @@ def _text_cards(run: RunRecords) -> Iterator[Card]:
         yield Card("What is trained", partial(Figure, [], note=note), run.key, wide=True, extras=trained)
     if rows := worst_rows(row for window in windows for row in window[3]):
         note = (
-            "Sequences are ranked by how far their loss is above that of the sequences around them in training. "
+            "Samples are ranked by how far their loss is above that of the samples around them in training. "
             f"A token is darkest at a loss of {_DARKEST_LOSS} nats or more. Hover over it for its loss. "
         )
         note += token_note((word for row in rows for word in row.words), most=None)
         listed = partial(_worst, rows)
-        yield Card("Worst sequences", partial(Figure, [], note=note), run.key, wide=True, extras=listed)
+        yield Card("Worst samples", partial(Figure, [], note=note), run.key, wide=True, extras=listed)
 
 
 def _what_is_trained(counts: TokenCounts, example: Row | None) -> dict[str, Any]:
@@ -84,10 +84,10 @@ def _what_is_trained(counts: TokenCounts, example: Row | None) -> dict[str, Any]
         facts = [
             ("trained", f"{shares['trained']:.1%} of {counted(counts.tokens, 'token')}"),
             ("padding", f"{shares['padding']:.1%} of all positions"),
-            ("sequences without a target", f"{counts.without_target:,} of {counts.rows:,}"),
-            (f"sequences truncated at {counted(counts.longest, 'token')}", f"{counts.cut_off:,} of {counts.rows:,}"),
+            ("samples without a target", f"{counts.without_target:,} of {counts.rows:,}"),
+            (f"samples cut off at {counted(counts.longest, 'token')}", f"{counts.cut_off:,} of {counts.rows:,}"),
         ]
-    return {"facts": facts, "passages": example and [_passage(example, f"The first sequence ({_place(example)})")]}
+    return {"facts": facts, "passages": example and [_passage(example, f"The first sample ({_place(example)})")]}
 
 
 def _worst(rows: list[Row]) -> dict[str, Any]:
