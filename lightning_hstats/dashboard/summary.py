@@ -163,6 +163,8 @@ def _loss_rows(run: Shown) -> list[tuple[str, str]]:
         if ours is not None:
             name = "cross-entropy" if "not causal" in (ours.no_fit or "") else "next-token loss"
             rows.append((f"{split} {name if run.history.has_other_objective else 'loss'}", _loss_in_words(ours)))
+        if loss.fit and not run.history.trained:  # what inspected models are compared by
+            rows.append((f"{split} loss by position", loss.fit.formula))
     return [(visible(label), words) for label, words in rows]
 
 

@@ -36,6 +36,10 @@ class PowerLaw:
         loss: Array = self.floor + self.scale * positions.astype(float) ** -self.alpha
         return loss
 
+    @property
+    def formula(self) -> str:
+        return f"{self.floor:.2f} + {self.scale:.2f}·T⁻ᵅ, α = {self.alpha:.2f} ± {self.alpha_error:.2f}"
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DocumentErrors:

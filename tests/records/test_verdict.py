@@ -250,9 +250,10 @@ def test_runs_are_ranked_by_the_harm_to_their_loss(tmp_path):
         ([*ending_at(20.0), *alert(100, "data")], False),
         ([*ending_at(2695.0, since=125), *alert(125), rewound(150, 100, 125)], False),
         (list(with_loss({149: 2695.0})), False),
+        (list(with_loss(dict.fromkeys(range(150), 900.0) | {0: 100.0})), False),
         ([*with_loss({step: 0.001 * step - 0.05 for step in range(150)}), *alert(100, "lasted")], False),
     ],
-    ids=["at once", "its alert passed", "harder data", "new data", "undone", "one batch", "an RL loss"],
+    ids=["at once", "its alert passed", "harder data", "new data", "undone", "one batch", "a sum", "an RL loss"],
 )
 def test_a_loss_has_diverged_only_where_nothing_else_explains_it(tmp_path, records, has_diverged):
     logs.write(tmp_path, [logs.start(), *records])

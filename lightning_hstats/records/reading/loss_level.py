@@ -44,6 +44,7 @@ def loss_level(losses: Array) -> LossLevel | None:
         return None
     width = min(_STEPS, max(losses.size // 2, 1))
     levels = np.median(losses[losses.size % width :].reshape(-1, width), axis=1)
-    # A run that blows up in its first steps never has a low level. A single step is noisy, so it counts only then.
-    blew_up_at_once = levels.min() > max(_ABSURD_LOSS, _ABSURD_FACTOR * losses[0])
+    # A run that blows up in its first steps never has a low level. A single step is noisy, so it counts only then,
+    # and only if it could be a mean: a sum over tokens varies with the length of the batch.
+    blew_up_at_once = 0 < losses[0] < _ABSURD_LOSS < levels.min()
     return LossLevel(float(levels[-1]), float(losses[0] if blew_up_at_once else levels.min()))

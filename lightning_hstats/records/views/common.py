@@ -116,7 +116,9 @@ def over_training(
                     lines.append(run.line(steps, np.insert(values, gaps, np.nan), name, dash=dash))
         if not lines:
             return Figure([], note="No finite value was logged.")
-        return Figure([Panel([*lines, *guides], STEP, Axis(y, from_zero=y.startswith("share")))], note=note + thinning(runs))
+        return Figure(
+            [Panel([*lines, *guides], STEP, Axis(y, from_zero=y.startswith("share")))], note=note + thinning(runs)
+        )
 
     if has_values(with_steps(runs), *legends):
         yield Card(title, draw)

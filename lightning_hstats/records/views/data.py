@@ -126,7 +126,7 @@ VIEW = View(
     "data",
     "Data",
     35,
-    "Which data has a high loss, and which tokens are trained. For the loss by source, add a “source” field to your batches.",
+    "Which data has a high loss, and which tokens are trained. For the loss by source, add a “source” batch field.",
     cards=cards,
     slimmed=DataWindow.without_text,
 )

@@ -75,7 +75,9 @@ def _trace(run: RunRecords, record: Decoding, prompt: int) -> Figure:
     )
     x = Axis("decoding step", whole=True, range=(0.5, steps + 0.5))
     note = (
-        f"Prompt: “{record.prompts[prompt]}”. Output, by token: “{'·'.join(final)}”. {token_note(final)}" if final else ""
+        f"Prompt: “{record.prompts[prompt]}”. Output, by token: “{'·'.join(final)}”. {token_note(final)}"
+        if final
+        else ""
     )
     return Figure([Panel([cells, *guides], x, y, height_for(length))], subtitle=caption(*said), note=note)
 

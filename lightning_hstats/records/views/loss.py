@@ -11,7 +11,7 @@ from lightning_hstats.figures import Axis, Figure, Line, Panel
 from lightning_hstats.figures.style import number, ramp
 from lightning_hstats.records.base import Array
 from lightning_hstats.records.layers import shown_layers
-from lightning_hstats.records.loss import LossCurve, PowerLaw, band_of, estimated_spread, in_context_error
+from lightning_hstats.records.loss import LossCurve, band_of, estimated_spread, in_context_error
 from lightning_hstats.records.views.cards import Card, Controls, RunRecords, View
 from lightning_hstats.records.views.common import (
     STEP,
@@ -71,10 +71,6 @@ def _grouped(record: LossCurve) -> LossCurve:
     )
 
 
-def _legend(fit: PowerLaw) -> str:
-    return f"{fit.floor:.2f} + {fit.scale:.2f}·T⁻ᵅ, α = {fit.alpha:.2f} ± {fit.alpha_error:.2f}"
-
-
 def _bars(spread: float, counts: Array, by_document: Array | None) -> Array:
     """Where too few documents are known, predictions are taken as independent."""
     errors: Array = spread / np.sqrt(counts)
@@ -91,7 +87,7 @@ def _curve(record: LossCurve, name: str, colour: str, key: str, run: str = "") -
         reason = "not finite" if record.non_finite and not record.counts.size else "no fit"
         return [replace(measured, name=f"{name}: {reason}", dash="dot", marker="dot")]
     x = np.geomspace(dots.positions[0], dots.positions[-1], _FIT_POINTS)
-    return [measured, Line(x, record.fit(x), f"{name}: {_legend(record.fit)}", colour, key=key, run=run)]
+    return [measured, Line(x, record.fit(x), f"{name}: {record.fit.formula}", colour, key=key, run=run)]
 
 
 def _snapshot(records: Mapping[RunRecords, LossCurve], split: str, x: Axis) -> Figure:

@@ -29,7 +29,9 @@ def cards(runs: Sequence[RunRecords], controls: Controls) -> Iterator[Card]:
     runs = controls.series("axis", "Along", runs)
     records = controls.snapshot(runs)
     words = max((record.text for record in records.values()), key=len, default=())
-    groups = {str(i): f"{i}: {' | '.join(map(token_label, words[i : i + _ROWS])):.56}" for i in range(0, len(words), _ROWS)}
+    groups = {
+        str(i): f"{i}: {' | '.join(map(token_label, words[i : i + _ROWS])):.56}" for i in range(0, len(words), _ROWS)
+    }
     first = int(controls.pick("tokens", "Tokens", groups))
     part = int(controls.pick("part", "Show", _PARTS))
     for run, record in records.items():
