@@ -381,7 +381,9 @@ def test_sources_for_each_token(tmp_path, convert):
 
 
 def test_sources_of_a_wrong_shape_are_refused_at_the_start(tmp_path):
-    with pytest.raises(SetupError, match=r"`Tokens\.sources` must hold a name or an integer for each of the 4 rows"):
+    with pytest.raises(
+        SetupError, match=r"`Tokens\.sources` must hold a name or an integer for each of the 4 sequences"
+    ):
         sources_of(tmp_path, IDS, batch_fn=lambda ids: Tokens(ids[:, :-1], targets=ids[:, 1:], sources=["a", "b"]))
 
 
