@@ -63,7 +63,7 @@ def _departures(own: Mapping[str, Any], counts: Mapping[str, Counter[Any]]) -> l
             unusual.append(Departure(key, value, str(usual)))
         elif most == second and key in own:
             varied.append(Departure(key, value, None))
-    unusual.sort(key=lambda each: counts[each.key][each.value])
+    unusual.sort(key=lambda each: (each.key not in own, counts[each.key][each.value]))
     varied.sort(key=lambda each: bool(_SEED.search(each.key)))
     return [*unusual, *varied]
 

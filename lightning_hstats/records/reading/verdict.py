@@ -202,7 +202,7 @@ def _about_alerts(facts: RunFacts) -> Iterator[Sentence]:
         brief = f"{event}, recovered"
         outcome = brief if worst.ended_after is None else f"{brief} after {counted(worst.ended_after, 'step')}"
     elif worst.ended == "undone":
-        brief = outcome = f"{event} was undone"
+        brief, outcome = f"{event}, undone", f"{event} was undone"
     elif worst.ended == "data":
         brief = outcome = f"Data changed at step {worst.step:,}"
     elif worst.ended == "lasted" and worst.kind == "non_finite":

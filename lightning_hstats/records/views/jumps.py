@@ -107,7 +107,7 @@ def _cdfs(records: JumpsByRun, measure: str, block: str) -> Figure:
     if lines:
         lines.append(legend_key("median", "ring"))
     x, y = Axis(measure.replace("_", " "), log=True), Axis("share of values below", range=(-0.02, 1.02))
-    shown_blocks = f"block {' or '.join(dict.fromkeys(blocks)) or '–'}"
+    shown_blocks = "last block" if len(set(blocks)) > 1 else f"block {blocks[0] if blocks else '–'}"
     subtitle = caption(_source(records), shown_blocks, shown_steps(records, windows=True))
     return Figure([Panel(lines, x, y)], subtitle=subtitle, note=" ".join(notes))
 
