@@ -71,7 +71,7 @@ def test_a_name_is_never_cut_at_what_tells_it_apart(labels, telling):
     [
         (["warmup_too_high/version_0", "base/version_0 (ema)"], ["warmup_too_high", "base (ema)"]),
         (["lightning_logs/version_0", "lightning_logs/version_1"], ["version_0", "version_1"]),
-        (["small/hstats", "large/lightning_logs/version_3", "hstats"], ["small", "large", "hstats"]),
+        (["small/_hstats", "large/lightning_logs/version_3", "hstats"], ["small", "large", "hstats"]),
         (
             ["no_gradient_clipping_and_a_high_learning_rate/version_0", "base"],
             ["no_gradient_clipping_and_a…", "base"],

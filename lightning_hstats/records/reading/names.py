@@ -8,7 +8,7 @@ from collections.abc import Sequence
 LONGEST = 28  # characters; a name stays longer only where all of it tells runs apart
 _CONTEXT = 4  # characters that are kept around a difference
 _BETWEEN_WORDS = re.compile(r"[/_, ]+|(?<=[^\deE])-|-(?=\D)")  # not the minus of "1e-3"
-_DEFAULT_FOLDER = re.compile(r"(?:^|/)(?:lightning_logs|hstats)(?=/| \(|$)")
+_DEFAULT_FOLDER = re.compile(r"(?:^|/)(?:lightning_logs|_?hstats)(?=/| \(|$)")
 _VERSION = re.compile(r"/version_\d+(?= \(|$)")  # a callback's name may follow
 
 
