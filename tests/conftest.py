@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+import lightning_hstats.outputs.console  # noqa: F401  # before a fixture replaces the logger that it imports
 from lightning_hstats import errors
 from tests.support.ranks import RankPool
 

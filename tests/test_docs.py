@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import lightning_hstats.recorder  # noqa: F401  # before a fixture replaces the logger that it imports
 from lightning_hstats import read_run
 
 ROOT = Path(__file__).parents[1]

@@ -26,7 +26,7 @@ from lightning_hstats.records.storage import arrays
 PLUGIN = "hstats"
 TAG_PREFIX = "hstats_record/"
 VERSION = 1
-RELEASE = "0.3"  # in each header, so that a reader can mend what a release got wrong; 0.1 wrote none
+RELEASE = "0.4"  # in each header, so that a reader can fix what a release got wrong; 0.1 wrote none
 MAX_BYTES = 128 << 20  # of a blob, and of its arrays once they are decoded
 MAX_HEADER_BYTES = 16 << 20  # of all that is not an array, as JSON
 
