@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from lightning_hstats.functional.devices import on_host
 from lightning_hstats.torch_private import flattened, norm_of_each
 
 _SMALL = 2**13  # values. Copying so many costs less than a norm of their own does
+_KIND = attrgetter("dtype", "device")
 
 
 class Place(NamedTuple):
@@ -85,5 +87,4 @@ class GroupedSquares:
 
 
 def _outline(tensors: list[Tensor]) -> tuple[Any, ...]:
-    """A model is moved or cast as a whole, so the first tensor shows that."""
-    return list(map(Tensor.numel, tensors)), [(first.dtype, first.device) for first in tensors[:1]]
+    return list(map(Tensor.numel, tensors)), list(map(_KIND, tensors))

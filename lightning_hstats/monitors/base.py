@@ -100,8 +100,7 @@ class Monitor:
     reports_first_step: ClassVar[bool] = False
     #: Take no part where a model is only inspected, as by `trainer.validate`.
     needs_training: ClassVar[bool] = False
-    #: `flush` and `report` read only the monitor's own state, so on a GPU they may run during the next step.
-    can_report_late: bool = False
+    may_be_late: bool = False  # only for built-in monitors: see `can_report_late`
     context: Context
 
     def __init__(self, *, every_n_steps: int = 50) -> None:
@@ -237,6 +236,11 @@ class Evaluates(Protocol):
 
     def report_evaluation(self, step: int) -> Iterable[Record]:
         """Return the evaluation's records."""
+
+
+def can_report_late(monitor: Monitor) -> bool:
+    """Whether its `flush` and `report` may run during the next step. A user's subclass might read the model in them."""
+    return monitor.may_be_late and type(monitor).__module__.startswith("lightning_hstats.")
 
 
 def name_of(monitor: Monitor) -> str:

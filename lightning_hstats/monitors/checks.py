@@ -51,7 +51,7 @@ class Checks(Monitor):
         if not isinstance(deep, bool):
             raise SetupError(f"`deep` must be True or False, but is {deep!r:.60}.")
         self.on_finding, self.deep = on_finding, deep
-        self.can_report_late = on_finding is None and not self.stop_on
+        self.may_be_late = on_finding is None and not self.stop_on
 
     def stops_on(self, finding: Finding) -> bool:
         """Whether a finding ends training. ``stop_on="warning"`` includes errors."""

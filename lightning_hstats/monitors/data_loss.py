@@ -34,7 +34,7 @@ class DataLoss(Monitor):
     """
 
     wants = frozenset({"losses"})
-    reports_first_step = needs_training = can_report_late = True
+    reports_first_step = needs_training = may_be_late = True
 
     def __init__(self, *, every_n_steps: int = 50, run_head_every_n_steps: int | None = None) -> None:
         super().__init__(every_n_steps=every_n_steps)

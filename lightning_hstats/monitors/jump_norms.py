@@ -63,7 +63,7 @@ class JumpNorms(Monitor):
     """
 
     wants = frozenset({"norms", "probe"})
-    can_report_late = True
+    may_be_late = True
 
     def __init__(self, *, every_n_steps: int = 50, boundary_ids: Iterable[int] | None = None) -> None:
         super().__init__(every_n_steps=every_n_steps)

@@ -41,7 +41,7 @@ class PositionLoss(Monitor):
     """
 
     wants = frozenset({"losses"})
-    can_report_late = True
+    may_be_late = True
 
     def __init__(self, *, every_n_steps: int = 50, run_head_every_n_steps: int | None = None) -> None:
         super().__init__(every_n_steps=every_n_steps)

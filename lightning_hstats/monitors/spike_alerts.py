@@ -32,7 +32,7 @@ class SignalLog(Monitor):
     """
 
     wants = frozenset({"norms", "gradients"})
-    reports_before_saving = needs_training = can_report_late = True
+    reports_before_saving = needs_training = may_be_late = True
 
     def __init__(self, *, every_n_steps: int = 25) -> None:
         super().__init__(every_n_steps=whole_number("every_n_steps", every_n_steps, most=_MOST_STEPS))
@@ -95,7 +95,7 @@ class SpikeAlerts(SignalLog):
         self.notify_on = choices("notify_on", notify_on, (*KINDS, PERSISTENT))
         if both := set(self.stop_on) & set(self.ignore):
             raise SetupError(f"{min(both)!r} is in both `stop_on` and `ignore`, so it would never stop the run.")
-        self.can_report_late = on_alert is None and not self.stop_on
+        self.may_be_late = on_alert is None and not self.stop_on
         self.notifier = Notifier(notify or ())
 
     def replay(self, run: History | Mapping[str, Any] | Sequence[Mapping[str, Any]] | Any) -> list[Alert]:

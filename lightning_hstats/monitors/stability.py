@@ -65,7 +65,7 @@ class Stability(Monitor):
     """
 
     wants = frozenset({"gradients", "probe"})
-    needs_training = can_report_late = True
+    needs_training = may_be_late = True
     signals = (
         *_ON_PROBE,
         _UPDATE,
@@ -89,7 +89,7 @@ class Stability(Monitor):
             )
         self._window = SignalWindow(_LOGGED, slots=1).to(context.device)
         self._latest: dict[str, Tensor] = {}
-        self._optimised: set[str] = set()  # the paths of modules that needed no further look in this window
+        self._optimised: set[str] = set()  # the paths of modules that optimizers hold whole, as seen in this window
         self._probed, self._described, self._warn = False, context.ranks.rank > 0, WarnOnce()
 
     @property
@@ -130,8 +130,11 @@ class Stability(Monitor):
     def _is_optimised(self, path: str) -> bool:
         """False if a module has gradients that no optimizer holds. Only those of optimizers are measured."""
         if path not in self._optimised:
-            parameters, held = list(self.context.model.modules[path].parameters()), held_by(self.context.optimizers)
-            if any(each.requires_grad and id(each) not in held for each in parameters):
+            parameters = list(self.context.model.modules[path].parameters())
+            if all(not each.requires_grad for each in parameters):
+                return True
+            held = held_by(self.context.optimizers)
+            if any(id(each) not in held for each in parameters):
                 trained = next((each for each in parameters if each.grad is not None), None)
                 return trained is None or id(trained) in held
             self._optimised.add(path)

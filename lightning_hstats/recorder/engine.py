@@ -16,7 +16,7 @@ from lightning_hstats.model.capture.gradients import GradientNorms
 from lightning_hstats.model.capture.hooks import Event
 from lightning_hstats.model.capture.passes import Step
 from lightning_hstats.model.discovery.optimizers import has_stepped
-from lightning_hstats.monitors.base import Monitor, defining, name_of
+from lightning_hstats.monitors.base import Monitor, can_report_late, defining, name_of
 from lightning_hstats.recorder import state
 from lightning_hstats.recorder.monitored_run import MonitoredRun
 from lightning_hstats.recorder.run_info import RunInfo, make_context
@@ -163,9 +163,11 @@ class Engine:
         context = self.context
         if not due or not self._run.postponed.is_possible or not self._probes_at_update or context.ranks.size > 1:
             return False
-        if context.may_stop or self._schedule.ends_run or self.health.wants_example or not self._run.plan.is_final:
+        if context.may_stop or self._schedule.ends_run or self.health.wants_example:
             return False
-        return all(each.can_report_late and not ("probe" in each.wants and context.probe.usable) for each in due)
+        if not self._run.plan.is_final or self._run.loss_check.needs_proof:
+            return False
+        return all(can_report_late(each) and not ("probe" in each.wants and context.probe.usable) for each in due)
 
     def _conclude(self, step: int, due: Sequence[Monitor]) -> None:
         """Report the monitors that are due, and run the checks if they are."""
@@ -349,7 +351,8 @@ class Engine:
             return
         run = self._run
         try:
-            run.catch_up()
+            with run.warn_once.guard("The last records are lost"):  # a failed device must not hide the user's error
+                run.catch_up()
             if error is None and not alone:
                 self._finish_evaluation()
             self.is_closed = True

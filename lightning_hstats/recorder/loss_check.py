@@ -31,6 +31,11 @@ class LossCheck:
         self._allowed = _RELATIVE_GAP
         self._gap: _Means | None = None
 
+    @property
+    def needs_proof(self) -> bool:
+        """Whether only the training loss can show that the readout gives the model's logits."""
+        return not self._context.probe.is_readout_verified or self._context.description.has_unproven_logits
+
     def compare(self, passes: list[Pass], loss: Tensor | None, first: FirstPass | None) -> str | None:
         """Take in a batch's passes and its loss, unless that is weighted. Every rank must call it.
 
@@ -38,10 +43,9 @@ class LossCheck:
             Why the readout cannot be relied on, if this batch has shown that.
         """
         context = self._context
-        needs_proof = not context.probe.is_readout_verified or context.description.has_unproven_logits
-        wanted = needs_proof or (context.ranks.rank == 0 and not self._has_told)
+        wanted = self.needs_proof or (context.ranks.rank == 0 and not self._has_told)
         means = _means(passes, loss) if wanted else None
-        if needs_proof and (problem := self._problem_with_readout(means, first)):
+        if self.needs_proof and (problem := self._problem_with_readout(means, first)):
             return problem
         if means is None or means.step is None or context.description.no_losses is not None:
             return None

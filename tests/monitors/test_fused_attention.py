@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from benchmarks.cost import packed_probe
 from lightning_hstats import HStats, JumpNorms, Stability, read_run
 from lightning_hstats.model.probe.isolation import exact_and_eager
+from lightning_hstats.model.probe.packed import _cut_mask
 from tests.support.models import GPT, Lit, token_batches
 from tests.support.runs import fit
 
@@ -147,3 +148,12 @@ def test_on_a_packed_row_the_logits_are_those_of_the_probes_tokens(tmp_path, mon
     seen = documents_of(50)(0, 0, torch.arange(128)[:, None], torch.arange(128))
     expected = (q @ k.mT * 8**-0.5).where(seen, -torch.inf).max()
     np.testing.assert_allclose(read_run(tmp_path).signals[0].per_layer["max_logit"][0, 0], expected, rtol=1e-5)
+
+
+def test_a_cut_block_mask_still_hides_what_only_its_tables_hide():
+    blocks = torch.ones(1, 1, 8, dtype=torch.int32), torch.arange(8, dtype=torch.int32)[:, None].expand(1, 1, 8, 8)
+    mask = BlockMask.from_kv_blocks(*blocks, BLOCK_SIZE=32, mask_mod=lambda b, h, i, j: i >= j, seq_lengths=(256, 256))
+    q, k, v = torch.randn(3, 2, 2, 128, 8)
+    seen = documents_of(32)(0, 0, torch.arange(128)[:, None], torch.arange(128))
+    attended = flex_attention(q, k, v, block_mask=_cut_mask(mask, 2, 128))
+    torch.testing.assert_close(attended, SDPA(q, k, v, seen), atol=1e-5, rtol=1e-4)

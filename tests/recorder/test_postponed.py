@@ -7,7 +7,17 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
-from lightning_hstats import HStats, Monitor, Recorder, Rewind, SpikeAlerts, read_run, watch
+from lightning_hstats import (
+    HStats,
+    HStatsWarning,
+    Monitor,
+    PositionLoss,
+    Recorder,
+    Rewind,
+    SpikeAlerts,
+    read_run,
+    watch,
+)
 from lightning_hstats.recorder.postponed import Postponed
 from tests.callback.test_cost import watched  # noqa: F401
 from tests.support.models import GPT, Lit, token_batches, usual_loss
@@ -101,15 +111,16 @@ def test_all_reads_of_such_steps_come_after_the_next_backward_pass_on_our_own_st
         {"extra": [SpikeAlerts(every_n_steps=5, stop_on="spike")]},
         {"extra": [SpikeAlerts(every_n_steps=5, on_alert=print)]},
         {"extra": [Monitor(every_n_steps=5)]},
+        {"monitors": [type("Mine", (PositionLoss,), {})(every_n_steps=5)], "every_n_steps": None},
         {"recovery": Rewind()},
         {"probe": None},
     ],
-    ids=["a stop", "a user's function", "a user's monitor", "recovery", "extra passes"],
+    ids=["a stop", "a user's function", "a user's monitor", "a user's subclass", "recovery", "extra passes"],
 )
 def test_what_needs_an_answer_or_the_model_is_not_postponed(tmp_path, postponing, options):
     model = GPT(layers=1)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-    with Recorder(model, log_dir=tmp_path, every_n_steps=5, **{"probe": False} | options) as recorder:
+    with Recorder(model, log_dir=tmp_path, **{"every_n_steps": 5, "probe": False} | options) as recorder:
         for batch in BATCHES[:6]:
             recorder.start_batch(batch)
             (loss := usual_loss(model, batch)).backward()
@@ -117,3 +128,19 @@ def test_what_needs_an_answer_or_the_model_is_not_postponed(tmp_path, postponing
             optimizer.step(), optimizer.zero_grad()
             recorder.end_batch(loss)
     assert not postponing
+
+
+def test_a_failed_device_does_not_hide_the_loops_own_error(tmp_path, postponing, monkeypatch):
+    model = GPT(layers=1)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+
+    def train():
+        with watch(model, log_dir=tmp_path, every_n_steps=5, probe=False):
+            for batch in BATCHES[:5]:
+                usual_loss(model, batch).backward(), optimizer.step(), optimizer.zero_grad()
+            monkeypatch.setattr(torch.cpu.Stream, "wait_event", lambda *_: 1 / 0)
+            raise IndexError
+
+    with pytest.warns(HStatsWarning, match="The last records are lost"), pytest.raises(IndexError):
+        train()
+    assert read_run(tmp_path).end.error == "IndexError"

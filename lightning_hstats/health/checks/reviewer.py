@@ -57,6 +57,7 @@ class Reviewer:
     def __init__(self, run: CheckedRun, ignore: Collection[str], *, deep: bool) -> None:
         self._run, self._ignore, self._deep = run, set(ignore), deep
         kinds = [kind for kind in _FAMILIES if not (run.inspecting and kind.needs_training)]
+        self._families: list[Family] = []
         self._keep([kind(run, run.special_ids) for kind in kinds if set(kind.checks) - self._ignore])
         self._reader, self._rates = TrainedReader(run.special_ids.pad), Rates(resumed=run.resumed)
         self._examples: deque[Example] = deque(maxlen=_KEPT_EXAMPLES)
@@ -76,7 +77,10 @@ class Reviewer:
         self._standing: Checked | None = None
 
     def _keep(self, families: list[Family]) -> None:
-        """Most families take no part in a plain step, so they are not called on one."""
+        """Close all other families. Most take no part in a plain step, so they are not called on one."""
+        for family in self._families:
+            if family not in families:
+                family.close()
         self._families = families
         self._listening = {
             method: [each for each in families if getattr(type(each), method) is not getattr(Family, method)]
@@ -152,8 +156,6 @@ class Reviewer:
         return self._run_families([family for family in self._families if family.is_deep], review)
 
     def close(self) -> None:
-        for family in self._families:
-            family.close()
         self._keep([])
         self._last_example = None
         self._examples.clear()

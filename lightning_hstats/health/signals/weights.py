@@ -38,10 +38,11 @@ class Weights:
             self._blocks, self._outer = [[] for _ in blocks], []
         self._inner = [parameter for block in self._blocks for parameter in block]
         self._every = [*self._inner, *self._outer]
-        self._group_of = {id(p): group for group, each in enumerate((*self._blocks, self._outer)) for p in each}
+        # A parameter that several blocks share counts in each of them.
+        self._groups = [group for group, each in enumerate((*self._blocks, self._outer)) for _ in each]
         self._are_ordinary = are_ordinary(self._every)
         self._share = partial(model.share, ranks=ranks)
-        self._plans: dict[str, GroupedSquares] = {}
+        self._plans: dict[bool, GroupedSquares] = {}  # by whether they leave out the frozen parameters
         self._trainable: list[bool] = []
         self._sampled: list[nn.Parameter] = []
         self._addresses: list[int] = []
@@ -50,8 +51,7 @@ class Weights:
         self._gathered: list[tuple[int, Tensor, tuple[Tensor, ...]]] = []
         self._scales: Tensor | None = None  # [blocks, length]: how many values each one stands for
         self._before: Tensor | None = None
-        self._checked_while: list[bool] | None = None  # which parameters were trainable when `_checked` was listed
-        self._checked: list[nn.Parameter] = []
+        self._checked_while: list[bool] | None = None  # which parameters were trainable at the last `sizes`
 
     def remember(self) -> None:
         """Copy the sample before the step's first update."""
@@ -71,7 +71,7 @@ class Weights:
     def squares(self) -> Tensor | None:
         """Return ``[blocks + 1]``: the squared norm of each block's weights and of the rest; NaN where none is held."""
         # Frozen weights count too, or thawing them would be a change.
-        plan, values = self._planned("every", self._every)
+        plan, values = self._planned(None)
         if not plan.places:
             return None
         squares = nan_as_inf(plan(values))
@@ -84,25 +84,25 @@ class Weights:
 
         The rest of the model counts as one more block. Frozen parameters are read only the first time.
         """
-        trainable, checked = list(map(_REQUIRES_GRAD, self._every)), self._checked
+        trainable, is_first = list(map(_REQUIRES_GRAD, self._every)), self._checked_while is None
         if trainable != self._checked_while:
-            self._checked = list(compress(self._every, trainable))
-            checked = self._every if self._checked_while is None else self._checked
             self._checked_while, self._plans = trainable, {}
-        plan, values = self._planned("every" if checked is self._every else "trainable", checked)
+        plan, values = self._planned(None if is_first else trainable)
         return (plan.sizes(values), plan.places) if plan.places else None
 
-    def _planned(self, name: str, parameters: list[Any]) -> tuple[GroupedSquares, list[Tensor]]:
-        """Return the parameters' values on this rank, and the plan of that ``name`` to measure them."""
-        values = parameters
+    def _planned(self, chosen: list[bool] | None) -> tuple[GroupedSquares, list[Tensor]]:
+        """Return the values on this rank of the ``chosen`` parameters or of all, and the plan to measure them."""
+        parameters = self._every if chosen is None else list(compress(self._every, chosen))
+        values: list[Any] = parameters
         if not self._are_ordinary:
-            parameters = [parameter for parameter in parameters if not is_lazy(parameter)]
-            values = list(map(_values, parameters))
-        if name not in self._plans or not self._plans[name].fits(values):
-            pairs = zip(parameters, values, strict=True)
-            places = [Place(self._group_of[id(p)], self._share(p)) if is_dense(each) else None for p, each in pairs]
-            self._plans[name] = GroupedSquares(values, places, len(self._blocks) + 1)
-        return self._plans[name], values
+            values = [torch.empty(0) if is_lazy(each) else _values(each) for each in parameters]
+        plan = self._plans.get(chosen is not None)
+        if plan is None or not plan.fits(values):
+            groups = self._groups if chosen is None else compress(self._groups, chosen)
+            triples = zip(groups, parameters, values, strict=True)
+            places = [Place(group, self._share(p)) if is_dense(each) else None for group, p, each in triples]
+            plan = self._plans[chosen is not None] = GroupedSquares(values, places, len(self._blocks) + 1)
+        return plan, values
 
     def _sample(self, *more: Tensor) -> Tensor | None:
         """Return the sampled values, followed by ``more``."""

@@ -119,9 +119,9 @@ class Capture:
     def _takes_usual_block(self, block: int, output: Any) -> bool:
         """Most events are of a block that is like the one before it. These need no more than to be measured."""
         current = None if self._batch is None else self._batch.running_pass
-        if current is None or (states := current.usual_states(output)) is None:
+        if current is None or torch_private.in_backward() or torch_private.has_dispatch_modes():
             return False
-        if torch_private.in_backward() or torch_private.has_dispatch_modes():
+        if (states := current.usual_states(output)) is None:
             return False
         began = perf_counter()
         try:

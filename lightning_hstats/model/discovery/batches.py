@@ -42,7 +42,7 @@ class BatchNotes:
         # Labels that equal the ids, as a collator makes them, may still mark what they ignore in later batches.
         named = {choice for choice in self.fitted if last_name(choice[0]) == "labels" and choice[1] == "unshifted"}
         if self.from_own_ids:
-            is_clear = self.shows_shift and not self.sure and len(self.fitted) == 2
+            is_clear = self.shows_shift and not self.sure and len(self.fitted) == 2  # only the ids and the labels
             self.sure = named if is_clear else set()
         # Where nothing fitted, later batches get the full choice again.
         self.ruled_out = self.ruled_out - self.fitted if self.fitted else set()

@@ -63,9 +63,15 @@ def _is_block_mask(value: Any, tokens: int) -> bool:
 def _cut_mask(mask: Any, rows: int, length: int) -> Any:
     from torch.nn.attention.flex_attention import create_block_mask
 
-    held_rows, heads = mask.kv_num_blocks.shape[:2]
-    device = mask.kv_num_blocks.device
-    return create_block_mask(mask.mask_mod, min(rows, held_rows), heads, length, length, device, mask.BLOCK_SIZE)
+    blocks, (query_block, key_block) = mask.to_dense().bool(), mask.BLOCK_SIZE
+    held_rows, heads = blocks.shape[:2]
+
+    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Any:
+        """A mask that was made from tables of blocks may hide more than its function does."""
+        in_block = blocks[row % held_rows, head % heads, query // query_block, key // key_block]
+        return in_block & mask.mask_mod(row, head, query, key)
+
+    return create_block_mask(sees, min(rows, held_rows), heads, length, length, blocks.device, mask.BLOCK_SIZE)
 
 
 def _are_offsets(value: Any, tokens: int) -> bool:

@@ -64,9 +64,10 @@ def transaction(
         save_once: May hold a snapshot of the model already.
     """
     snapshot = _Snapshot(sharding.gathers_parameters, host_bytes)
-    if save_once is not None and save_once.is_open and not sharding.gathers_parameters:
-        # A transaction inside this one finds none, and so takes its own.
-        snapshot, save_once.snapshot = save_once.snapshot or snapshot, None
+    if save_once is None or not save_once.is_open or sharding.gathers_parameters:
+        save_once = SaveOnce()  # which nothing shares
+    # A transaction inside this one finds none, and so takes its own.
+    snapshot, save_once.snapshot = save_once.snapshot or snapshot, None
     with torch.inference_mode(False), torch_private.outside_dispatch_modes(), _without_collection():
         snapshot.take(roots)
     try:
@@ -75,8 +76,7 @@ def transaction(
             yield
     finally:
         snapshot.restore()
-        if save_once is not None and save_once.is_open and not sharding.gathers_parameters:
-            save_once.snapshot = snapshot
+        save_once.snapshot = snapshot
 
 
 @shared
@@ -215,7 +215,7 @@ def _restore_values(copies: list[tuple[torch.UntypedStorage, Tensor]]) -> None:
 def _restore_tensors(tensors: list[_Bound]) -> None:
     """Undo what rebinds a tensor without writing to it, such as ``.data =`` and ``resize_``."""
     for tensor, data, requires_grad, grad, version in reversed(tensors):
-        if tensor.dtype != data.dtype or tensor.device != data.device or not tensor.is_set_to(data):
+        if _binding(tensor) != _binding(data):
             tensor.data = data
         if tensor.requires_grad != requires_grad:
             tensor.requires_grad_(requires_grad)
@@ -223,6 +223,10 @@ def _restore_tensors(tensors: list[_Bound]) -> None:
             tensor.grad = grad
         if version is not None and torch_private.version(tensor) != version:  # or a pending backward pass would refuse
             torch_private.set_version(tensor, version)
+
+
+def _binding(tensor: Tensor) -> tuple[Any, ...]:
+    return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _items(container: Any) -> list[Any]:
