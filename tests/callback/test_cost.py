@@ -78,6 +78,7 @@ def test_only_steps_that_log_wait_for_the_device(watched, monkeypatch, layout):
 
 @pytest.mark.parametrize("layout", ["right", "packed"])
 @pytest.mark.parametrize("sources", [list("abca"), torch.tensor([3, 1, 4, 1])], ids=["names", "integers"])
+@pytest.mark.slow
 def test_sources_and_the_worst_rows_do_not_make_a_plain_step_wait(watched, monkeypatch, layout, sources):
     monkeypatch.setattr("lightning_hstats.model.capture.backlog.MOST_PASSES", 2)
     batches = [batch | {"source": sources} for batch in data.batched(data.documents(32), layout)]
@@ -124,6 +125,7 @@ def test_with_150_000_words_extra_memory_is_a_few_chunks_however_long_the_sequen
     assert max(watched(module, [batch], HStats(probe=batch)).peaks) < 300 * 2**20  # all logits would be 586 MiB
 
 
+@pytest.mark.slow
 def test_reports_leave_no_tensors_to_the_garbage_collector(tmp_path):
     model = GPT()
     optimizer = torch.optim.SGD(model.parameters(), 0.01)

@@ -34,6 +34,7 @@ def test_segments_are_the_same_when_measured_as_on_an_accelerator(tmp_path, monk
 
 
 @pytest.mark.parametrize("held", [2, 3, 64])
+@pytest.mark.slow
 def test_passes_that_are_counted_together_give_what_they_give_alone(tmp_path, monkeypatch, held):
     batches = [*token_batches(3), *token_batches(2, rows=2, length=20), *token_batches(5, seed=1)]
     for name, most in (("alone", 1), ("together", held)):

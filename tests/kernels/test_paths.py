@@ -91,6 +91,7 @@ def test_states_of_any_type_and_layout(kernels, dtype, view):
 
 
 @pytest.mark.parametrize(("rows", "time", "width"), [(1, 1, 1), (5, 1, 3), (1, 2, 513), (2, 9, 256)])
+@pytest.mark.slow
 def test_states_of_any_shape(kernels, rows, time, width):
     check_states(kernels, normal(rows, time, width).float(), random_layout(rows, time, seed=time))
 
@@ -119,6 +120,7 @@ def check_logits(kernels, logits, targets):
 
 
 @pytest.mark.parametrize(("dtype", "view"), list(zip(TYPES, VIEWS, strict=True)))
+@pytest.mark.slow
 def test_logits_of_any_type_and_layout(kernels, dtype, view):
     targets = torch.tensor([[0, 8199, -100, 7], [4096, 4095, 1, 7]])[:, :3]
     check_logits(kernels, VIEWS[view]((normal(2, 3, 8200) * 30).to(dtype)), targets)
@@ -148,6 +150,7 @@ def laid_out(ids, mask, restarts, end_id, labels, marks_ignored):
 
 @pytest.mark.parametrize("is_packed", [False, True])
 @pytest.mark.parametrize(("end_id", "marks_ignored"), [(None, False), (None, True), (0, False), (np.int64(3), True)])
+@pytest.mark.slow
 def test_the_layout_of_padded_and_packed_rows(kernels, monkeypatch, is_packed, end_id, marks_ignored):
     if kernels._forced == "triton":
         monkeypatch.setattr("lightning_hstats.kernels.triton_path._ROW_TOKENS", 8)

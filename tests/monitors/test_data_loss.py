@@ -115,6 +115,7 @@ def callback(every=4, **options):
 
 @pytest.mark.parametrize("device", ["cpu", None], ids=["host", "the code of an accelerator"])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_sources_rows_and_counts_under_accumulation(tmp_path, monkeypatch, layout, device):
     monkeypatch.setattr("lightning_hstats.functional.devices.HOST", device)
     monkeypatch.setattr("lightning_hstats.model.capture.backlog.MOST_PASSES", 5)
@@ -418,6 +419,7 @@ def noise(*shape):
     return torch.randint(256, shape, generator=torch.Generator().manual_seed(shape[0]))
 
 
+@pytest.mark.slow
 def test_three_random_rows_among_1600_come_first_and_the_first_steps_do_not_fill_the_list(tmp_path):
     batches, planted = prose(200), [(41, 0), (99, 7), (170, 3)]
     for (step, sample), row in zip(planted, noise(3, 33), strict=True):
@@ -450,6 +452,7 @@ def test_a_row_that_comes_in_every_epoch_is_listed_once(tmp_path):
     assert sorted(row.id for row in read_run(tmp_path).rows) == sorted(f"d{i}" for i in range(16) if i != 5)
 
 
+@pytest.mark.slow
 def test_one_source_that_turns_into_noise_raises_one_alert(tmp_path):
     batches = prose(150)
     for batch, rows in zip(batches[120:123], noise(3, 2, 33), strict=False):

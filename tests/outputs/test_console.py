@@ -72,6 +72,7 @@ def plain_loop(directory):
 
 
 @pytest.mark.parametrize("host", ["Lightning", "a plain loop"])
+@pytest.mark.slow
 def test_a_healthy_run_prints_three_lines_and_no_warning(tmp_path, caplog, host):
     if host == "Lightning":
         fit(tmp_path, Lit(), token_batches(3), HStats())

@@ -67,6 +67,7 @@ def rwkv():
     return RwkvForCausalLM(RwkvConfig(vocab_size=WORDS, hidden_size=16, num_hidden_layers=4, rescale_every=2))
 
 
+@pytest.mark.slow
 def test_rwkv_is_not_rescaled_in_a_checkpoint(tmp_path):
     def saver():
         return [ModelCheckpoint(filename="end", every_n_train_steps=2)]
