@@ -126,7 +126,7 @@ def test_under_dpo_the_report_headlines_its_loss_and_names_ours(tmp_path, capsys
     loss = json.loads(report(tmp_path, capsys, "--json"))["runs"][0]["loss"]["train"]
     assert (loss["mean"], loss["next_token"]["mean"]) == pytest.approx((theirs, ours), rel=1e-4)
     lines = report(tmp_path, capsys)
-    assert f"train loss: {theirs:.3g}, the step's own" in lines
+    assert f"train loss: {theirs:.3g} (steps " in lines
     assert f"train next-token loss: {ours:.3g} nats" in lines
     assert "not the loss that is trained on" in run.figures("loss")[0].layout.title.text
 
