@@ -94,7 +94,8 @@ def with_peer(kind, model, optimizer, directory):
 
 
 ARMS = {"bare": bare, "bare, again": bare, "hand-written hooks": hand_written, "Recorder": recorded, "watch": watched}
-PEER_ARMS = {"bare": bare} | {name: partial(with_peer, kind) for name, kind in PEERS.items()}
+# OLMo-core's monitor raises an error on the outputs of a Hugging Face model.
+PEER_ARMS = {"bare": bare} | {name: partial(with_peer, PEERS[name]) for name in ("torch-module-monitor", "trainscope")}
 
 
 def batches(steps):

@@ -42,7 +42,7 @@ class TorchModuleMonitor(L.Callback):
         self.monitor = ModuleMonitor(monitor_step_fn=lambda step: True)
         self.monitor.set_module(module.model)
         for name, statistic in STATISTICS.items():
-            self.monitor.add_activation_metric(name, statistic, metric_regex=r"(blocks|\.h)\.\d+$")
+            self.monitor.add_activation_metric(name, statistic, metric_regex=r"(.*\.)?(blocks|h)\.\d+$")
         self.monitor.add_gradient_metric("norm", torch.norm)
 
     def on_train_batch_start(self, trainer, *_):
