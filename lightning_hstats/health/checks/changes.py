@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lightning_hstats.health.checks.trained import TrainedBatch
-from lightning_hstats.model.discovery.nested import tensors_in
 from lightning_hstats.model.discovery.special_ids import SpecialIds
 from lightning_hstats.model.discovery.tokens import find_positions
 
@@ -118,7 +117,7 @@ class Changes:
         # Both documents have two tokens or more, which padding without a mask has not.
         starts = example.told_restarts.cpu() & batch.token_mask
         starts &= pad(batch.follows[:, :-1], (1, 0)) & pad(batch.follows[:, 1:], (0, 1))
-        positions = find_positions(tensors_in(example.call.arguments), batch.ids)
+        positions = find_positions(example.call.tensors, batch.ids)
         if positions is not None:  # answers that share a prompt go back to its end, and may see it
             values = positions[1].cpu()
             starts &= (values <= values.amin(1, keepdim=True)) | pad(values[:, 1:] > values[:, :-1], (1, 0))

@@ -5,7 +5,6 @@ import torch
 from lightning_hstats.health.checks.family import Family, Review
 from lightning_hstats.health.checks.trained import TrainedBatch
 from lightning_hstats.model.discovery.module_kinds import output_width
-from lightning_hstats.model.discovery.nested import tensors_in
 from lightning_hstats.model.discovery.tree import unwrapped, within
 
 _SHIFTS = ("labels_not_shifted", "labels_shifted_twice")
@@ -104,7 +103,7 @@ class LabelChecks(Family):
 def _is_given_shifted_labels(batch: TrainedBatch) -> bool:
     """Whether the ids that the blocks get are another tensor of the batch, from its second token on."""
     ids, call = batch.ids, batch.example.call
-    given = [each.cpu() for each in tensors_in(call.arguments).values()] if call else []
+    given = [each.cpu() for each in call.tensors.values()] if call else []
     from_second_token = [each[:, 1:] for each in given if each.shape == ids.shape]
     from_second_token += batch.example.other_targets.cpu()[:, :-1, 1::3].unbind(2)
     return any(torch.equal(each.long(), ids[:, :-1]) for each in from_second_token)

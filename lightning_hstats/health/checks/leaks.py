@@ -11,7 +11,6 @@ from lightning_hstats.health.checks.comparison import Answer, Difference, Watche
 from lightning_hstats.health.checks.family import Family, Review
 from lightning_hstats.health.checks.repeats import Cut, NotRepeatable, PassOutputs, Repeats, can_be_cut
 from lightning_hstats.health.checks.trained import TrainedBatch
-from lightning_hstats.model.discovery.nested import tensors_in
 from lightning_hstats.model.discovery.tokens import could_be_ids
 from lightning_hstats.model.discovery.tree import unwrapped
 from lightning_hstats.model.probe.operations import Operations
@@ -307,5 +306,5 @@ def _encoder_has_same_ids(batch: TrainedBatch) -> bool:
     call = batch.example.call
     if call is None or not batch.example.is_decoder:
         return False
-    given = [each.cpu() for each in tensors_in(call.arguments).values() if could_be_ids(each)]
+    given = [each.cpu() for each in call.tensors.values() if could_be_ids(each)]
     return sum(torch.equal(each, batch.ids) or torch.equal(each.T, batch.ids) for each in given) > 1

@@ -143,7 +143,7 @@ class Capture:
 
     def _guarded(self, batch: BatchCapture, work: Callable[..., None], *args: Any) -> None:
         # Selective checkpointing counts operators, and must find the same ones when it recomputes.
-        with Pause(self._hooks, self.stopwatch), torch_private.outside_dispatch_modes():
+        with self.paused(), torch_private.outside_dispatch_modes():
             try:
                 try:
                     work(*args)

@@ -13,7 +13,6 @@ from lightning_hstats.model.capture.losses.used import CORNER, HeadOutput, UsedL
 from lightning_hstats.model.capture.passes import ModelLoss
 from lightning_hstats.model.discovery.calls import Call
 from lightning_hstats.model.discovery.logits import batch_first
-from lightning_hstats.model.discovery.nested import tensors_in
 from lightning_hstats.model.discovery.tokens import LABEL_NAMES, TokenLayout, on_device
 
 UNCLEAR = IGNORED - 1  # a position has a gradient that singles out no token
@@ -51,7 +50,7 @@ class Example:
     @property
     def has_labels(self) -> bool:
         """Whether the model itself is given the labels, so that they are what it is trained on."""
-        return self.call is not None and any(name in LABEL_NAMES for name in tensors_in(self.call.arguments))
+        return self.call is not None and any(name in LABEL_NAMES for name in self.call.tensors)
 
     def watch_gradient(self, chunks: Sequence[Tensor], *, of_head: bool, time_first: bool, offset: int | None) -> None:
         """Fill `singled_out` once the backward pass reaches these logits."""

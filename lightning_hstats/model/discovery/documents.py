@@ -38,6 +38,11 @@ def restarts_in(tensors: dict[str, Tensor], ids: Tensor, flex_mask: Any) -> Tens
     return reduce(or_, (on_device(each, ids.device).expand_as(ids) for each in found)) if found else None
 
 
+def is_block_mask(value: Any) -> bool:
+    """Whether it is FlexAttention's `BlockMask`, without the cost of importing that class."""
+    return type(value).__name__ == "BlockMask"
+
+
 def restarts_of_positions(positions: Tensor) -> Tensor:
     return pad(positions[:, 1:] <= positions[:, :-1], (1, 0))
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_hstats.model.discovery.calls import Call
+from lightning_hstats.model.discovery.documents import is_block_mask
 from lightning_hstats.model.discovery.nested import last_name
 from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.model.discovery.state_shape import StateShape, find_offset
@@ -50,7 +51,7 @@ def all_arguments(calls: Mapping[int, Call], site: int | None) -> dict[str, Tens
 def flex_mask(calls: Mapping[int, Call]) -> Any:
     """Return the one `BlockMask` of FlexAttention among the open calls' arguments, or None."""
     values = (value for call in calls.values() for value in call.arguments.values())
-    masks = {id(value): value for value in values if type(value).__name__ == "BlockMask"}
+    masks = {id(value): value for value in values if is_block_mask(value)}
     return next(iter(masks.values())) if len(masks) == 1 else None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_hstats.model.discovery.documents import is_block_mask
 from lightning_hstats.model.discovery.nested import last_name, leaves, rebuilt
 from lightning_hstats.model.probe.batch import ProbeBatch
 from lightning_hstats.model.probe.template import Template
@@ -22,7 +23,7 @@ def start_of_packed(template: Template, source: str, unit: int) -> ProbeBatch | 
     arguments = leaves(template.call.arguments)
     offsets = [name for name in template.unknown if _OFFSETS.search(last_name(name))]
     longest = [name for name in template.unknown if _LONGEST.search(name)] if offsets else []
-    masks = [name for name in template.unknown if _is_block_mask(arguments[name], template.time)]
+    masks = [name for name in template.unknown if _is_mask_of(arguments[name], template.time)]
     if {*offsets, *longest, *masks} != set(template.unknown):
         return None
     starts = []
@@ -56,8 +57,8 @@ def start_of_packed(template: Template, source: str, unit: int) -> ProbeBatch | 
     return ProbeBatch(part.tokens, rebuilt(call.arguments, cut), source, replays_whole_call=True)
 
 
-def _is_block_mask(value: Any, tokens: int) -> bool:
-    return type(value).__name__ == "BlockMask" and tuple(value.seq_lengths) == (tokens, tokens)
+def _is_mask_of(value: Any, tokens: int) -> bool:
+    return is_block_mask(value) and tuple(value.seq_lengths) == (tokens, tokens)
 
 
 def _cut_mask(mask: Any, rows: int, length: int) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_hstats.model.discovery import tokens
 from lightning_hstats.model.discovery.calls import CONSTANTS, Call
-from lightning_hstats.model.discovery.nested import last_name, leaves, tensors_in, with_tensors
+from lightning_hstats.model.discovery.nested import last_name, leaves, with_tensors
 from lightning_hstats.model.discovery.tokens import TokenLayout
 
 _PER_TOKEN = re.compile(r"mask$|type_ids$|^segment_ids$|^doc(ument)?_ids$|^seq_idx$|^langs$")
@@ -27,7 +27,7 @@ class Template:
     def __init__(self, call: Call, layout: TokenLayout) -> None:
         self.call, self.layout = call, layout
         self.rows, self.time = layout.ids.shape
-        self.tensors = tensors_in(call.arguments)
+        self.tensors = call.tensors
         self.ids = tokens.find_ids(self.tensors)
         ids = self.tensors[self.ids] if self.ids else layout.ids
         self.time_first = not _same(ids[:, : self.time], layout.ids) and _same(ids.T, layout.ids)
