@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -22,13 +23,14 @@ _HOOK_TABLES = ("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_pre_ho
 _LIBRARIES = ("torch", "lightning", "lightning_fabric", "accelerate", "lightning_hstats")
 _MOST_FRAMES = 4
 _NO_CONTEXT = nullcontext()
-_PURE: dict[int, tuple[Any, bool]] = {}  # by id, with the operator that keeps the id in use
+_PURE: dict[int, Any] = {}  # the operators that are known to have no side effect, by id
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def registered_children(module: nn.Module) -> dict[str, nn.Module]:
     """Return a module's children by name. Unlike `named_children`, one that is registered twice is listed twice."""
-    return {name: child for name, child in module._modules.items() if child is not None}
+    children = module._modules
+    return {name: child for name, child in children.items() if child is not None} if children else {}
 
 
 def is_wrapper_name(name: str) -> bool:
@@ -122,12 +124,33 @@ def _written_arguments(operator: Any) -> list[tuple[int, str]]:
     return [(index, each.name) for index, each in enumerate(arguments) if each.alias_info and each.alias_info.is_write]
 
 
-def is_pure(operator: Any) -> bool:
-    """Whether an operator is known to write to none of its arguments, and to draw no random numbers."""
-    if (known := _PURE.get(id(operator))) is None:  # an operator's own hash is slow
+class SideEffectMode(TorchDispatchMode):
+    """Calls `before_operator` for each operator that may write to an argument, or draw random numbers."""
+
+    supports_higher_order_operators = True
+
+    def before_operator(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch would add a slow wrapper to each call. The mark below does the same for free
+
+    def __torch_dispatch__(self, operator: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if id(operator) in _PURE:  # an operator's own hash is slow
+            return operator._op(*args, **kwargs) if kwargs else operator._op(*args)
         is_own = getattr(operator, "namespace", "") == "aten" and torch.Tag.nondeterministic_seeded not in operator.tags
-        known = _PURE[id(operator)] = operator, is_own and not _written_arguments(operator)
-    return known[1]
+        if is_own and not _written_arguments(operator):
+            _PURE[id(operator)] = operator
+        else:
+            self.before_operator(operator, args, kwargs or {})
+        return operator(*args, **kwargs or {})
+
+
+eval_frame.set_code_exec_strategy(
+    SideEffectMode.__torch_dispatch__.__code__,
+    eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP),
+)
 
 
 def devices_drawn_from(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.device]:
@@ -219,11 +242,18 @@ def rebuilder(tensor: Any) -> Callable[[dict[str, Tensor]], Tensor]:
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:
     """Return the plain tensors that hold a tensor's values: itself, or the insides of a DTensor or a quantized one."""
-    if hasattr(tensor, "__tensor_flatten__"):
+    if type(tensor) not in (Tensor, nn.Parameter) and hasattr(tensor, "__tensor_flatten__"):
         return [part for each in inner_tensors(tensor).values() for part in dense_parts(each)]
     if tensor.is_sparse:
         return [tensor._indices(), tensor._values()]
     return [tensor] if torch._C._has_storage(tensor) and not tensor.is_meta and not nn.parameter.is_lazy(tensor) else []
+
+
+def is_same_view(tensor: Tensor, other: Tensor) -> bool:
+    """Whether two dense tensors read the same storage in the same way."""
+    if tensor.dtype != other.dtype or tensor.shape != other.shape or tensor.stride() != other.stride():
+        return False
+    return tensor.storage_offset() == other.storage_offset() and torch._C._is_alias_of(tensor, other)
 
 
 def version(tensor: Tensor) -> int | None:

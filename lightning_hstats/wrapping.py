@@ -23,7 +23,7 @@ def wrapped_method(owner: Any, method: str, around: Callable[..., Any], *, this_
     """
     with _lock:
         thread = threading.get_ident() if this_thread else None
-        wrapper = _Wrapper(getattr(owner, method), vars(owner).get(method), around, thread)
+        wrapper = Wrapper(getattr(owner, method), vars(owner).get(method), around, thread)
         setattr(owner, method, wrapper)
     try:
         yield
@@ -62,7 +62,7 @@ def _remove_ended(owner: Any, method: str) -> None:
             delattr(owner, method)
         else:
             setattr(owner, method, current.replaced)
-    while isinstance(current, _Wrapper):
+    while isinstance(current, Wrapper):
         beneath = current.replaced
         if _has_ended(beneath):
             current.original, current.replaced = beneath.original, beneath.replaced
@@ -71,10 +71,12 @@ def _remove_ended(owner: Any, method: str) -> None:
 
 
 def _has_ended(value: Any) -> bool:
-    return isinstance(value, _Wrapper) and not value.active
+    return isinstance(value, Wrapper) and not value.active
 
 
-class _Wrapper:
+class Wrapper:
+    """Calls ``around`` while it is `active`, and otherwise the original. It pickles as the original."""
+
     def __init__(
         self, original: Callable[..., Any], replaced: Any, around: Callable[..., Any], thread: int | None
     ) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -28,8 +29,9 @@ def isolated(
     """Run modules in eval mode, without gradients and on fixed random numbers. Restore them, and ``inputs``, after."""
     with ExitStack() as stack:
         inner = [each for module in modules for each in module.modules()]
-        tables = (parameter_table(each).values() for each in inner)
-        devices = {device, *(parameter.device for table in tables for parameter in table if parameter is not None)}
+        kinds = set(map(type, inner))
+        parameters = chain.from_iterable(parameter_table(each).values() for each in inner)
+        devices = {device, *(parameter.device for parameter in parameters if parameter is not None)}
         randomness = stack.enter_context(OwnRandomness(devices))
         roots = [*modules, *inputs]
         stack.enter_context(
@@ -39,11 +41,11 @@ def isolated(
         # Weights cast without gradients would stay in autocast's cache, and be used for training.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
-        if any(isinstance(module, nn.MultiheadAttention) for module in inner):
+        if any(issubclass(kind, nn.MultiheadAttention) for kind in kinds):
             # Torch's own encoder has a fast path that passes our hooks by. Any mode keeps this thread off it.
             stack.enter_context(BaseTorchFunctionMode())
         stack.callback(_restore_modes, [(module, module.training) for module in inner])
-        logging = {kind for kind in set(map(type, inner)) if hasattr(kind, "log_dict")}
+        logging = {kind for kind in kinds if hasattr(kind, "log_dict")}
         for module in inner:
             _set_training(module, False)
             if type(module) in logging:  # a LightningModule would add the pass to the user's metrics

@@ -2,12 +2,13 @@
 
 import random
 import sys
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import cache, partial
 from itertools import islice
+from operator import itemgetter
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -19,10 +20,11 @@ from lightning_hstats.torch_private import MEMBER_TABLES, registered_children
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 CONTAINERS = (dict, list, set, deque, bytearray)
-_PLAIN_CONTAINERS = frozenset({OrderedDict, *CONTAINERS})
+PLAIN_CONTAINERS = frozenset({OrderedDict, *CONTAINERS})
 _MOST_ITEMS = 512  # entered in one container, the latest first: a longer one is a log or a data set
 _FIXED = (type(None), int, float, complex, str, bytes, Enum, type, ModuleType, FunctionType)
 _COMMON_FIXED = frozenset({type(None), bool, int, float, str})
+_ITEM = itemgetter(1)
 _HIDDEN_KEYS = ("", *MEMBER_TABLES)  # they are no part of a name
 # Their objects are the machinery around a model. Undoing what another thread did to them would do harm.
 _MACHINERY = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_hstats", "deepspeed"}
@@ -31,21 +33,14 @@ _PLAIN_BASES = {"builtins", "abc", "typing", "types", "argparse", "collections",
 _THREADS = {"_thread", "threading", "queue", "_queue", "multiprocessing", "concurrent", "asyncio"}
 
 
-def reachable(
-    roots: Iterable[Any], empty: list[Any] | None = None, seen: dict[int, Any] | None = None
-) -> Iterator[tuple[str, Any]]:
+def reachable(roots: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     """Yield each object that can be reached from ``roots`` once, nearest first, with its dotted name.
 
-    A module's or a helper object's attributes come as its ``__dict__``. Closures, globals and classes are not entered.
-
-    Args:
-        empty: Gets the empty containers, which are not yielded. Each module has a dozen of them, for hooks.
-        seen: The objects to skip, by id. It gets those that are yielded, and holds them so that no id is used twice.
+    A module's or a helper object's attributes come as its ``__dict__``. Closures, globals and classes are not entered,
+    and empty containers are left out.
     """
     queue = deque(("", root) for root in roots)
-    empty = [] if empty is None else empty
-    is_fixed = cache(_is_fixed)  # for this walk only: a parametrized module's class keeps the module alive
-    seen = {} if seen is None else seen
+    seen: dict[int, Any] = {}  # it holds them, so that no id is used twice
     while queue:
         name, value = queue.popleft()
         if id(value) in seen:
@@ -53,15 +48,33 @@ def reachable(
         seen[id(value)] = value
         yield name, value
         for key, item in _contents(value):
-            kind: Any = type(item)
-            if kind in _PLAIN_CONTAINERS and not item:
-                empty.append(item)
-            elif kind not in _COMMON_FIXED and not is_fixed(kind):
+            if not issubclass(type(item), _FIXED) and (type(item) not in PLAIN_CONTAINERS or item):
                 queue.append((name if key in _HIDDEN_KEYS else f"{name}.{key}" if name else str(key), item))
 
 
-def _is_fixed(kind: type) -> bool:
-    return issubclass(kind, _FIXED)
+def reachable_by_type(roots: Iterable[Any], seen: dict[int, Any]) -> Iterator[tuple[type, list[Any]]]:
+    """As `reachable`, but with empty containers, and several times quicker: in lists of one type, without names.
+
+    Args:
+        seen: The objects to skip, by id. It gets those that are yielded.
+    """
+    level = list(roots)
+    while level:
+        by_type = defaultdict(list)
+        for value in level:
+            if type(value) not in _COMMON_FIXED and id(value) not in seen:
+                seen[id(value)] = value
+                by_type[type(value)].append(value)
+        level = []
+        for kind, values in by_type.items():
+            if issubclass(kind, _FIXED):
+                continue
+            yield kind, values
+            for value in filter(None, values) if kind in PLAIN_CONTAINERS else values:
+                if kind is dict and len(value) <= _MOST_ITEMS:
+                    level += value.values()
+                else:
+                    level += map(_ITEM, _contents(value))
 
 
 def slots(value: Any) -> dict[str, Any]:
@@ -72,6 +85,8 @@ def slots(value: Any) -> dict[str, Any]:
 
 
 def _contents(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, Tensor):
+        return [("grad", value.grad)] if value.is_leaf else ()
     if isinstance(value, dict):
         return islice(reversed(dict.items(value)), _MOST_ITEMS) if value else ()
     if isinstance(value, list | tuple | deque):
@@ -83,8 +98,6 @@ def _contents(value: Any) -> Iterable[tuple[Any, Any]]:
         is_wrapper = type(value).__name__ in ("FullyShardedDataParallel", "DistributedDataParallel")
         children = registered_children(value).items()  # a long table is not entered whole
         return children if is_wrapper else [("", vars(value)), *children]
-    if isinstance(value, Tensor):
-        return [("grad", value.grad)] if value.is_leaf else ()
     if isinstance(value, MethodType | BuiltinFunctionType):
         return [("", value.__self__)]
     if isinstance(value, partial):

@@ -7,6 +7,7 @@ when the pass first uses them, and most passes never do.
 
 import random
 import sys
+import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, lru_cache, partial
@@ -19,7 +20,7 @@ import torch
 
 from lightning_hstats import torch_private
 from lightning_hstats.process_wide import shared
-from lightning_hstats.wrapping import wrapped_method
+from lightning_hstats.wrapping import Wrapper
 
 _TORCH = (torch, torch.random, torch.cuda)
 _SEEDING = ("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all")
@@ -46,10 +47,9 @@ class OwnRandomness(ExitStack):
 
     def __enter__(self) -> "OwnRandomness":
         _find_imported_names(len(sys.modules), len(vars(sys.modules["__main__"])))
-        for (module, name), (library, function) in list(_places.items()):
-            if getattr(vars(module).get(name), "__name__", None) == function:  # unless the name has been reused
-                redirected = partial(self._call, library, function)
-                self.enter_context(wrapped_method(module, name, redirected, this_thread=True))
+        self.enter_context(_redirecting())
+        self.callback(setattr, _thread, "randomness", _thread.randomness)
+        _thread.randomness = self
         return self
 
     def before_operator(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -60,7 +60,8 @@ class OwnRandomness(ExitStack):
     def _generators(self) -> dict[str, Any]:
         return {"python": random.Random(0), "numpy": np.random.RandomState(0)}
 
-    def _call(self, library: str, function: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, library: str, function: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Stand in for a library's ``original`` function."""
         if library != "torch":
             return getattr(self._generators[library], function)(*args, **kwargs)
         for device in self._devices:
@@ -75,6 +76,43 @@ class OwnRandomness(ExitStack):
         if device.type != "meta" and device not in self._borrowed:
             self._borrowed.add(device)
             self.enter_context(_seeded(device))
+
+
+class _Thread(threading.local):
+    randomness: OwnRandomness | None = None  # of the pass that this thread is running
+
+
+_thread = _Thread()
+
+
+@shared
+@contextmanager
+def _redirecting() -> Iterator[None]:
+    """Put stand-ins at all `_places`."""
+    replaced = []
+    for (module, name), (library, function) in list(_places.items()):
+        original = vars(module).get(name)
+        if getattr(original, "__name__", None) == function:  # unless the name has been reused
+            replaced.append((module, name, original, stand_in := _stand_in(library, function, original)))
+            setattr(module, name, stand_in)
+    try:
+        yield
+    finally:
+        for module, name, original, stand_in in replaced:
+            if vars(module).get(name) is stand_in:
+                setattr(module, name, original)
+
+
+@lru_cache(maxsize=1024)
+def _stand_in(library: str, function: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Outside a pass it calls ``original``, so other code may keep it."""
+
+    def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if _thread.randomness is None:
+            return original(*args, **kwargs)
+        return _thread.randomness.call(library, function, original, *args, **kwargs)
+
+    return Wrapper(original, original, around, thread=None)
 
 
 @lru_cache(maxsize=1)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from functools import partial
+from itertools import filterfalse
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -21,7 +22,6 @@ from lightning_hstats.model.probe.model_state import storage_bytes
 from lightning_hstats.process_wide import shared
 
 _COPIED_BYTES = 64 << 20  # of buffers and arrays, which a custom kernel or NumPy can write to unseen
-_COMMON_KINDS = frozenset({type(None), bool, int, float, str, tuple, dict, OrderedDict, set, nn.Parameter})
 
 
 class SaveOnce:
@@ -92,24 +92,19 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-class _WriteGuard(torch_private.TorchDispatchMode):
+class _WriteGuard(torch_private.SideEffectMode):
     """Copies a watched storage just before the first operator writes to it."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, snapshot: "_Snapshot", before_operator: Callable[..., None] | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._snapshot, self._before_operator = snapshot, before_operator
 
-    def __torch_dispatch__(self, operator: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not torch_private.is_pure(operator):
-            if self._before_operator is not None:
-                self._before_operator(operator, args, kwargs)
-            for tensor in torch_private.written_tensors(operator, args, kwargs):
-                for part in torch_private.dense_parts(tensor):
-                    self._snapshot.copy(part.untyped_storage())
-        return operator(*args, **kwargs)
+    def before_operator(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if self._before_operator is not None:
+            self._before_operator(operator, args, kwargs)
+        for tensor in torch_private.written_tensors(operator, args, kwargs):
+            for part in torch_private.dense_parts(tensor):
+                self._snapshot.copy(part.untyped_storage())
 
 
 class _Bound(NamedTuple):
@@ -138,34 +133,40 @@ class _Snapshot:
 
     def take(self, roots: Iterable[Any]) -> None:
         """Add what can be reached from ``roots``, and is not in the snapshot yet."""
-        empty: list[Any] = []
-        found = list(model_state.reachable(roots, empty, self._seen))
-        left_alone = set()
-        if self._sharded:
-            left_alone = {id(torch_private.parameter_table(each)) for _, each in found if isinstance(each, nn.Module)}
-            empty = [container for container in empty if id(container) not in left_alone]
-        self._empty += empty
-        for name, value in found:
-            if isinstance(value, model_state.CONTAINERS):
-                if id(value) not in left_alone:
-                    self._take_container(value)
-            elif isinstance(value, nn.Module):
-                continue
-            elif isinstance(value, Tensor):
-                self._take_tensor(value, is_weight=name.endswith(".grad") or isinstance(value, nn.Parameter))
-            elif isinstance(value, model_state.GENERATORS):
-                self._others.append(partial(model_state.set_generator_state, value, model_state.generator_state(value)))
-            elif isinstance(value, np.ndarray):
-                if value.flags.writeable and value.nbytes <= self._room:
-                    self._room -= value.nbytes
-                    self._others.append(partial(np.copyto, value, value.copy()))
+        dicts, gradients, left_alone, has_iterators = list[Any](), set[int](), set[int](), False
+        for kind, values in model_state.reachable_by_type(roots, self._seen):
+            if issubclass(kind, model_state.CONTAINERS):
+                values = [each for each in values if id(each) not in left_alone] if left_alone else values
+                self._take_containers(kind, values)
+                dicts += values if kind is dict else ()
+            elif issubclass(kind, nn.Module):
+                left_alone.update(id(torch_private.parameter_table(each)) for each in values if self._sharded)
+            elif issubclass(kind, Tensor):
+                gradients.update(id(each.grad) for each in values if each.is_leaf)
+                for each in values:
+                    self._take_tensor(each, is_weight=id(each) in gradients or isinstance(each, nn.Parameter))
             else:
-                self._others += (partial(object.__setattr__, value, *slot) for slot in model_state.slots(value).items())
+                has_iterators |= _is_plain_iterator(kind)
+                for each in values:
+                    self._take_other(each)
+        for each in dicts if has_iterators else ():
+            self._iterators += ((each, key, item) for key, item in each.items() if _is_plain_iterator(type(item)))
 
-    def _take_container(self, container: Any) -> None:
-        self._containers.append((container, _items(container)))
-        if type(container) is dict and not _COMMON_KINDS.issuperset(map(type, container.values())):
-            self._iterators += ((container, key, item) for key, item in container.items() if _is_plain_iterator(item))
+    def _take_containers(self, kind: type, containers: list[Any]) -> None:
+        if kind in model_state.PLAIN_CONTAINERS:  # each module has a dozen empty ones, for hooks
+            self._empty += filterfalse(None, containers)
+            containers = list(filter(None, containers))
+        self._containers += zip(containers, map(_items, containers), strict=True)
+
+    def _take_other(self, value: Any) -> None:
+        if isinstance(value, model_state.GENERATORS):
+            self._others.append(partial(model_state.set_generator_state, value, model_state.generator_state(value)))
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable and value.nbytes <= self._room:
+                self._room -= value.nbytes
+                self._others.append(partial(np.copyto, value, value.copy()))
+        else:
+            self._others += (partial(object.__setattr__, value, *slot) for slot in model_state.slots(value).items())
 
     def _take_tensor(self, tensor: Tensor, *, is_weight: bool) -> None:
         parts = torch_private.dense_parts(tensor)
@@ -215,7 +216,7 @@ def _restore_values(copies: list[tuple[torch.UntypedStorage, Tensor]]) -> None:
 def _restore_tensors(tensors: list[_Bound]) -> None:
     """Undo what rebinds a tensor without writing to it, such as ``.data =`` and ``resize_``."""
     for tensor, data, requires_grad, grad, version in reversed(tensors):
-        if _binding(tensor) != _binding(data):
+        if not torch_private.is_same_view(tensor, data):
             tensor.data = data
         if tensor.requires_grad != requires_grad:
             tensor.requires_grad_(requires_grad)
@@ -225,11 +226,9 @@ def _restore_tensors(tensors: list[_Bound]) -> None:
             torch_private.set_version(tensor, version)
 
 
-def _binding(tensor: Tensor) -> tuple[Any, ...]:
-    return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-
-
 def _items(container: Any) -> list[Any]:
+    if type(container) is dict:
+        return [*container, *container.values()]
     if isinstance(container, dict):
         base = OrderedDict if isinstance(container, OrderedDict) else dict
         return [*base.keys(container), *base.values(container)]
@@ -258,5 +257,5 @@ def _restore_containers(containers: list[tuple[Any, list[Any]]]) -> None:
             (base.update if base is set else base.extend)(container, items)
 
 
-def _is_plain_iterator(value: Any) -> bool:
-    return type(value).__module__ in ("itertools", "builtins") and hasattr(type(value), "__next__")
+def _is_plain_iterator(kind: type) -> bool:
+    return kind.__module__ in ("itertools", "builtins") and hasattr(kind, "__next__")
