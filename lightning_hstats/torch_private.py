@@ -98,6 +98,7 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+is_tracing = torch._C._is_tracing  #: for TorchScript
 set_grad_enabled = torch._C._set_grad_enabled  #: several times quicker than the public context managers
 
 
@@ -253,7 +254,7 @@ def is_same_view(tensor: Tensor, other: Tensor) -> bool:
     """Whether two dense tensors read the same storage in the same way."""
     if tensor.dtype != other.dtype or tensor.shape != other.shape or tensor.stride() != other.stride():
         return False
-    return tensor.storage_offset() == other.storage_offset() and torch._C._is_alias_of(tensor, other)
+    return tensor.storage_offset() == other.storage_offset() and tensor.untyped_storage() is other.untyped_storage()
 
 
 def version(tensor: Tensor) -> int | None:
@@ -275,7 +276,7 @@ def saved_log_probs(node: Any) -> Tensor | None:
         return None
     values: Tensor = node._saved_result.detach()
     dim = node._saved_dim - 2**64 if node._saved_dim >= 2**63 else node._saved_dim  # it is kept without a sign
-    return values.movedim(dim, -1)
+    return values if dim in (-1, values.ndim - 1) else values.movedim(dim, -1)
 
 
 def saved_loss_input(node: Any) -> Tensor | None:

@@ -77,7 +77,9 @@ def of_transaction(scale):
 PARTS = {
     "each block's norms and distances": [(PassMeter, "add"), (PassMeter, "result")],
     "gradient norms": [(GradientNorms, "squares")],
-    "weight norms and updates": [(Weights, name) for name in ("remember", "update_squares", "squares", "sizes")],
+    "weight norms and updates": [
+        (Weights, name) for name in ("remember", "update_squares", "squares", "norms_before_update")
+    ],
     "reading tokens and losses": [(BatchCapture, "_read_tokens"), (BatchCapture, "before_backward")],
     "extra passes": [(Runner, "run"), (Readout, "read")],
     "histograms, curves and signals": [(kind, "flush") for kind in (JumpNorms, PositionLoss, DataLoss, SignalStore)],

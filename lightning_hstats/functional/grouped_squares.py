@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ from lightning_hstats.functional.devices import on_host
 from lightning_hstats.torch_private import flattened, norm_of_each
 
 _SMALL = 2**13  # values. Copying so many costs less than a norm of their own does
-_KIND = attrgetter("dtype", "device")
+_ROW = 256  # values
+_KIND = attrgetter("dtype", "device", "layout")
 
 
 class Place(NamedTuple):
@@ -26,53 +27,73 @@ class Place(NamedTuple):
 class GroupedSquares:
     """A plan to measure lists of tensors like ``tensors``. Nothing here waits for the device.
 
-    Small tensors of one place are joined, and measured as one piece. Each other tensor is a piece by itself.
+    Small tensors are copied into the rows of one matrix, with zeros after those of each place. Each row is then a
+    piece, and so is each large tensor. Looking at every tensor on every step would take longer than measuring it, so
+    a plan that no longer fits shows that by raising `RuntimeError`.
 
     Args:
         places: For each tensor, or None for one that is left out.
         groups: How many there are.
     """
 
-    def __init__(self, tensors: list[Tensor], places: Sequence[Place | None], groups: int) -> None:
-        self._outline, self._groups = _outline(tensors), groups
+    def __init__(self, tensors: Sequence[Tensor], places: Sequence[Place | None], groups: int) -> None:
         used = {index: place for index, place in enumerate(places) if place is not None}
-        self._device = tensors[min(used)].device if used else torch.device("cpu")
-        small, self._large = defaultdict(list), []
-        for index, place in used.items():
-            if tensors[index].numel() <= _SMALL and tensors[index].device == self._device:
-                small[place].append(index)
-            else:
-                self._large.append(index)
-        self._small = [index for indices in small.values() for index in indices]
-        self._lengths = [sum(tensors[index].numel() for index in indices) for indices in small.values()]
-        self.places = [*(used[index] for index in self._large), *small]  #: of each piece
+        self._groups, self._device = groups, tensors[min(used)].device if used else torch.device("cpu")
         dtypes = {tensors[index].dtype for index in used}
         self._dtype = torch.float64 if torch.float64 in dtypes else torch.float32
-        self._is_spread = any(tensors[index].device != self._device for index in used)
+        small = {i for i in used if tensors[i].numel() <= _SMALL and tensors[i].device == self._device}
+        self._large = [index for index in used if index not in small]
+        self._large_kinds = [_KIND(tensors[index]) for index in self._large]
+        self.places = [used[index] for index in self._large]  #: of each piece
+        self._padding: list[Tensor] = []  # indexed as if it followed the tensors
+        # Flattening takes a call for each tensor, which those of one dimension can do without.
+        self._shaped = self._in_rows(tensors, {i: used[i] for i in sorted(small) if tensors[i].ndim != 1})
+        self._flat = self._in_rows(tensors, {i: used[i] for i in sorted(small) if tensors[i].ndim == 1})
+        self._is_spread = any(tensors[index].device != self._device for index in self._large)
         # On a CPU a norm runs on one thread, and a product on all.
-        is_on_host = all(on_host(tensors[index]) for index in used)
-        self._takes_products = bool(self._large) and is_on_host and dtypes == {torch.float32}
+        self._takes_products = all(on_host(tensors[index]) for index in used) and dtypes == {torch.float32}
 
-    def fits(self, tensors: list[Tensor]) -> bool:
-        """Whether the plan still holds for these tensors."""
-        return _outline(tensors) == self._outline
+    def _in_rows(self, tensors: Sequence[Tensor], chosen: dict[int, Place]) -> list[int]:
+        """Add rows for some tensors. Return the indices of those and of their padding, in the order of the rows."""
+        by_place, order = defaultdict(list), []
+        for index, place in chosen.items():
+            by_place[place].append(index)
+        zeros = tensors[min(chosen)].new_zeros(_ROW) if chosen else torch.empty(0)
+        for place, indices in by_place.items():
+            values = sum(tensors[index].numel() for index in indices)
+            self.places += [place] * -(-values // _ROW)
+            order += indices
+            if values % _ROW:
+                order.append(len(tensors) + len(self._padding))
+                self._padding.append(zeros[values % _ROW :])
+        return order
 
-    def sizes(self, tensors: list[Tensor]) -> Tensor:
-        """Return a value for each piece, which is finite if the piece's norm is."""
-        pieces = [tensors[index] for index in self._large]
-        if self._small:
-            pieces += flattened([tensors[index] for index in self._small]).split_with_sizes(self._lengths)
+    def norms(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Return the norm of each piece."""
+        found = [self._norms_of_large([tensors[index] for index in self._large])] if self._large else []
+        if self._shaped or self._flat:
+            pick = [*tensors, *self._padding].__getitem__
+            shaped = [flattened(list(map(pick, self._shaped)))] if self._shaped else []
+            rows = torch.cat([*shaped, *map(pick, self._flat)]).view(len(self.places) - len(self._large), _ROW)
+            found.append(torch.linalg.vector_norm(rows, dim=1, dtype=self._dtype))
+        return torch.cat(found) if len(found) > 1 else found[0]
+
+    def _norms_of_large(self, tensors: list[Tensor]) -> Tensor:
+        if list(map(_KIND, tensors)) != self._large_kinds:
+            raise RuntimeError("A tensor has another type or device than was planned for.")
         if self._takes_products:
-            flats = [piece.reshape(-1) for piece in pieces]
-            return torch.stack([flat.dot(flat) for flat in flats])
-        norms = norm_of_each(pieces, self._dtype)
+            flats = [each.reshape(-1) for each in tensors]
+            return torch.stack([flat.dot(flat) for flat in flats]).sqrt_()
+        norms = norm_of_each(tensors, self._dtype)
         return torch.stack([norm.to(self._device) for norm in norms] if self._is_spread else norms)
 
-    def __call__(self, tensors: list[Tensor]) -> Tensor:
+    def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
         """Return the ``[groups]`` sums."""
-        squares = self.sizes(tensors) if self._takes_products else self.sizes(tensors).square()
+        if not self.places:
+            return torch.zeros(self._groups, device=self._device)
+        squares = self.norms(tensors).square_()
         members, factors, zero = self._weights
-        squares = squares if factors is None else squares * factors
+        squares = squares if factors is None else squares.mul_(factors)
         return torch.where(members, squares, zero).sum(1)  # a product would spread one infinity to all groups
 
     @cached_property
@@ -84,7 +105,3 @@ class GroupedSquares:
         if all(place.factor == 1 for place in self.places):
             return members, None, zero
         return members, factors.contiguous().to(self._device, non_blocking=True), zero
-
-
-def _outline(tensors: list[Tensor]) -> tuple[Any, ...]:
-    return list(map(Tensor.numel, tensors)), list(map(_KIND, tensors))

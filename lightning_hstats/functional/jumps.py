@@ -13,7 +13,9 @@ def norms(states: Tensor) -> Tensor:
     """``[..., width]`` to ``[...]``"""
     # An accelerator widens 16-bit values as it reads them, with no copy.
     states = states if states.dtype.itemsize > 1 else states.float()
-    lengths: Tensor = torch.linalg.vector_norm(states, dim=-1, dtype=torch.promote_types(states.dtype, torch.float32))
+    lengths: Tensor = torch.linalg.vector_norm(
+        states, dim=-1, dtype=None if states.dtype.itemsize > 2 else torch.float32
+    )
     return lengths
 
 

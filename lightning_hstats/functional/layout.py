@@ -10,7 +10,7 @@ IGNORED = -100
 
 
 class Rows(NamedTuple):
-    """What a batch says of its tokens. The tensors are ``[batch, time]``."""
+    """What a batch says of its tokens. The tensors are ``[batch, time]``, or ``[passes, batch, time]``."""
 
     ids: Tensor
     token_mask: Tensor  # bool: a real token, not padding
@@ -22,7 +22,7 @@ class NextTokens(NamedTuple):
     """What the labels say."""
 
     targets: Tensor  # [batch, time]
-    marks_ignored: Tensor  # scalar bool: the labels hold -100, so padding that they leave unmarked is meant
+    marks_ignored: Tensor  # a bool for each pass: the labels hold -100, so padding that they leave unmarked is meant
 
 
 Layout = tuple[Tensor, Tensor, Tensor | None]  # `follows`, `position` and `targets`, as `TokenLayout` holds them
@@ -40,9 +40,9 @@ def lay_out(rows: Rows, labels: NextTokens | None) -> Layout:
     if labels is None:
         return follows, position, None
     targets = torch.where(rows.token_mask, labels.targets, IGNORED)
-    may_be_meant = follows[:, 1:] | (labels.marks_ignored & ~rows.token_mask[:, 1:])
-    inside = targets[:, :-1]
-    inside.masked_fill_((inside == rows.ids[:, 1:]) & ~may_be_meant, IGNORED)
+    may_be_meant = follows[..., 1:] | (labels.marks_ignored & ~rows.token_mask[..., 1:])
+    inside = targets[..., :-1]
+    inside.masked_fill_((inside == rows.ids[..., 1:]) & ~may_be_meant, IGNORED)
     if rows.end_id is not None:  # the last target lies outside the ids, where it may be the next document's too
         targets.masked_fill_(rows.ids == rows.end_id, IGNORED)
     return follows, position, targets
@@ -52,12 +52,12 @@ def follows_and_position(
     ids: Tensor, token_mask: Tensor, restarts: Tensor | None, end_id: int | None
 ) -> tuple[Tensor, Tensor]:
     """Return `TokenLayout.follows` and `TokenLayout.position`. A document also starts after ``end_id``."""
-    count = token_mask.cumsum(1)
-    follows = token_mask & pad(token_mask[:, :-1], (1, 0))
+    count = token_mask.cumsum(-1)
+    follows = token_mask & pad(token_mask[..., :-1], (1, 0))
     if end_id is not None:
-        after_end = pad((ids[:, :-1] == end_id) & token_mask[:, :-1], (1, 0))
+        after_end = pad((ids[..., :-1] == end_id) & token_mask[..., :-1], (1, 0))
         restarts = after_end if restarts is None else restarts | after_end
     if restarts is None:
         return follows, count - 1
     starts = token_mask & (restarts | (count == 1))
-    return follows & ~starts, count - torch.where(starts, count, 0).cummax(1).values
+    return follows & ~starts, count - torch.where(starts, count, 0).cummax(-1).values

@@ -76,7 +76,7 @@ class Kernels:
 
     def lay_out(self, rows: layout.Rows, labels: layout.NextTokens | None) -> layout.Layout:
         """As `functional.layout.lay_out`."""
-        if self._is_trusted_with(rows.ids, rows.token_mask, rows.restarts, *(labels or ())):
+        if rows.ids.ndim == 2 and self._is_trusted_with(rows.ids, rows.token_mask, rows.restarts, *(labels or ())):
             from lightning_hstats.kernels import triton_path
 
             try:

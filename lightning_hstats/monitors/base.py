@@ -11,6 +11,7 @@ from torchmetrics import Metric
 
 from lightning_hstats.distributed import Ranks
 from lightning_hstats.errors import SetupError, whole_number
+from lightning_hstats.health.signals.weights import Weights
 from lightning_hstats.kernels.choice import Kernels
 from lightning_hstats.model.capture.passes import Pass, Step
 from lightning_hstats.model.discovery.description import Description
@@ -32,6 +33,7 @@ class Context:
 
     origin: Origin
     model: Parts
+    weights: Weights
     device: torch.device  # where state belongs
     ranks: Ranks
     kernels: Kernels

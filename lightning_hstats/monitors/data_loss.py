@@ -62,7 +62,7 @@ class DataLoss(Monitor):
         return self._by_step
 
     def observe(self, seen: Pass) -> None:
-        if seen.tokens.targets is None:
+        if not seen.tokens.has_targets:
             return
         self._reader.add(seen)
         self._has_sources |= seen.sources is not None

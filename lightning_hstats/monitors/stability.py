@@ -14,7 +14,7 @@ from lightning_hstats.errors import WarnOnce
 from lightning_hstats.health.signals.collector import StepSummary
 from lightning_hstats.health.signals.observer import Observer
 from lightning_hstats.health.signals.predictions import measure_predictions
-from lightning_hstats.health.signals.weights import Weights, nan_as_inf
+from lightning_hstats.health.signals.weights import nan_as_inf
 from lightning_hstats.health.signals.window import SignalWindow
 from lightning_hstats.metrics.mergeable import Mergeable
 from lightning_hstats.model.capture.passes import Step
@@ -82,7 +82,6 @@ class Stability(Monitor):
     def start(self, context: Context) -> None:
         super().start(context)
         model = context.model
-        self._live: Weights | None = Weights(model, context.ranks.size)
         if model.sharding.hides_parameters and context.ranks.rank == 0:
             context.say(
                 "HStats: ZeRO 3 partitions the weights between passes, so weight norms and updates are not measured."
@@ -97,18 +96,16 @@ class Stability(Monitor):
         return [self.context.model.modules[path] for path in self.context.blocks]
 
     def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
-        assert self._live is not None
         if not self.context.updates_in_backward:
-            self._live.remember()
+            self.context.weights.remember()
 
     def measure_step(self, step: Step) -> dict[str, Tensor]:
-        assert self._live is not None
         measured = {}
-        if (updates := self._live.update_squares()) is not None:
+        if (updates := self.context.weights.update_squares()) is not None:
             # A loss scaler skips the update after an overflow.
             measured["update_ratio"] = updates.where(updates[0].any(), np.nan) if step.loss_scaled else updates
         if self.context.updates_in_backward:
-            self._live.remember()
+            self.context.weights.remember()
         if step.grad_squares is not None:
             squares, model = nan_as_inf(step.grad_squares), self.context.model
             measured["block_grad_norm"] = squares[:-3]
@@ -116,7 +113,7 @@ class Stability(Monitor):
                 measured["embedding_grad_norm"] = squares[-3]
             if model.head and self._is_optimised(model.head):
                 measured["head_grad_norm"] = squares[-2]
-        weights = self._live.squares() if (step.index + 1) % _WEIGHTS_EVERY == 0 else None
+        weights = self.context.weights.squares() if (step.index + 1) % _WEIGHTS_EVERY == 0 else None
         if weights is not None:
             measured |= {"weight_norm": weights[:-1], "outer_weight_norm": weights[-1]}
         # A run's first values tell logits that have grown from those that a pretrained model came with.
@@ -163,7 +160,7 @@ class Stability(Monitor):
         return [Scalars(step=step, values=scalars)] if scalars else []
 
     def close(self) -> None:
-        self._live, self._latest = None, {}
+        self._latest = {}
 
     def _on_probe(self) -> dict[str, Tensor]:
         probe = self.context.probe

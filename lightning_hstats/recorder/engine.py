@@ -151,6 +151,7 @@ class Engine:
         else:
             run.postponed.run_at_once()
         health.end_step()
+        self.context.weights.end_step()
         if self._schedule.ends_run or health.is_urgent(step.index):
             self._judge(run_ends=self._schedule.ends_run)
         self._recover()

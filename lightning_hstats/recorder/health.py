@@ -56,7 +56,7 @@ class Health:
         self._log, self._alerts = first_of(observers, SignalLog), first_of(observers, SpikeAlerts)
         self._checks, self._recovery = first_of(observers, Checks), recovery
         period = self._log.every_n_steps if self._log else 1
-        self._store = SignalStore(context.signals, context.model, context.ranks.size, period, context.device)
+        self._store = SignalStore(context.signals, context.model, context.weights, period, context.device)
         self._data = first_of(observers, DataLoss) if self._log else None
         self._sources = [] if self._data is None else [self._data.signal_window(period)]
         self.checkpoints = CheckpointPolicy(context.checkpoints, context.ranks, info.saved.get("replaced", []))

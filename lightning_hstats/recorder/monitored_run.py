@@ -202,7 +202,7 @@ class MonitoredRun:
         elif self._is_observed and not self.plan.is_final:
             self.startup.held.append(seen)
         elif not self.plan.is_final and (first := self.capture.first_pass(seen.split)) and first.losses.is_unproven:
-            self._deliver(replace(seen, losses=None, log_z=None))
+            self._deliver(seen.changed(losses=None, log_z=None))
         else:
             self._deliver(seen)
 
@@ -210,7 +210,7 @@ class MonitoredRun:
         context = self.context
         if context.model.sharding.repeats_tokens:
             return
-        seen = replace(seen, rows=context.layers.rows(seen.order), step=self._step)
+        seen = seen.changed(rows=context.layers.rows(seen.order), step=self._step)
         if context.description.divided_by:
             seen = seen.as_partial(context.model.stage)
         if seen.tokens.ids.device != context.device:  # as on MPS, whose windows are on the host
@@ -318,6 +318,7 @@ class MonitoredRun:
         """Let go of the model, and write what is left."""
         self._passes = []
         self.health.close()
+        self.context.weights.close()
         self.capture.close()
         self.monitors.close()
         self.context.teller.close()

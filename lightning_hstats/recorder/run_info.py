@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_hstats.distributed import Ranks, collective_device
+from lightning_hstats.health.signals.weights import Weights
 from lightning_hstats.kernels.choice import Kernels
 from lightning_hstats.model.discovery.description import CONTEXT_PARALLELISM, PIPELINE_PARALLELISM, Description
 from lightning_hstats.model.discovery.layers import Layers
@@ -74,6 +75,7 @@ def make_context(module: nn.Module, monitors: Sequence[Monitor], settings: Setti
     return Context(
         origin=origin,
         model=parts,
+        weights=Weights(parts, ranks.size),
         device=torch.device("cpu") if device.type == "mps" else device,  # MPS has no float64
         ranks=ranks,
         kernels=Kernels(),

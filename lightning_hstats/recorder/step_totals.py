@@ -28,7 +28,8 @@ class StepTotals:
     def add_loss(self, loss: Tensor | float) -> Tensor:
         """Take in a batch's loss, and return it as a scalar."""
         values = local_part(loss) if isinstance(loss, Tensor) else torch.as_tensor(loss)
-        self.losses.append(values.mean(dtype=torch.float32))  # a copy, since the loop may go on to change its own
+        # A copy, since the loop may go on to change its own.
+        self.losses.append(values.mean(dtype=torch.float32) if values.ndim else values.to(torch.float32, copy=True))
         return self.losses[-1]
 
     def add_update(self, optimizer: Optimizer, scaler: Any) -> None:

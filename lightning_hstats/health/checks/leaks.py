@@ -71,7 +71,7 @@ class Leaks(Family):
     _repeated_at = 0  # `Review.steps_seen`, when the checks that had passed last ran
 
     def review(self, review: Review) -> None:
-        pause = min(self._repeated_at, _LONGEST_PAUSE)  # so the interval doubles
+        pause = min(3 * self._repeated_at, _LONGEST_PAUSE)  # so each interval is four times the last
         is_repeat = review.is_thorough and (review.is_last or review.steps_seen >= self._repeated_at + pause)
         if is_repeat:
             self._repeated_at = review.steps_seen

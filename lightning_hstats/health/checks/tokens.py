@@ -36,7 +36,7 @@ class SpecialTokens(Family):
         self._ends = RowEnds()
 
     def observe(self, seen: Pass) -> None:
-        if (seen.split == "train" or self.run.inspecting) and seen.tokens.targets is not None:
+        if (seen.split == "train" or self.run.inspecting) and seen.tokens.has_targets:
             self._recent.append(seen.tokens)
 
     def review(self, review: Review) -> None:

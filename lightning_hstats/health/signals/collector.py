@@ -17,7 +17,7 @@ from lightning_hstats.health.signals.builtin import LARGEST, OF_UPDATES, TYPICAL
 from lightning_hstats.model.capture.backlog import Backlog
 from lightning_hstats.model.capture.passes import Pass, Step
 from lightning_hstats.model.discovery.sharding import local_part
-from lightning_hstats.model.discovery.tokens import UNKNOWN_ID, on_device
+from lightning_hstats.model.discovery.tokens import UNKNOWN_ID, TokenLayout, on_device
 from lightning_hstats.records.base import Array
 from lightning_hstats.records.signals import CHECKSUM_MODULUS, Signal
 from lightning_hstats.torch_private import flattened
@@ -46,9 +46,8 @@ class PassSummary:
         self.epoch, self.batch_idx, self.rows = seen.epoch, seen.batch_idx, list(seen.rows)
         self.size, self.time = tokens.ids.numel(), tokens.ids.shape[1]
         self.is_partial = seen.is_partial
-        self.ids: Tensor | None = tokens.ids
-        self.token_mask: Tensor | None = tokens.token_mask
-        self.targets, self.losses, self.sources = tokens.targets, seen.losses, seen.sources
+        self.tokens: TokenLayout | None = tokens  # None once later batches have taken its room
+        self.losses, self.sources = seen.losses, seen.sources
         self.signals: dict[str, TokenSummary] = {}
         self.totals: dict[str, Array] = {}  # of the signals of the tokens themselves: a total and its weight
 
@@ -111,7 +110,7 @@ class Collector:
         self._tokens += summary.size
         while self._tokens > KEPT_TOKENS and len(self._with_tokens) > 1:
             oldest = self._with_tokens.popleft()
-            oldest.ids = oldest.token_mask = oldest.targets = oldest.losses = oldest.sources = None
+            oldest.tokens = oldest.losses = oldest.sources = None
             self._tokens -= oldest.size
 
     def add_step(self, step: Step, facts: Mapping[str, Any]) -> None:

@@ -96,8 +96,8 @@ def _place(spot: _Spot, vocabulary: Vocabulary) -> dict[str, Any]:
     if summary.is_partial:
         return place
     place |= {"sample": spot.sample, "position": position}
-    if summary.ids is not None and spot.sample is not None and position is not None:
-        row, start = summary.ids[spot.sample].tolist(), max(0, position - _BEFORE)
+    if summary.tokens is not None and spot.sample is not None and position is not None:
+        row, start = summary.tokens.ids[spot.sample].tolist(), max(0, position - _BEFORE)
         place["token_id"] = row[position]
         place["text"] = vocabulary.around(row[start : position + 1 + _AFTER], position - start)
     return place
@@ -134,8 +134,8 @@ def _worst_loss(change: Change, passes: list[PassSummary], source: str | None = 
     """Return the row with the most unusual mean loss and its worst token, if `PositionLoss` has measured them."""
     sign, worst = -1 if change.is_fall else 1, _Spot(-math.inf, passes[0])
     for summary in passes:
-        if summary.losses is not None and summary.targets is not None:
-            losses, counted = summary.losses.cpu().double(), summary.targets.cpu() >= 0
+        if summary.losses is not None and summary.tokens is not None and summary.tokens.targets is not None:
+            losses, counted = summary.losses.cpu().double(), summary.tokens.targets.cpu() >= 0
             if source is not None:
                 counted &= torch.as_tensor(summary.sources is not None and source_names(summary.sources) == source)
             losses = torch.where(counted, sign * losses.nan_to_num(math.inf), -math.inf)
@@ -149,13 +149,13 @@ def _worst_loss(change: Change, passes: list[PassSummary], source: str | None = 
 def _saved(passes: list[PassSummary]) -> list[dict[str, Any]]:
     batches, room = [], _SAVED_TOKENS
     for summary in passes:
-        if summary.ids is not None and summary.token_mask is not None and room > 0 and UNKNOWN_ID not in summary.ids:
+        if (tokens := summary.tokens) is not None and room > 0 and UNKNOWN_ID not in tokens.ids:
             rows = max(1, room // summary.time)
             room -= summary.size
-            ids, mask = summary.ids[:rows].tolist(), summary.token_mask[:rows].int().tolist()
+            ids, mask = tokens.ids[:rows].tolist(), tokens.token_mask[:rows].int().tolist()
             batches.append({"epoch": summary.epoch, "batch_idx": summary.batch_idx, "ids": ids, "mask": mask})
-            if summary.targets is not None:
-                batches[-1]["labels"] = summary.targets[:rows].where(summary.targets[:rows] >= 0, IGNORED).tolist()
+            if tokens.targets is not None:
+                batches[-1]["labels"] = tokens.targets[:rows].where(tokens.targets[:rows] >= 0, IGNORED).tolist()
             if summary.sources is not None:
                 by_token = source_names(summary.sources)[:rows].tolist()
                 batches[-1]["sources"] = [row[0] if len(set(row)) == 1 else row for row in by_token]

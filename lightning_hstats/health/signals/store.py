@@ -12,6 +12,7 @@ from lightning_hstats.health.signals.builtin import BUILT_IN, FACTS, LARGEST, OF
 from lightning_hstats.health.signals.collector import Collector, StepSummary
 from lightning_hstats.health.signals.optimizers import optimizer_facts
 from lightning_hstats.health.signals.updates import Updates
+from lightning_hstats.health.signals.weights import Weights
 from lightning_hstats.health.signals.window import SignalWindow
 from lightning_hstats.model.capture.passes import Step
 from lightning_hstats.model.discovery.layers import Layers
@@ -28,7 +29,9 @@ class SignalStore:
         steps: How many steps can wait.
     """
 
-    def __init__(self, declared: Sequence[Signal], model: Parts, ranks: int, steps: int, device: torch.device) -> None:
+    def __init__(
+        self, declared: Sequence[Signal], model: Parts, weights: Weights, steps: int, device: torch.device
+    ) -> None:
         blocks = len(model.blocks)
         self.declared = (*BUILT_IN, *declared)
         self.collector = Collector(declared, blocks, device)
@@ -40,7 +43,7 @@ class SignalStore:
         ]
         self.facts: dict[str, float] = {}  #: of the step in progress; see `FACTS`
         self._blocks = blocks
-        self._updates: Updates | None = Updates(model, ranks)
+        self._updates: Updates | None = Updates(model, weights)
         self._collected: list[StepSummary] = []  # this rank's share of the windows
         self._optimizers: dict[int, Optimizer] = {}
         self._saved: dict[str, Any] | None = None  # what the optimizers held at the latest save

@@ -21,18 +21,18 @@ from lightning_hstats.records.base import Array
 class Updates:
     """Measures `builtin.OF_UPDATES`, without waiting for the device."""
 
-    def __init__(self, model: Parts, ranks: int) -> None:
-        self._model, self._weights = model, Weights(model, ranks)
+    def __init__(self, model: Parts, weights: Weights) -> None:
+        self._model, self._weights = model, weights
         # By optimizer and the sizes of its groups: for each block, the largest part that one group holds, and which.
         self._main_groups: dict[int, tuple[list[int], dict[int, tuple[int, int]]]] = {}
         self._rates: dict[int, tuple[int, Any]] = {}  # by block: how many of its values have that rate, and the rate
-        self._sizes: tuple[Tensor, list[Place]] | None = None
+        self._norms: tuple[Tensor, list[Place]] | None = None
         self._has_updated = False  # in this step
 
     def before_update(self, optimizer: Optimizer, rate_scale: Any, *, is_late: bool) -> None:
         """Take in an update whose rates recovery multiplies by ``rate_scale``. A late one has changed the weights."""
         if not self._has_updated and not is_late:  # an update with NaN gradients leaves no weight finite
-            self._sizes = self._weights.sizes()
+            self._norms = self._weights.norms_before_update()
         self._has_updated = True
         rates = [None if group.get("lr") is None else group["lr"] * rate_scale for group in optimizer.param_groups]
         for block, (size, group) in self._main_groups_of(optimizer).items():
@@ -43,10 +43,10 @@ class Updates:
         """Return the step's values by name, and start the next step."""
         rates = [self._rates.get(block, (0, math.nan))[1] for block in range(len(self._model.blocks))]
         values = {"block_learning_rate": _stacked(rates)}
-        if self._sizes is not None:
-            sizes, places = self._sizes
-            values["weight_sizes"] = FinishedOnHost(sizes, partial(_broken, places, len(self._model.blocks)))
-        self._rates, self._sizes, self._has_updated = {}, None, False
+        if self._norms is not None:
+            norms, places = self._norms
+            values["norms_of_pieces"] = FinishedOnHost(norms, partial(_broken, places, len(self._model.blocks)))
+        self._rates, self._norms, self._has_updated = {}, None, False
         return values
 
     def _main_groups_of(self, optimizer: Optimizer) -> dict[int, tuple[int, int]]:
@@ -65,9 +65,9 @@ class Updates:
         return self._main_groups[id(optimizer)][1]
 
 
-def _broken(places: list[Place], blocks: int, sizes: Array) -> dict[str, Any]:
+def _broken(places: list[Place], blocks: int, norms: Array) -> dict[str, Any]:
     broken = np.zeros(blocks + 1)
-    for index in np.flatnonzero(~np.isfinite(sizes)):
+    for index in np.flatnonzero(~np.isfinite(norms)):
         broken[places[index].group] = 1
     return {"broken_weights": broken[:-1], "broken_outer_weights": broken[-1]}
 
@@ -75,7 +75,7 @@ def _broken(places: list[Place], blocks: int, sizes: Array) -> dict[str, Any]:
 def _stacked(rates: list[Any]) -> Any:
     like = next((rate for rate in rates if isinstance(rate, Tensor)), None)
     if like is None:
-        return np.array(rates, float)
+        return rates
     return torch.stack(
         [rate.to(like).reshape(()) if isinstance(rate, Tensor) else like.new_full((), rate) for rate in rates]
     )

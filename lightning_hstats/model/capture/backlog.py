@@ -40,5 +40,8 @@ class Backlog:
 
 def joined(parts: Iterable[Tensor | None], dim: int = 0) -> Tensor:
     """One tensor from each pass, flattened from ``dim`` on and laid end to end."""
-    flat = [part.flatten(dim) for part in parts if part is not None]
+    present = [part for part in parts if part is not None]
+    if len(present) > 1 and len({part.shape[dim + 1 :] for part in present}) == 1:  # then one call flattens them all
+        return torch.cat(present, dim).flatten(dim)
+    flat = [part.flatten(dim) for part in present]
     return torch.cat(flat, dim) if len(flat) > 1 else flat[0]

@@ -231,7 +231,7 @@ class BatchCapture:
             measure=self.needs.measure,
             kernels=self.reader.kernels,
             boundaries=None if table is None else Boundaries(tokens.ids, tokens.token_mask, tokens.position, table),
-            losses=self._loss_reader(tokens.targets, example, shape, autocast),
+            losses=self._loss_reader(found.read.targets_to_score, example, shape, autocast),
             example=example,
             has_other_inputs=found.has_other_inputs,
             sources=found.sources,

@@ -13,7 +13,7 @@ from lightning_hstats import torch_private
 from lightning_hstats.model.capture import backward
 from lightning_hstats.model.capture.batch import BatchCapture, Needs, Split
 from lightning_hstats.model.capture.example import Example
-from lightning_hstats.model.capture.hooks import Event, PassHooks
+from lightning_hstats.model.capture.hooks import Event, Kind, PassHooks
 from lightning_hstats.model.capture.passes import Pass
 from lightning_hstats.model.discovery.batches import BatchReader
 from lightning_hstats.model.discovery.calls import Forward
@@ -40,7 +40,7 @@ class Capture:
         self.splits: dict[str, Split] = {}
         self.stopwatch = Stopwatch()
         self._forwards = [Forward(parts.modules[path]) for path in parts.callers]
-        self._hooks = PassHooks(parts, self._takes_usual_block)
+        self._hooks = PassHooks(parts, self._takes_usual)
         self._batch: BatchCapture | None = None
         self._leader: Callable[[Event], None] | None = None
 
@@ -116,18 +116,24 @@ class Capture:
         if (batch := self._batch) is not None:
             self._guarded(batch, batch.take, event)
 
-    def _takes_usual_block(self, block: int, output: Any) -> bool:
-        """Most events are of a block that is like the one before it. These need no more than to be measured."""
+    def _takes_usual(self, kind: Kind, site: int, output: Any) -> bool:
+        """Most calls are of a block that is like the one before it. These need no more than to be measured."""
         current = None if self._batch is None else self._batch.running_pass
-        if current is None or torch_private.in_backward() or torch_private.has_dispatch_modes():
+        if current is None or current.usual_shape is None:
             return False
-        if (states := current.usual_states(output)) is None:
+        if kind != "block":
+            return kind == "norm"  # its input is the last block's output
+        states = current.usual_states(output)
+        if states is None or torch_private.in_backward() or torch_private.has_dispatch_modes():
             return False
         began = perf_counter()
+        torch_private.set_grad_enabled(False)
         try:
-            current.add_usual_block(block, states)
+            current.add_usual_block(site, states)
         except Exception as error:
             self._lose_pass(error)
+        finally:
+            torch_private.set_grad_enabled(True)
         self.stopwatch.seconds += perf_counter() - began
         return True
 

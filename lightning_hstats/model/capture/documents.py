@@ -129,7 +129,7 @@ class DocumentReader:
 
     def add(self, seen: Pass) -> None:
         self.has_passes = True
-        if self._backlog.add(replace(seen, norms=None, distances=None, segments=None, measured={})):
+        if self._backlog.add(seen.changed(norms=None, distances=None, segments=None, measured={})):
             self._reduce()
 
     def take(self) -> tuple[list[DocumentTable], _Hardest | None]:

@@ -1,7 +1,9 @@
 """This rank's share of the gradient norms of each block."""
 
-from functools import cached_property
-from typing import Any
+from contextlib import suppress
+from functools import cached_property, partial
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,14 +17,24 @@ from lightning_hstats.model.discovery.parameters import are_ordinary, parameters
 from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.model.discovery.sharding import is_distributed
 
+_GRAD = attrgetter("grad")
+
+
+class _Plan(NamedTuple):
+    """How to measure one optimizer's gradients."""
+
+    outline: tuple[list[int], list[type]]  # the id of each parameter, and the class of its gradient
+    reads_directly: bool  # and not their `_local_values`
+    squares: GroupedSquares
+
 
 class GradientNorms:
     """Measures `Step.grad_squares`, without waiting for the device."""
 
     def __init__(self, parts: Parts, ranks: int) -> None:
-        self._parts, self._ranks = parts, ranks
+        self._parts, self._share = parts, partial(parts.share, ranks=ranks)
         self._groups = len(parts.blocks) + 3
-        self._plans: dict[int, tuple[list[int], GroupedSquares]] = {}  # by optimizer, with its parameters' ids
+        self._plans: dict[int, _Plan] = {}  # by optimizer
 
     @cached_property
     def _group_of(self) -> dict[int, int]:
@@ -35,24 +47,42 @@ class GradientNorms:
         """Return ``[blocks + 3]`` values whose sums over all ranks are the unscaled gradients' squared norms."""
         if hides_gradients(optimizer):
             return None
-        trained = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
-        if not trained:
+        total = self._scaled_squares(optimizer)
+        if total is None:
             return None
-        grads: list[Tensor] = [parameter.grad for parameter in trained]
-        values, ids = grads if are_ordinary(grads) else _local_values(grads), list(map(id, trained))
-        planned_ids, plan = self._plans.get(id(optimizer), (None, None))
-        if plan is None or ids != planned_ids or not plan.fits(values):
-            groups = (self._group_of.get(each, self._groups - 1) for each in ids)
-            places = [
-                Place(group, self._parts.share(grad, self._ranks)) for group, grad in zip(groups, grads, strict=True)
-            ]
-            plan = GroupedSquares(values, places, self._groups)
-            self._plans[id(optimizer)] = ids, plan
-        total = plan(values)
         # A fused optimizer unscales in its own step, and a hand-written loop may not have unscaled yet.
         if scaler is not None and scaler.is_enabled() and not _is_unscaled(optimizer, scaler):
             return total / torch_private.loss_scale(scaler).to(total) ** 2
         return total
+
+    def _scaled_squares(self, optimizer: Optimizer) -> Tensor | None:
+        parameters = parameters_of(optimizer)
+        grads = list(map(_GRAD, parameters))
+        outline = list(map(id, parameters)), list(map(type, grads))
+        plan = self._plans.get(id(optimizer))
+        if plan is not None and plan.outline != outline:
+            plan = None
+        if plan is not None and plan.reads_directly:
+            with suppress(RuntimeError):
+                return plan.squares(grads)
+        present = [grad for grad in grads if grad is not None]
+        if not present:
+            return None
+        if reads_directly := are_ordinary(present):
+            values = grads
+        else:
+            local = iter(_local_values(present))
+            values = [None if grad is None else next(local) for grad in grads]
+            # A sparse gradient has another size on each step.
+            if plan is not None and not any(grad.is_sparse for grad in present):
+                with suppress(RuntimeError):
+                    return plan.squares(values)
+        places = [
+            None if grad is None else Place(self._group_of.get(key, self._groups - 1), self._share(grad))
+            for key, grad in zip(outline[0], grads, strict=True)
+        ]
+        plan = self._plans[id(optimizer)] = _Plan(outline, reads_directly, GroupedSquares(values, places, self._groups))
+        return plan.squares(values)
 
 
 def _local_values(grads: list[Tensor]) -> list[Tensor]:

@@ -52,12 +52,12 @@ class PassHooks:
     """Hooks on the parts of a model until `remove`. They report to `listener`, while that is not None.
 
     Args:
-        takes_usual_block: Is offered an eager block's number and output first. If it returns True, no event is made.
+        takes_usual: Is offered the kind, site and output of an eager call first. If it returns True, no event is made.
     """
 
-    def __init__(self, parts: Parts, takes_usual_block: Callable[[int, Any], bool]) -> None:
+    def __init__(self, parts: Parts, takes_usual: Callable[[Kind, int, Any], bool]) -> None:
         self.listener: Callable[[Event], None] | None = None
-        self.takes_usual_block = takes_usual_block
+        self.takes_usual = takes_usual
         self.logit_widths = parts.logit_widths
         inner = [module for path in parts.blocks for module in parts.modules[path].modules()]
         self.adapter: Any = next((m for m in inner if isinstance(getattr(m, "disable_adapters", None), bool)), None)
@@ -101,11 +101,14 @@ class _Hook:
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
         compiling = torch.compiler.is_compiling()
-        if not compiling and (self.hooks.listener is None or torch.jit.is_tracing()):  # type: ignore[attr-defined,no-untyped-call]
-            return
-        if torch.compiler.is_exporting():
-            return
-        if self.kind == "block" and not compiling and self.hooks.takes_usual_block(self.site, output):
+        if compiling:
+            if torch.compiler.is_exporting():
+                return
+        elif (
+            self.hooks.listener is None
+            or torch_private.is_tracing()
+            or self.hooks.takes_usual(self.kind, self.site, output)
+        ):
             return
         taken: Any = None
         given: Any = None

@@ -20,6 +20,7 @@ from lightning_hstats.model.discovery.stream import Stream, StreamReader, Stream
 from lightning_hstats.model.discovery.tokens import TokenLayout
 
 Measure = Callable[[Tensor], Mapping[str, Tensor]]  # [batch, time, width] states to [batch, time] values by name
+_PLAIN = Stream(), StateShape()
 
 
 @dataclass
@@ -72,9 +73,7 @@ class OpenPass:
             self.stream.add_block(taken, outputs)
         for measures in self._by_stream.values():
             self._measure(measures, measures.reader.at_block(block, taken, outputs), borrowed)
-        is_plain = (
-            not isinstance(self.stream, StreamSurvey) and self.stream[0] == Stream() and self.shape == StateShape()
-        )
+        is_plain = not isinstance(self.stream, StreamSurvey) and (self.stream[0], self.shape) == _PLAIN
         if is_plain and self.measure is None and not self._keeps_states:
             self.usual_shape = outputs[0].shape if outputs[0].shape[:-1] == self.tokens.ids.shape else None
 
@@ -82,10 +81,10 @@ class OpenPass:
         """Return a block's states, if they are its first output, are part of the graph, and have the `usual_shape`."""
         states = output[0] if type(output) is tuple and output else output
         is_usual = type(states) is Tensor and states.requires_grad and states.shape == self.usual_shape
-        return states.detach() if is_usual and torch.is_grad_enabled() else None
+        return states if is_usual and torch.is_grad_enabled() else None
 
     def add_usual_block(self, block: int, states: Tensor) -> None:
-        """As `add_block`, for what `usual_states` has returned."""
+        """As `add_block`, for what `usual_states` has returned. Call it without gradients."""
         (measures,) = self._by_stream.values()
         measures.order.append(block)
         self.needs_grad = True

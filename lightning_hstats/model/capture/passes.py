@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,6 +51,12 @@ class Pass:
     row_ids: RowField | None = None  # the batch's own `id` or `index`
     step: int | None = None  # of a training pass
 
+    def changed(self, **fields: Any) -> "Pass":
+        """As `dataclasses.replace`, in a fraction of the time."""
+        other = object.__new__(Pass)
+        vars(other).update(vars(self), **fields)
+        return other
+
     def as_partial(self, stage: int) -> "Pass":
         """Return it without what only a rank with whole sequences and the whole model can know.
 
@@ -59,7 +65,7 @@ class Pass:
         """
         ids = self.tokens.ids if stage == 0 else torch.full_like(self.tokens.ids, UNKNOWN_ID)
         tokens = replace(self.tokens, ids=ids, targets=None)
-        return replace(self, tokens=tokens, distances=None, segments=None, losses=None, log_z=None, is_partial=True)
+        return self.changed(tokens=tokens, distances=None, segments=None, losses=None, log_z=None, is_partial=True)
 
 
 @dataclass(frozen=True)

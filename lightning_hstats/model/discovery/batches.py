@@ -13,11 +13,13 @@ from lightning_hstats.functional.layout import IGNORED, NextTokens, Rows
 from lightning_hstats.kernels.choice import Kernels
 from lightning_hstats.model.discovery import documents, tokens
 from lightning_hstats.model.discovery import targets as labels
+from lightning_hstats.model.discovery.late_layouts import LateLayouts
 from lightning_hstats.model.discovery.nested import last_name, outline, tensors_in
 from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.model.discovery.tokens import TokenLayout, Tokens, on_device
 
 _SURE = 0.75  # of the labels agree with the next ids; in a short row, the last one alone is a large share
+_FEW_TOKENS = 2**12  # up to which the host may be what limits a step
 
 
 @dataclass
@@ -66,6 +68,11 @@ class ReadBatch(NamedTuple):
     labels: list[Tensor]  # the tensors that could hold its labels, batch first
     mask_name: str | None = None  # of the padding mask
     told_restarts: Tensor | None = None  # where the model's own arguments say that a document starts
+    labelled: Tensor | None = None  # equal to the targets where they count. Reading it lays out no late layout
+
+    @property
+    def targets_to_score(self) -> Tensor | None:
+        return self.tokens.targets if self.labelled is None else self.labelled
 
 
 class BatchReader:
@@ -79,6 +86,7 @@ class BatchReader:
         self.shifts_input = False  # the output at each position predicts that position's own token
         self.text_fields: set[str] = set()  # named like a source or an id, but seen to hold sentences
         self._whole_rows = lru_cache(maxsize=2)(documents.whole_rows)
+        self._late = LateLayouts()
 
     def given(self, batch: Any, device: torch.device) -> Tokens | None:
         """What the user's `batch_fn` makes of a batch."""
@@ -123,87 +131,121 @@ class BatchReader:
         else:
             mask = None if given.mask is None else tokens.Mask("batch_fn", given.mask != 0)
             restarts = None if given.positions is None else documents.restarts_of_positions(given.positions)
+        mask_name, token_mask = mask or (None, None)
+
+        has_given_targets = given is not None and given.targets is not None
 
         if given is not None and given.targets is not None:
             candidates = {"batch_fn": given.targets}
-            marks_ignored = (given.targets[:, :-1] < 0).any()
-            found = labels.Labels(given.targets.long(), marks_ignored, marks_ignored)
             if notes.open:
                 notes.targets = "from `batch_fn`"
                 self.masked |= labels.masked_labels(ids, {"": given.targets}) is not None
+            marks_ignored = (given.targets[:, :-1] < 0).any()
+            found = labels.Labels(given.targets.long(), marks_ignored, marks_ignored, are_hidden=self.masked)
         else:
-            others = {name: t for name, t in batch.items() if all(t is not known for known in arguments.values())}
-            sources = arguments | {f"batch.{name}".rstrip("."): tensor for name, tensor in others.items()}
+            passed = set(map(id, arguments.values()))
+            sources = arguments | {f"batch.{name}".rstrip("."): t for name, t in batch.items() if id(t) not in passed}
             candidates = labels.label_candidates(sources, ids, time_first)
-            has_marks = mask is not None or restarts is not None or self._has_special_ids
-            if not (has_marks or notes.open or self.masked or self.shifts_input) and theirs.device == device:
-                shared = labels.shared_targets(theirs, candidates, notes.ruled_out)
+            if not (notes.open or self.masked or self.shifts_input):
+                has_marks = mask is not None or restarts is not None or self._has_special_ids
+                may_be_whole = not has_marks and theirs.device == device
+                shared = labels.shared_targets(theirs, candidates, notes.ruled_out) if may_be_whole else None
                 if shared is not None:
                     whole = TokenLayout(ids, *self._whole_rows(ids.shape, ids.device), shared)
                     return ReadBatch(whole, list(candidates.values()))
+                if (late := self._later(ids, token_mask, restarts, candidates, notes, decoder=decoder)) is not None:
+                    return ReadBatch(late[0], list(candidates.values()), mask_name, told, late[1])
             found = self._targets(ids, candidates, notes)
             if notes.open:
                 notes.label_like |= labels.unplaced_labels(sources, candidates)
 
-        if mask is not None:
-            token_mask, padding = mask.token_mask, f"from `{mask.name}`"
-        else:
-            token_mask, padding = self._without_mask(ids, found, decoder=decoder)
+        layout = self._laid_out(ids, token_mask, restarts, found, decoder=decoder)
         if notes.open:
-            notes.padding = "none" if mask is None and self.pad_id is None and token_mask.all() else padding
-        rows = Rows(ids, token_mask, restarts, self.options.document_end_id)
-        layout = self._laid_out(rows, found, has_mask=mask is not None)
-        if self.shifts_input and (given is None or given.targets is None):
+            notes.padding = f"from `{mask_name}`" if mask is not None else self._unmarked_padding(layout)
+        if self.shifts_input and not has_given_targets:
             layout = tokens.with_own_targets(layout)
-        return ReadBatch(layout, list(candidates.values()), None if mask is None else mask.name, told)
+        return ReadBatch(layout, list(candidates.values()), mask_name, told)
+
+    def _later(
+        self,
+        ids: Tensor,
+        token_mask: Tensor | None,
+        restarts: Tensor | None,
+        candidates: dict[str, Tensor],
+        notes: BatchNotes,
+        *,
+        decoder: bool,
+    ) -> tuple[TokenLayout, Tensor] | None:
+        """For a small pass whose labels are known, return a late layout and `ReadBatch.labelled`."""
+        if ids.numel() > _FEW_TOKENS or len(notes.sure) != 1:
+            return None
+        (choice,) = notes.sure
+        if (lined_up := labels.known_labels(ids, candidates, choice)) is None:
+            return None
+
+        def lay_out(ids: Tensor, token_mask: Tensor | None, restarts: Tensor | None, lined_up: Tensor) -> TokenLayout:
+            found = labels.known_targets(ids, lined_up, choice)
+            return self._laid_out(ids, token_mask, restarts, found, decoder=decoder)
+
+        kind = ids.shape, ids.device, token_mask is None, restarts is None, choice, decoder
+        return self._late.add(kind, (ids, token_mask, restarts, lined_up), lay_out), lined_up[:, 1:]
+
+    def _unmarked_padding(self, layout: TokenLayout) -> str:
+        """Say how `_without_mask` has told the padding."""
+        if self.pad_id is not None:
+            return f"id {self.pad_id} at either end"
+        return "none" if layout.token_mask.all() else "trailing tokens labelled -100"
 
     @property
     def _has_special_ids(self) -> bool:
         return self.pad_id is not None or self.options.document_end_id is not None
 
-    def _laid_out(self, rows: Rows, found: labels.Labels, *, has_mask: bool) -> TokenLayout:
-        ids, token_mask = rows.ids, rows.token_mask
-        if found.targets is None or self.masked:
+    def _laid_out(
+        self, ids: Tensor, mask: Tensor | None, restarts: Tensor | None, found: labels.Labels, *, decoder: bool
+    ) -> TokenLayout:
+        """Here and below, the tensors may have a first dimension of passes."""
+        token_mask = self._without_mask(ids, found, decoder=decoder) if mask is None else mask
+        rows = Rows(ids, token_mask, restarts, self.options.document_end_id)
+        if found.targets is None or found.are_hidden:
             follows, position, _ = self.kernels.lay_out(rows, None)
             hidden = None if found.targets is None else torch.where(token_mask, found.targets, IGNORED)
             return TokenLayout(ids, token_mask, follows, position, hidden)
         follows, position, targets = self.kernels.lay_out(rows, NextTokens(found.targets, found.marks_ignored))
         assert targets is not None
-        if not has_mask and self.pad_id is not None:  # the last target lies outside the ids, and may be padding
-            ends_text = self._separates(ids) & (ids[:, -1] != self.pad_id)
-            targets[:, -1].masked_fill_((targets[:, -1] == self.pad_id) & ~found.trusted & ~ends_text, IGNORED)
+        if mask is None and self.pad_id is not None:  # the last target lies outside the ids, and may be padding
+            last, ends_text = targets[..., -1:], self._separates(ids) & (ids[..., -1:] != self.pad_id)
+            last.masked_fill_((last == self.pad_id) & ~found.trusted & ~ends_text, IGNORED)
         return TokenLayout(ids, token_mask, follows, position, targets)
 
     def _separates(self, ids: Tensor) -> Tensor:
         """Whether the pad id also ends texts: it is known to and pads no row here, or it stands inside a row."""
         assert self.pad_id is not None
         is_pad = ids == self.pad_id
-        inside = (is_pad & tokens.between_pads(ids, self.pad_id)).any()
-        return inside | ~(is_pad[:, 1:] & is_pad[:, :-1]).any() if self._pad_ends_text else inside
+        inside = tokens.any_in_pass(is_pad & tokens.between_pads(ids, self.pad_id))
+        return inside | ~tokens.any_in_pass(is_pad[..., 1:] & is_pad[..., :-1]) if self._pad_ends_text else inside
 
-    def _without_mask(self, ids: Tensor, found: labels.Labels, *, decoder: bool) -> tuple[Tensor, str]:
-        """Return where the real tokens are, and how that was told. A supervised token is never padding."""
-        if found.targets is None or self.masked:
-            token_mask, how = torch.ones_like(ids, dtype=torch.bool), "none"
+    def _without_mask(self, ids: Tensor, found: labels.Labels, *, decoder: bool) -> Tensor:
+        """Return where the real tokens are. A supervised token is never padding."""
+        if found.targets is None or found.are_hidden:
+            token_mask = torch.ones_like(ids, dtype=torch.bool)
             supervised = None if found.targets is None else found.targets >= 0
         else:
             supervised = tokens.predicted(ids, found.targets)
             token_mask = tokens.up_to_last((found.targets >= 0) | supervised) | (found.targets == labels.UNKNOWN)
-            how = "trailing tokens labelled -100"
         if self.pad_id is None:
-            return token_mask, how
+            return token_mask
         kept = tokens.between_pads(ids, self.pad_id)
         if supervised is not None and found.targets is not None:
             # Labels that mark nothing may go to a loss that ignores the pad id. Then only a separator is kept.
-            beside_text = pad(kept[:, :-1], (1, 0)) & supervised
-            beside_text[:, :1] = kept[:, 1:2] & (found.targets[:, :1] >= 0) if ids.shape[1] > 1 else False
+            beside_text = pad(kept[..., :-1], (1, 0)) & supervised
+            beside_text[..., :1] = kept[..., 1:2] & (found.targets[..., :1] >= 0) if ids.shape[-1] > 1 else False
             if found.lined_up is not None:
-                supervised[:, 0] = found.lined_up[:, 0] >= 0
+                supervised[..., 0] = found.lined_up[..., 0] >= 0
             kept = kept | torch.where(found.trusted, supervised, beside_text & self._separates(ids))
         if decoder:  # its start token is often the pad id
             kept = tokens.up_to_last(kept)
-            kept[:, 0] = True
-        return token_mask & kept, f"id {self.pad_id} at either end"
+            kept[..., 0] = True
+        return token_mask & kept
 
     def _targets(self, ids: Tensor, candidates: dict[str, Tensor], notes: BatchNotes) -> labels.Labels:
         if notes.open and labels.masked_labels(ids, candidates) is not None:
@@ -211,12 +253,11 @@ class BatchReader:
         if self.masked:
             nothing = ids.new_zeros((), dtype=torch.bool)
             notes.targets = "the masked tokens"
-            return labels.Labels(labels.hidden_targets(ids, candidates), nothing, ~nothing)
+            return labels.Labels(labels.hidden_targets(ids, candidates), nothing, ~nothing, are_hidden=True)
         if not notes.open and len(notes.sure) == 1:
             (choice,) = notes.sure
-            known = labels.known_targets(ids, candidates, choice)
-            if known is not None:
-                return known
+            if (lined_up := labels.known_labels(ids, candidates, choice)) is not None:
+                return labels.known_targets(ids, lined_up, choice)
         best = labels.next_token_targets(ids, candidates, set() if notes.open else notes.ruled_out)
         if best is None:
             nothing = ids.new_zeros((), dtype=torch.bool)

@@ -1,7 +1,6 @@
 """Which parameters an optimizer holds, and whose values can be read."""
 
 from collections.abc import Iterable
-from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -14,7 +13,10 @@ from lightning_hstats.torch_private import is_flat_parameter, is_plain, paramete
 
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:
-    return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
+    parameters: list[Any] = []
+    for group in optimizer.param_groups:
+        parameters += group["params"]
+    return parameters
 
 
 def held_by(optimizers: Iterable[Optimizer]) -> dict[int, Tensor]:

@@ -10,23 +10,25 @@ from torch import Tensor
 
 from lightning_hstats.functional.layout import IGNORED
 from lightning_hstats.model.discovery.nested import last_name
-from lightning_hstats.model.discovery.tokens import LABEL_NAMES, could_be_ids, on_device
+from lightning_hstats.model.discovery.tokens import LABEL_NAMES, any_in_pass, could_be_ids, on_device
 
 UNKNOWN = IGNORED - 1  # counts as little as an ignored target, but says nothing about padding
 _NOT_LABELS = re.compile(r"mask|position|pos_ids|input_pos|type_ids|segment_ids|doc(ument)?_ids|seq_idx")
 # Scores. Labels that fit score their share of agreement, which is above both.
 _OWN_IDS, _NOTHING_TO_COMPARE, _LEAST_AGREEMENT = 0.25, 0.5, 0.5
+_SHIFTS = ("unshifted", "shifted")
 
-LabelChoice = tuple[str, str]  # a candidate's name, and "shifted" or "unshifted"
+LabelChoice = tuple[str, str]  # a candidate's name, and one of `_SHIFTS`
 
 
 class Labels(NamedTuple):
     """What the labels of one pass say."""
 
     targets: Tensor | None  # [batch, time]
-    marks_ignored: Tensor  # scalar bool: the labels hold -100
-    trusted: Tensor  # scalar bool: whatever they do not mark is trained on
+    marks_ignored: Tensor  # a bool for each pass: the labels hold -100
+    trusted: Tensor  # likewise: whatever they do not mark is trained on
     lined_up: Tensor | None = None  # [batch, time + 1], if a row's first token can have a label of its own
+    are_hidden: bool = False  # the targets are tokens that a masked model is to fill in
 
 
 @dataclass(frozen=True)
@@ -77,13 +79,13 @@ def unplaced_labels(tensors: dict[str, Tensor], candidates: dict[str, Tensor]) -
 
 def _choices(time: int, candidates: dict[str, Tensor], ruled_out: set[LabelChoice]) -> list[LabelChoice]:
     """Those that the shapes allow, the longest labels first, since they win a tie."""
-    choices = []
-    for name, labels in sorted(candidates.items(), key=lambda item: -item[1].shape[1]):
-        if labels.shape[1] >= time:
-            choices.append((name, "unshifted"))
-        if labels.shape[1] <= time:
-            choices.append((name, "shifted"))
+    ordered = sorted(candidates.items(), key=lambda item: -item[1].shape[1])
+    choices = [(name, shift) for name, each in ordered for shift in _SHIFTS if _allows(each, shift, time)]
     return [choice for choice in choices if choice not in ruled_out]
+
+
+def _allows(labels: Tensor, shift: str, time: int) -> bool:
+    return labels.shape[1] >= time if shift == "unshifted" else labels.shape[1] <= time
 
 
 def _lined_up(labels: Tensor, shift: str, time: int) -> Tensor:
@@ -108,22 +110,25 @@ def shared_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: set[La
     return _lined_up(candidates[name].long(), shift, time)[:, 1:]
 
 
-def known_targets(ids: Tensor, candidates: dict[str, Tensor], choice: LabelChoice) -> Labels | None:
-    """Take the labels that the first batch has shown to be the targets, in far fewer launches than choosing takes."""
+def known_labels(ids: Tensor, candidates: dict[str, Tensor], choice: LabelChoice) -> Tensor | None:
+    """Return a lined-up copy of the labels that the first batch has shown to be the targets, if this one has them."""
     (name, shift), time = choice, ids.shape[1]
-    if name not in candidates or choice not in _choices(time, {name: candidates[name]}, set()):
+    if name not in candidates or not _allows(candidates[name], shift, time):
         return None
-    targets, lined_up = on_device(candidates[name], ids.device).long(), None
-    if shift == "unshifted" or targets.shape[1] != time:
-        lined_up = _lined_up(targets, shift, time)
-        targets = lined_up[:, 1:]
-    inside = targets[:, :-1]
-    is_next, is_ignored = inside == ids[:, 1:], inside < 0
+    return _lined_up(on_device(candidates[name], ids.device).long(), shift, time)
+
+
+def known_targets(ids: Tensor, lined_up: Tensor, choice: LabelChoice) -> Labels:
+    """Confirm that `known_labels` fit, in far fewer launches than choosing takes. They may be of several passes."""
+    (name, shift), inside = choice, lined_up[..., 1:-1]
+    is_next, is_ignored = inside == ids[..., 1:], inside < 0
     # At least half of the labels must be the next id.
-    fits = torch.stack([is_next, is_next, is_ignored]).sum() >= is_next.numel()
-    marks_ignored = is_ignored[:, :-1].any()
+    votes = torch.cat([is_next, is_next, is_ignored], -1).sum((-2, -1), keepdim=True)
+    fits = votes >= inside.shape[-2:].numel()
+    marks_ignored = any_in_pass(is_ignored[..., :-1])
     trusted = fits if last_name(name) == "labels" else marks_ignored
-    return Labels(torch.where(fits, targets, UNKNOWN), marks_ignored, trusted, lined_up)
+    targets = torch.where(fits, lined_up[..., 1:], UNKNOWN)
+    return Labels(targets, marks_ignored, trusted, lined_up if shift == "unshifted" else None)
 
 
 def next_token_targets(ids: Tensor, candidates: dict[str, Tensor], ruled_out: set[LabelChoice]) -> BestTargets | None:

@@ -60,6 +60,10 @@ class TokenLayout:
         """Another name for `token_mask`."""
         return self.token_mask
 
+    @property
+    def has_targets(self) -> bool:
+        return self.targets is not None
+
 
 class Mask(NamedTuple):
     name: str
@@ -174,7 +178,7 @@ def find_positions(tensors: dict[str, Tensor], ids: Tensor) -> tuple[str, Tensor
 
 def predicted(ids: Tensor, targets: Tensor) -> Tensor:
     """True at each token that is the target of the position before it."""
-    return pad(targets[:, :-1] == ids[:, 1:], (1, 0))
+    return pad(targets[..., :-1] == ids[..., 1:], (1, 0))
 
 
 def with_own_targets(tokens: TokenLayout) -> TokenLayout:
@@ -186,13 +190,18 @@ def with_own_targets(tokens: TokenLayout) -> TokenLayout:
     return replace(tokens, targets=torch.where(is_trained & tokens.token_mask, tokens.ids, IGNORED))
 
 
+def any_in_pass(marks: Tensor) -> Tensor:
+    """``[..., batch, time]`` to ``[..., 1, 1]``"""
+    return marks.any((-2, -1), keepdim=True)
+
+
 def between_pads(ids: Tensor, pad_id: int) -> Tensor:
     """True but at a row's leading and trailing runs of ``pad_id``."""
     other = ids != pad_id
-    return (other.cumsum(1) > 0) & up_to_last(other)
+    return (other.cumsum(-1) > 0) & up_to_last(other)
 
 
 def up_to_last(marks: Tensor) -> Tensor:
     """True in each row up to its last mark."""
-    seen = marks.cumsum(1)
-    return (seen < seen[:, -1:]) | marks
+    seen = marks.cumsum(-1)
+    return (seen < seen[..., -1:]) | marks

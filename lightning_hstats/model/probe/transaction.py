@@ -1,14 +1,10 @@
 """Running a user's modules, and then undoing whatever they did to themselves."""
 
-import gc
-from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from functools import partial
-from itertools import filterfalse
-from operator import is_
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +15,7 @@ from lightning_hstats.functional.devices import on_host
 from lightning_hstats.model.discovery.sharding import Sharding
 from lightning_hstats.model.probe import model_state
 from lightning_hstats.model.probe.model_state import storage_bytes
-from lightning_hstats.process_wide import shared
+from lightning_hstats.model.probe.shallow import Bindings, Containers
 
 _COPIED_BYTES = 64 << 20  # of buffers and arrays, which a custom kernel or NumPy can write to unseen
 
@@ -68,7 +64,7 @@ def transaction(
         save_once = SaveOnce()  # which nothing shares
     # A transaction inside this one finds none, and so takes its own.
     snapshot, save_once.snapshot = save_once.snapshot or snapshot, None
-    with torch.inference_mode(False), torch_private.outside_dispatch_modes(), _without_collection():
+    with torch.inference_mode(False), torch_private.outside_dispatch_modes():
         snapshot.take(roots)
     try:
         snapshot.lend_iterators()
@@ -77,19 +73,6 @@ def transaction(
     finally:
         snapshot.restore()
         save_once.snapshot = snapshot
-
-
-@shared
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """A snapshot's many small objects would be taken for long-lived ones, and set off full garbage collections."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 class _WriteGuard(torch_private.SideEffectMode):
@@ -107,16 +90,6 @@ class _WriteGuard(torch_private.SideEffectMode):
                 self._snapshot.copy(part.untyped_storage())
 
 
-class _Bound(NamedTuple):
-    """A tensor, and what it was bound to."""
-
-    tensor: Tensor
-    data: Tensor
-    requires_grad: bool
-    grad: Tensor | None
-    version: int | None
-
-
 class _Snapshot:
     """Knows, for each object, how to put it back. It can do so any number of times."""
 
@@ -125,9 +98,7 @@ class _Snapshot:
         self._seen: dict[int, Any] = {}
         self._watched: dict[int, torch.UntypedStorage] = {}  # those that have no copy yet
         self._copies: list[tuple[torch.UntypedStorage, Tensor]] = []
-        self._tensors: list[_Bound] = []
-        self._containers: list[tuple[Any, list[Any]]] = []
-        self._empty: list[Any] = []
+        self._bindings, self._containers = Bindings(), Containers()
         self._iterators: list[tuple[dict[Any, Any], Any, Any]] = []  # each with its dict and its key
         self._others: list[Callable[[], Any]] = []
 
@@ -137,7 +108,7 @@ class _Snapshot:
         for kind, values in model_state.reachable_by_type(roots, self._seen):
             if issubclass(kind, model_state.CONTAINERS):
                 values = [each for each in values if id(each) not in left_alone] if left_alone else values
-                self._take_containers(kind, values)
+                self._containers.add(kind, values)
                 dicts += values if kind is dict else ()
             elif issubclass(kind, nn.Module):
                 left_alone.update(id(torch_private.parameter_table(each)) for each in values if self._sharded)
@@ -151,12 +122,6 @@ class _Snapshot:
                     self._take_other(each)
         for each in dicts if has_iterators else ():
             self._iterators += ((each, key, item) for key, item in each.items() if _is_plain_iterator(type(item)))
-
-    def _take_containers(self, kind: type, containers: list[Any]) -> None:
-        if kind in model_state.PLAIN_CONTAINERS:  # each module has a dozen empty ones, for hooks
-            self._empty += filterfalse(None, containers)
-            containers = list(filter(None, containers))
-        self._containers += zip(containers, map(_items, containers), strict=True)
 
     def _take_other(self, value: Any) -> None:
         if isinstance(value, model_state.GENERATORS):
@@ -181,8 +146,7 @@ class _Snapshot:
                     self._room -= size
                     self.copy(storage)
         if len(parts) == 1 and parts[0] is tensor and not (self._sharded and is_weight):
-            grad = tensor.grad if tensor.is_leaf else None
-            self._tensors.append(_Bound(tensor, tensor.data, tensor.requires_grad, grad, torch_private.version(tensor)))
+            self._bindings.add(tensor)
 
     def copy(self, storage: torch.UntypedStorage, device: str | None = None) -> None:
         """Copy a storage's values, if it is in the snapshot and has no copy yet."""
@@ -197,11 +161,10 @@ class _Snapshot:
 
     def restore(self) -> None:
         with torch_private.outside_dispatch_modes(), ExitStack() as undo:  # an error in one part skips no other
-            undo.callback(_restore_tensors, self._tensors)
+            undo.callback(self._bindings.restore)
             for other in self._others:
                 undo.callback(other)
-            undo.callback(_restore_containers, self._containers)
-            undo.callback(_clear, self._empty)
+            undo.callback(self._containers.restore)
             undo.callback(_restore_values, self._copies)
 
 
@@ -211,50 +174,6 @@ def _restore_values(copies: list[tuple[torch.UntypedStorage, Tensor]]) -> None:
         # A storage that FSDP has freed is empty. One on the host may be a read-only mapping of a file.
         if len(now) == len(saved) and not (on_host(now) and torch.equal(now, saved)):
             now.copy_(saved)
-
-
-def _restore_tensors(tensors: list[_Bound]) -> None:
-    """Undo what rebinds a tensor without writing to it, such as ``.data =`` and ``resize_``."""
-    for tensor, data, requires_grad, grad, version in reversed(tensors):
-        if not torch_private.is_same_view(tensor, data):
-            tensor.data = data
-        if tensor.requires_grad != requires_grad:
-            tensor.requires_grad_(requires_grad)
-        if tensor.is_leaf and tensor.grad is not grad:
-            tensor.grad = grad
-        if version is not None and torch_private.version(tensor) != version:  # or a pending backward pass would refuse
-            torch_private.set_version(tensor, version)
-
-
-def _items(container: Any) -> list[Any]:
-    if type(container) is dict:
-        return [*container, *container.values()]
-    if isinstance(container, dict):
-        base = OrderedDict if isinstance(container, OrderedDict) else dict
-        return [*base.keys(container), *base.values(container)]
-    return list(container)
-
-
-def _clear(containers: list[Any]) -> None:
-    for container in filter(None, containers):
-        container.clear()
-
-
-def _restore_containers(containers: list[tuple[Any, list[Any]]]) -> None:
-    for container, items in containers:
-        now = _items(container)
-        if len(now) == len(items) and all(map(is_, now, items)):
-            continue
-        # The base class's methods, since a subclass may forbid or redefine them.
-        base: Any = next(
-            kind for kind in (OrderedDict, dict, list, set, deque, bytearray) if isinstance(container, kind)
-        )
-        base.clear(container)
-        if isinstance(container, dict):
-            for key, item in zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True):
-                base.__setitem__(container, key, item)
-        else:
-            (base.update if base is set else base.extend)(container, items)
 
 
 def _is_plain_iterator(kind: type) -> bool:

@@ -1,5 +1,7 @@
 """Labels that are the ids' own memory are read without comparing them, and with the same result."""
 
+from dataclasses import asdict
+
 import pytest
 import torch
 
@@ -24,7 +26,7 @@ def test_shared_labels_give_the_layout_of_copied_ones(monkeypatch, form, dtype):
     reader = BatchReader(Options(), Kernels(), None)
 
     def read(tensors):
-        return vars(reader.read(tensors["ids"], torch.device("cpu"), tensors, {}, findings).tokens)
+        return asdict(reader.read(tensors["ids"], torch.device("cpu"), tensors, {}, findings).tokens)
 
     read(FORMS[form](torch.randint(50, (3, 9), generator=generator, dtype=dtype)))
     findings.close()

@@ -191,17 +191,6 @@ def test_the_kinds_really_change_a_model():
         assert not (torch.equal(output, plain(x)) and output.requires_grad), name
 
 
-def test_garbage_collection_stays_off_or_on(tmp_path):
-    try:
-        for switch in (gc.disable, gc.enable):
-            switch()
-            fit(tmp_path / switch.__name__, Lit(), BATCHES, HStats())
-            assert gc.isenabled() == (switch is gc.enable)
-    finally:
-        gc.enable()
-
-
-@pytest.mark.slow
 def test_a_parametrized_module_is_freed_after_its_run(tmp_path):
     """Each has a class of its own, which refers to it."""
 

@@ -12,6 +12,7 @@ from lightning_hstats.functional.jumps import widened
 from lightning_hstats.model.capture.losses.from_logits import ScoredLogits
 from lightning_hstats.model.capture.losses.reader import LossRequest, TokenLosses
 from lightning_hstats.model.discovery.description import GraphPath, LogitSource
+from lightning_hstats.model.discovery.tokens import on_device
 
 MOST_NODES = 64  # searched from the loss down; extra terms and scaling put a few before the log-softmax
 # Operators that move values and change none. A temperature, or any other, makes the graph's loss another than ours.
@@ -109,14 +110,13 @@ def read(log_probs: Tensor, logits: Tensor, targets: Tensor, *, time_first: bool
     length, rest = divmod(log_probs.numel(), max(1, rows * vocab_size))
     if rest or length not in (time, time - 1) or logits.shape[1] != time or log_probs.shape[-1] != vocab_size:
         return None
+    index = on_device(targets, logits.device).clamp(0, vocab_size - 1).unsqueeze(2)
     if log_probs.ndim == 2:
-        log_probs = log_probs.unflatten(0, (length, rows) if time_first else (rows, length))
+        log_probs = log_probs.reshape(*((length, rows) if time_first else (rows, length)), vocab_size)
     if time_first:
         log_probs = log_probs.transpose(0, 1)
     if log_probs.shape != (rows, length, vocab_size):
         return None
-    index = targets.to(logits.device).clamp(0, vocab_size - 1)[..., None]
-    losses = widened(log_probs.gather(2, index[:, :length]).neg_())
-    if length < time:
-        losses = pad(losses, (0, 0, 0, 1))
-    return TokenLosses(losses[..., 0], (losses + logits.gather(2, index))[..., 0])
+    picked = log_probs.gather(2, index) if length == time else pad(log_probs.gather(2, index[:, :-1]), (0, 0, 0, 1))
+    losses = widened(picked.squeeze_(2).neg_())
+    return TokenLosses(losses, losses + logits.gather(2, index).squeeze_(2))

@@ -55,7 +55,7 @@ class ScoredLogits(LossReader):
 
     def by_token(self, chunks: Sequence[Tensor], *, time_first: bool) -> list[Tensor]:
         rows, time = self.request.targets.shape
-        detached = [chunk.detach() for chunk in chunks]
+        detached = [chunk.detach() if chunk.requires_grad else chunk for chunk in chunks]
         return batch_first(detached, rows, time, time_first=time_first, offset=self.request.offset)
 
     def result(self) -> TokenLosses | None:

@@ -37,7 +37,7 @@ class LossRequest:
 
     parts: Parts
     kernels: Kernels
-    targets: Tensor  # [batch, time]
+    targets: Tensor  # [batch, time]. After the first pass, some may turn out not to count
     other_targets: Tensor | None  # [batch, time, others]
     offset: int | None  # virtual tokens before the ids
     autocast: torch.dtype | None  # as the blocks ran, since a wrapper may end it before the model's call returns
