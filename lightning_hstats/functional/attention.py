@@ -77,12 +77,14 @@ def sdpa_logits(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, s
     keys = key.float().mT
     if key.shape[1] != heads:
         keys = keys.repeat_interleave(heads // key.shape[1], 1)
-    places = torch.arange(max(queries, key.shape[2]), device=query.device)
+    scaled = query.float() * (width**-0.5 if scale is None else scale)
     size = queries_per_chunk(batch * heads * key.shape[2])
     for start in range(0, queries, size):
-        rows = slice(start, min(queries, start + size))
-        logits = (query[:, :, rows].float() * (width**-0.5 if scale is None else scale)) @ keys
+        rows = slice(start, start + size)
+        logits = (scaled if size >= queries else scaled[:, :, rows]) @ keys
         if mask is not None:
             part = mask.expand(batch, heads, queries, key.shape[2])[:, :, rows]
             logits = logits.masked_fill_(~part, -math.inf) if mask.dtype == torch.bool else logits.add_(part)
-        yield logits.masked_fill_(places[: key.shape[2]] > places[rows, None], -math.inf) if causal else logits
+        if causal:
+            logits.masked_fill_(logits.new_ones(logits.shape[2:], dtype=torch.bool).triu_(start + 1), -math.inf)
+        yield logits

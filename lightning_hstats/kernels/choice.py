@@ -141,6 +141,11 @@ class PassMeter:
             self._kind = device, fuses
         return self._meters[-1]
 
+    @property
+    def unmeasured(self) -> list[Tensor]:
+        """As `TorchMeter.unmeasured`."""
+        return self._meters[0].unmeasured if len(self._meters) == 1 and isinstance(self._meters[0], TorchMeter) else []
+
     def result(self) -> Measures | None:
         """Return what `add` has measured, if anything, on the first block's device."""
         results = [meter.result() for meter in self._meters]

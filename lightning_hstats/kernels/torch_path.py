@@ -42,6 +42,11 @@ class TorchMeter:
         else:
             self._measure(states[None])
 
+    @property
+    def unmeasured(self) -> list[Tensor]:
+        """Copies of all blocks' states, if `measure_together` is all that they need."""
+        return self._small if not self._measured and self._pairs is None else []
+
     def _measure_small(self) -> None:
         if self._small:
             small, self._small = self._small, []
@@ -66,3 +71,9 @@ class TorchMeter:
         segments = None if self._pairs is None else self._pairs.segments(across[0], norms, distances)
         shape = norms.shape[0], *self._shape[:2]
         return Measures(norms.view(shape), distances.view(shape), segments)
+
+
+def measure_together(*blocks: Tensor) -> dict[str, Tensor]:
+    """Return the ``[..., layers, batch, time]`` measures of each block's ``[..., batch, time, width]`` states."""
+    states = jumps.widened(torch.stack(blocks, -4))
+    return {"norms": jumps.norms(states), "distances": jumps.norms(states - states.roll(1, -2))}

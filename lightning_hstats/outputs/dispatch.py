@@ -111,6 +111,10 @@ class Outputs:
                     tracker.log_values(values, bars.get(step, {}), step)
         self._log_images()
 
+    def before_backward(self) -> None:
+        """A backward pass runs outside Python, so what is written during one takes no time from training."""
+        self._writer.release()
+
     def _tell(self, record: Record) -> None:
         message = message_of(record)
         if message is None:

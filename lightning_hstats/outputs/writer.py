@@ -16,6 +16,7 @@ from lightning_hstats.records.storage.frames import framed
 _ROOM = 256  # items that may wait, and as many that are kept while writing fails
 _KEPT_BYTES = 64 << 20
 _LONGEST_WAIT = 2.0  # seconds that training waits for room, once per stall
+_LONGEST_HOLD = 1.0  # seconds for which items wait for `release`
 _FIRST_RETRY = 1.0  # seconds; it doubles with each failure
 _LONGEST_RETRY = 60.0
 
@@ -39,7 +40,7 @@ class Writer(Worker):
         self._waiting: list[Item] = []
         self._unwritten: deque[tuple[bytes, bool]] = deque()  # frames, and whether each is vital
         self._stalled = False
-        self._next_write = 0.0
+        self._next_write = self._held_until = 0.0
         self._next_try: float | None = None  # after a failure
         self._retry = _FIRST_RETRY
         super().__init__("hstats-writer", warn_once)
@@ -53,14 +54,23 @@ class Writer(Worker):
                 if self._stalled:
                     self._warn_once(f"Writing to {self._directory} is too slow: some records are lost, but no alert")
                     return
+            if not self._waiting:
+                self._held_until = time.monotonic() + _LONGEST_HOLD
             self._waiting.append(item)
             self._changed.notify_all()
+
+    def release(self) -> None:
+        """Start on the waiting items now, since the training thread is about to let go of the interpreter's lock."""
+        if self._waiting:
+            with self._changed:
+                self._held_until = 0.0
+                self._changed.notify_all()
 
     def _due(self) -> float | None:
         if not self._waiting:
             return self._next_try
         urgent = len(self._waiting) >= _ROOM // 2 or any(item.vital for item in self._waiting)
-        return 0.0 if urgent else self._next_write
+        return 0.0 if urgent else max(self._next_write, self._held_until)
 
     def _work(self) -> None:
         with self._changed:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import compress
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -20,6 +21,7 @@ from lightning_hstats.recorder.stop import Stop
 from lightning_hstats.records.base import Record
 
 T = TypeVar("T")
+_NAME = attrgetter("name")
 
 
 class Lockstep:
@@ -237,7 +239,7 @@ def _explained(error: Exception, prefix: str) -> str:
 
 
 def _declared(monitor: Monitor, values: Mapping[str, Any]) -> Mapping[str, Any]:
-    declared = {signal.name for signal in monitor.signals}
+    declared = set(map(_NAME, monitor.signals))
     if unknown := [name for name in values if name not in declared]:
         raise ValueError(f"{unknown[0]!r} is not among its `signals`")
     return values

@@ -65,7 +65,7 @@ class MonitoredRun:
         self.health.load_monitor_states(self.probe_file.saved["monitors"])
         self.meter = CostMeter(info.first_step)
         reader = _make_reader(context, settings.options)
-        self.capture = Capture(context.model, reader, self._take_pass, self.health.before_backward, self._lose_pass)
+        self.capture = Capture(context.model, reader, self._take_pass, self._before_backward, self._lose_pass)
         self.startup = Startup(self.monitors, self.capture, info.held_out)
         head_is_given = settings.options.head is not None or settings.options.readout_fn is not None
         self.loss_check = LossCheck(context, head_is_given=head_is_given)
@@ -222,6 +222,11 @@ class MonitoredRun:
         if self._is_observed:
             self.monitors.each(lambda monitor: monitor.observe(seen), self.plan.observers)
         self.health.observe(seen, is_of_step=self._is_observed)
+
+    def _before_backward(self) -> None:
+        self.health.before_backward()
+        if self.outputs is not None:
+            self.outputs.before_backward()
 
     def _lose_pass(self, error: Exception) -> None:
         if self._is_observed and self.startup.awaits_first_pass:

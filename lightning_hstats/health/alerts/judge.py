@@ -321,6 +321,8 @@ class Judge:
         return replace(self._anomaly(onset, step, column, row, baseline.level), size=float(sizes.max()), lasts=lasts)
 
     def _lasting(self, step: int, row: Array) -> Anomaly | None:
+        if not self._baseline.may_be_lasting(row, self.sensitivity):
+            return None
         level, scores = self._baseline.lasting(row)
         over = scores * self.sensitivity > 1
         if over.any():

@@ -20,6 +20,7 @@ _LOSS_FALL = math.log(4)  # a loss is meant to fall, but not as much within a fe
 _LEVEL_VALUES, _NOISE_VALUES, _EXCURSION_VALUES = 4, 128, 2000  # how long each is remembered
 _SETTLING = 16  # the first values of a run teach no excursion
 _UNSTEADY_STEPS, _UNSTEADY_GROSS = 200, 1.7  # after a block's place in the pass has changed
+_ROUNDING = 1 - 1e-9
 _NEAR = 0.4  # of a limit
 _EARLY_VALUES = 4  # the first values, in which a gross change must be at least twice as large
 
@@ -54,6 +55,8 @@ class Baseline:
 
         self.least, self._least_lasting = columns.least("least_change"), columns.least("least_lasting")
         self._least_lasting[1, self._of["loss"]] = _LOSS_FALL
+        self._least_lasting_either = self._least_lasting.min(0) * _ROUNDING
+        self._least_known: tuple[bytes | None, Array] = None, self.least
         self._least_at_limit = np.nan_to_num(self.least.min(0), posinf=0)
         self._sigmas = columns.each(_sigmas)
         linear = columns.each(lambda signal: signal.scale == "linear")
@@ -83,20 +86,28 @@ class Baseline:
 
     def limits(self, step: int, *, armed: bool) -> Array:
         """Return ``[2, columns]``: how far above and below its level a value may lie."""
-        least = self.least
-        if not (armed and self.settled(step).all()):
-            least = np.where(self.unsteady > step, _UNSTEADY_GROSS * self._gross, least)
-            # Weights grow fastest, relative to their size, in the first steps.
-            early = np.where(
-                self.count > 0, self._gross_early * (1 + _EARLY_VALUES / np.maximum(self.count, 1)), np.inf
-            )
-            least = np.where(armed & (self.count >= ARMED_AFTER), least, np.maximum(least, early))
+        least = self._least_now(step, armed=armed)
         limits: Array = np.maximum(np.maximum(self._sigmas * np.sqrt(self.variance), MARGIN * self.excursion), least)
         # A first token may be as large as the others' largest, since any of them can come first.
         first, largest = self._of["first_norm"], self._of["norm_max"]
         if self._columns.layers:
             limits[0, first] = np.maximum(limits[0, first], (self.level + least[0])[largest] - self.level[first])
         return limits
+
+    def _least_now(self, step: int, *, armed: bool) -> Array:
+        """Return the smallest limits. Once the first steps are over, they change only with a young column's count."""
+        state = np.minimum(self.count, ARMED_AFTER).tobytes() if armed and self.unsteady.max() <= step else None
+        if state is None or state != self._least_known[0]:
+            least = np.where(self.unsteady > step, _UNSTEADY_GROSS * self._gross, self.least)
+            # Weights grow fastest, relative to their size, in the first steps.
+            early = self._gross_early * (1 + _EARLY_VALUES / np.maximum(self.count, 1))
+            young = np.maximum(least, np.where(self.count > 0, early, np.inf))
+            self._least_known = state, np.where(armed & (self.count >= ARMED_AFTER), least, young)
+        return self._least_known[1]
+
+    def may_be_lasting(self, row: Array, sensitivity: float) -> bool:
+        """A quick test that comes before `lasting`: whether the latest value has moved far enough by itself."""
+        return bool((np.abs(row - self.before[0, 0]) * sensitivity > self._least_lasting_either).any())
 
     def lasting(self, row: Array) -> tuple[Array, Array]:
         """Return the level from before the last `LASTING` values, and by how many limits all of them lie beyond it."""
@@ -126,9 +137,11 @@ class Baseline:
         before, middle = self.previous[-2:]
         # A trend has no excursion. One that alerted counts as just at the limit, so only one that recurs is learnt.
         into, out_of = middle - before, middle - row
-        height = np.minimum([np.minimum(into, out_of), -np.maximum(into, out_of)], limits)
+        height = np.empty_like(limits)
+        np.minimum(into, out_of, out=height[0])
+        np.minimum(-into, -out_of, out=height[1])
         faded = self.excursion * (1 - measured / _EXCURSION_VALUES)
-        self.excursion = np.fmax(faded, np.where(self.count > _SETTLING, height, 0))
+        self.excursion = np.fmax(faded, np.where(self.count > _SETTLING, np.minimum(height, limits), 0))
         self.near_limit = (self.near_limit + 1) * (scores > _NEAR)
         np.copyto(self.beyond, scores > 1, where=measured)
         self.best = self._sign * np.fmin(self._sign * self.best, self._sign * row)
@@ -140,12 +153,13 @@ class Baseline:
         """Move level and noise towards a row. One odd row moves them little, unless ``at_once``."""
         measured = ~np.isnan(row)
         change = np.where(measured, row - self.level, 0.0)
-        bounded = np.minimum(np.maximum(change, -limits), limits)
+        bounded, half = np.minimum(np.abs(change), limits), limits / 2
         self.count += measured
         share = measured / np.maximum(self.count, 1)
-        step = change if at_once else np.minimum(np.maximum(change, -limits / 2), limits / 2)
+        step = change if at_once else np.minimum(np.maximum(change, -half), half)
         # A signal that is measured seldom may never get the steps that a slow level needs to catch up.
-        self.level += np.where(at_once & self.beyond, 1, np.maximum(share, 1 / _LEVEL_VALUES)) * step
+        pace = np.maximum(share, 1 / _LEVEL_VALUES)
+        self.level += (np.where(self.beyond, 1, pace) if at_once else pace) * step
         # The first steps of training move fast, and are soon forgotten.
         weight = np.minimum(np.maximum(4 * share, measured / _NOISE_VALUES), 1)
         self.variance += weight * (np.where(self.count > 1, bounded**2, 0.0) - self.variance)

@@ -23,7 +23,7 @@ from lightning_hstats.records.base import Array
 from lightning_hstats.torch_private import is_flex_attention, outside_dispatch_modes
 
 _SOFTMAX = (F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax)
-_ATTENDING = (F.scaled_dot_product_attention, *_SOFTMAX)
+_ATTENDING = {id(each): each for each in (F.scaled_dot_product_attention, *_SOFTMAX)}
 _FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodDescriptorType, MethodWrapperType)
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 _REDISPATCH = getattr(torch.overrides, "redispatch_function", None)  # older releases of torch lack it
@@ -105,7 +105,8 @@ class Observer(TorchFunctionMode):
         if self._running is not None:
             block, choices = self._running
             try:
-                if _may_attend(func):
+                # FlexAttention and FlashAttention are operators, and not functions.
+                if id(func) in _ATTENDING or not isinstance(func, _FUNCTIONS):
                     with outside_dispatch_modes():  # the pass's guard would double the cost of our own operators
                         self._see(block, func, args, kwargs)
                 elif self._experts[block]:
@@ -159,7 +160,8 @@ class Observer(TorchFunctionMode):
         if (queries := self._queries(query)) is not None:
             if mask is not None and query.ndim != 4:
                 mask = self._by_head(mask.expand(*query.shape[:-1], key.shape[-2]))
-            key = key.expand(*query.shape[:-3], *key.shape[-3:])
+            if key.shape[:-3] != query.shape[:-3]:
+                key = key.expand(*query.shape[:-3], *key.shape[-3:])
             causal, scale = given.get("is_causal", False), given.get("scale")
             self._see_logits(block, sdpa_logits(self._by_head(query), self._by_head(key), mask, causal, scale), queries)
 
@@ -180,9 +182,5 @@ class Observer(TorchFunctionMode):
         return (F.pad(self._token_mask, (virtual, 0)) if virtual else self._token_mask).to(tensor.device)
 
     def _by_head(self, tensor: Tensor) -> Tensor:
-        return tensor.reshape(len(self._token_mask), -1, *tensor.shape[-2:])
-
-
-def _may_attend(func: Any) -> bool:
-    """FlexAttention and FlashAttention are operators, and not functions."""
-    return func in _ATTENDING or not isinstance(func, _FUNCTIONS)
+        rows = len(self._token_mask)
+        return tensor if tensor.shape[:-3] == (rows,) else tensor.reshape(rows, -1, *tensor.shape[-2:])

@@ -56,18 +56,11 @@ class SignalWindow(Mergeable):
         passes = _alike_passes(steps)
         for step in steps:
             numbers[step.index % len(numbers)] = step.index + 1
-        for column, signal in (*enumerate(self._additive), *enumerate(self._extremes)):
-            for indices, layers, values, others in _terms(signal, steps, passes):
-                kept = ~np.isnan(values)
-                entries, places = kept.nonzero()
-                at = np.array(layers)[places], np.array(indices)[entries] % len(numbers)
-                values, others = values[kept], (np.zeros(kept.shape) + others)[kept]
-                if signal.merge in ("max", "min"):
-                    keys = _keys(-values if signal.merge == "min" else values, others)
-                    np.maximum.at(peaks[..., column], at, keys)
-                else:
-                    np.add.at(sums[:, :, column, 0], at, values)
-                    np.add.at(sums[:, :, column, 1], at, others)
+        cells, values, weights = _gathered(self._additive, steps, passes, len(numbers))
+        np.add.at(sums.reshape(-1), 2 * cells, values)
+        np.add.at(sums.reshape(-1), 2 * cells + 1, weights)
+        cells, values, ids = _gathered(self._extremes, steps, passes, len(numbers))
+        np.maximum.at(peaks.reshape(-1), cells, _keys(values, ids))
         self.sums += torch.from_numpy(sums).to(self.device)
         for state, new in ((self.steps, numbers), (self.peaks, peaks)):
             torch.maximum(state, torch.from_numpy(new).to(self.device), out=state)
@@ -80,15 +73,18 @@ class SignalWindow(Mergeable):
         numbers = self.steps.cpu().numpy()
         slots = np.argsort(numbers)[np.count_nonzero(numbers == 0) :]
         sums, peaks = (state.cpu().numpy()[:, slots].T for state in (self.sums, self.peaks))
-        values = {s.name: finish(s.merge, *sums[:, column]) for column, s in enumerate(self._additive)}
-        ids = {}
-        for signal, keys in zip(self._extremes, peaks, strict=True):
-            bits = (keys >> _ID_BITS) - 2**31
-            found = np.where(bits < 0, bits ^ 0x7FFFFFFF, bits).astype(np.int32).view(np.float32)
-            found = np.where(np.isfinite(found), -found if signal.merge == "min" else found, np.inf)
-            values[signal.name], ids[signal.name] = np.where(keys > 0, found, np.nan), keys % 2**_ID_BITS
+        values: dict[str, Any] = dict.fromkeys(signal.name for signal in self._additive)
+        bits = (peaks >> _ID_BITS) - 2**31
+        found = np.where(bits < 0, bits ^ 0x7FFFFFFF, bits).astype(np.int32).view(np.float32)
+        found[[signal.merge == "min" for signal in self._extremes]] *= -1
+        found = np.where(peaks > 0, np.where(np.isfinite(found), found, np.inf), np.nan).astype(np.float32)
         with np.errstate(over="ignore"):
-            return numbers[slots] - 1, {name: each.astype(np.float32) for name, each in values.items()}, ids
+            for merge in {signal.merge for signal in self._additive}:
+                alike = {signal.name: column for column, signal in enumerate(self._additive) if signal.merge == merge}
+                values.update(zip(alike, finish(merge, *sums[:, list(alike.values())]).astype(np.float32), strict=True))
+        names = [signal.name for signal in self._extremes]
+        values.update(zip(names, found, strict=True))
+        return numbers[slots] - 1, values, dict(zip(names, peaks % 2**_ID_BITS, strict=True))
 
 
 class _Terms(NamedTuple):
@@ -98,6 +94,27 @@ class _Terms(NamedTuple):
     rows: Sequence[int]
     values: Array  # [steps, rows]: totals or extremes
     others: Any  # broadcasts to that: the totals' weights, or the ids of the extremes' tokens
+
+
+def _gathered(
+    signals: Sequence[Signal], steps: Sequence[StepSummary], passes: list[_Passes], slots: int
+) -> tuple[Array, Array, Array]:
+    """Return all measured terms end to end: their cells in ``[rows, slots, signals]``, values and `_Terms.others`.
+
+    A minimum's values are negated.
+    """
+    cells, values, others = [np.zeros(0, int)], [np.zeros(0)], [np.zeros(0)]
+    first_cells: dict[tuple[Sequence[int], Sequence[int]], Array] = {}  # most signals have the same steps and rows
+    for column, signal in enumerate(signals):
+        for terms in _terms(signal, steps, passes):
+            if (key := (tuple(terms.steps), tuple(terms.rows))) not in first_cells:
+                places = np.array(terms.steps)[:, None] % slots + np.array(terms.rows, int) * slots
+                first_cells[key] = places.ravel() * len(signals)
+            cells.append(first_cells[key] + column)
+            values.append(-terms.values.ravel() if signal.merge == "min" else terms.values.ravel())
+            others.append(np.full(terms.values.shape, terms.others, float).ravel())
+    kept = ~np.isnan(all_values := np.concatenate(values))
+    return np.concatenate(cells)[kept], all_values[kept], np.concatenate(others)[kept]
 
 
 def _alike_passes(steps: Sequence[StepSummary]) -> list[_Passes]:
@@ -111,7 +128,8 @@ def _alike_passes(steps: Sequence[StepSummary]) -> list[_Passes]:
 
 
 def _terms(signal: Signal, steps: Sequence[StepSummary], passes: list[_Passes]) -> Iterator[_Terms]:
-    measured = ((step.index, step.values[signal.name]) for step in steps if step.values.get(signal.name) is not None)
+    name = signal.name
+    measured = [(step.index, value) for step in steps if (value := step.values.get(name)) is not None]
     for _, alike in groupby(measured, lambda each: getattr(each[1], "shape", type(each[1]))):
         indices, given = zip(*alike, strict=True)
         yield _terms_of_steps(signal, indices, given)

@@ -128,6 +128,13 @@ class BatchCapture:
         elif event.kind == "exit" and event.site == current.site and current.running:
             self._exit(current, event)
 
+    def leaves_inner_call(self, current: OpenPass, site: int) -> bool:
+        """Before the head has run, take the end of a call that lies inside the model's. It has nothing to show."""
+        is_inner = current.site is not None and site > current.site
+        if is_inner:
+            self._calls.pop(site, None)
+        return is_inner
+
     def _follow_head(self, current: OpenPass, event: Event) -> None:
         """Only inside the model's call: what the step does to the logits afterwards is its own affair."""
         if current.losses is None or not current.losses.wants_routes or event.borrowed or len(event.given) != 1:
@@ -159,7 +166,7 @@ class BatchCapture:
         if done is None or (done.running and done.site is not None):
             return
         if done.needs_grad or self.split.name != "train":
-            seen = done.finished(self.split.name, self.epoch, self.batch_idx)
+            seen = done.finished(self.split.name, self.epoch, self.batch_idx, self.reader.late)
             if self.split.first is None and seen.tokens.ids.numel():
                 self.split.first = self._described(done, seen)
             elif self.split.first is not None and isinstance(done.losses, FirstPassLosses):
@@ -204,7 +211,7 @@ class BatchCapture:
         site = token_source.models_call(self._calls, self.parts)
         first, is_training = self.split.first, self.split.name == "train"
         call = None if site is None else self._calls[site]
-        generating = call is not None and call.has_cache and not is_training
+        generating = not is_training and call is not None and call.has_cache
         self._skipping = generating or not (counts if site is None else self._counts[site])
         if self._skipping:
             return
@@ -333,6 +340,8 @@ class BatchCapture:
     ) -> tuple[RowField | None, RowField | None]:
         """Return the rows' sources and ids."""
         fields, notes = row_fields.fields_in(self.batch), self.split.notes
+        if not fields and given is None and not notes.open:
+            return None, None
         self.reader.text_fields.update(name for name, value in fields.items() if value is row_fields.TEXT)
         fields |= dict.fromkeys(self.reader.text_fields & fields.keys(), row_fields.TEXT)
         if given is not None and given.sources is not None:

@@ -118,9 +118,11 @@ class Capture:
 
     def _takes_usual(self, kind: Kind, site: int, output: Any) -> bool:
         """Most calls are of a block that is like the one before it. These need no more than to be measured."""
-        current = None if self._batch is None else self._batch.running_pass
-        if current is None or current.usual_shape is None:
+        batch = self._batch
+        if batch is None or (current := batch.running_pass) is None or current.usual_shape is None:
             return False
+        if kind == "exit":
+            return not torch_private.in_backward() and batch.leaves_inner_call(current, site)
         if kind != "block":
             return kind == "norm"  # its input is the last block's output
         states = current.usual_states(output)

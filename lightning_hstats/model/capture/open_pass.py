@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_hstats.functional.late import LateWork, with_late_fields
 from lightning_hstats.kernels.choice import Kernels, PassMeter
 from lightning_hstats.kernels.pairs import Boundaries
+from lightning_hstats.kernels.torch_path import measure_together
 from lightning_hstats.model.capture.example import Example
 from lightning_hstats.model.capture.losses.reader import LossReader
-from lightning_hstats.model.capture.passes import ModelLoss, Pass
+from lightning_hstats.model.capture.passes import LatePass, ModelLoss, Pass
 from lightning_hstats.model.discovery.calls import Call
 from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.model.discovery.row_fields import RowField
@@ -142,9 +144,8 @@ class OpenPass:
         if self.tokens.targets is not None:
             self.tokens = replace(self.tokens, targets=torch.where(when, -1, self.tokens.targets))
 
-    def finished(self, split: str, epoch: int | None, batch_idx: int | None) -> Pass:
+    def finished(self, split: str, epoch: int | None, batch_idx: int | None, late: LateWork) -> Pass:
         found = self._by_stream[self.found_stream()[0]]
-        states = found.meter.result()
         names = set(found.custom[0] if found.custom else ()).intersection(*found.custom)  # a monitor may fail halfway
         device = self.tokens.ids.device  # a model may be spread over several
         measured = {name: torch.stack([values[name].to(device) for values in found.custom]) for name in names}
@@ -153,21 +154,24 @@ class OpenPass:
             self.example.head_outputs = []  # they hold the graph
         if self.example is not None and scored is not None:
             self.example.losses, self.example.other_losses = scored.losses, scored.others
-        return Pass(
-            tokens=self.tokens,
-            split=split,
-            epoch=epoch,
-            batch_idx=batch_idx,
-            order=tuple(found.order),
-            norms=None if states is None else states.norms,
-            distances=None if states is None else states.distances,
-            segments=None if states is None else states.segments,
-            measured=measured,
-            losses=None if scored is None else scored.losses.to(device),
-            log_z=None if scored is None else scored.log_z.to(device),
-            model_loss=self.model_loss,
-            has_other_inputs=self.has_other_inputs,
-            under_no_grad=frozenset(self.under_no_grad),
-            sources=self.sources,
-            row_ids=self.row_ids,
-        )
+        fields: dict[str, Any] = {
+            "tokens": self.tokens,
+            "split": split,
+            "epoch": epoch,
+            "batch_idx": batch_idx,
+            "order": tuple(found.order),
+            "measured": measured,
+            "losses": None if scored is None else scored.losses.to(device),
+            "log_z": None if scored is None else scored.log_z.to(device),
+            "model_loss": self.model_loss,
+            "has_other_inputs": self.has_other_inputs,
+            "under_no_grad": frozenset(self.under_no_grad),
+            "sources": self.sources,
+            "row_ids": self.row_ids,
+        }
+        if small := found.meter.unmeasured:
+            kind = small[0].shape, len(small)
+            later = late.add(kind, measure_together, tuple(small), len(small) * small[0].numel())
+            return with_late_fields(LatePass, later, fields)
+        states = found.meter.result()
+        return Pass(**fields, **({} if states is None else states._asdict()))

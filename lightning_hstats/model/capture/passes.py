@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_hstats.functional.late import late_field
 from lightning_hstats.model.discovery.row_fields import RowField
 from lightning_hstats.model.discovery.tokens import UNKNOWN_ID, TokenLayout
 
@@ -53,7 +54,7 @@ class Pass:
 
     def changed(self, **fields: Any) -> "Pass":
         """As `dataclasses.replace`, in a fraction of the time."""
-        other = object.__new__(Pass)
+        other = object.__new__(type(self))
         vars(other).update(vars(self), **fields)
         return other
 
@@ -66,6 +67,13 @@ class Pass:
         ids = self.tokens.ids if stage == 0 else torch.full_like(self.tokens.ids, UNKNOWN_ID)
         tokens = replace(self.tokens, ids=ids, targets=None)
         return self.changed(tokens=tokens, distances=None, segments=None, losses=None, log_z=None, is_partial=True)
+
+
+class LatePass(Pass):
+    """Its few states are measured when one of these is first read."""
+
+    norms = late_field("norms")
+    distances = late_field("distances")
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lightning_hstats.errors import SetupError
+from lightning_hstats.functional.late import LateWork, with_late_fields
 from lightning_hstats.functional.layout import IGNORED, NextTokens, Rows
 from lightning_hstats.kernels.choice import Kernels
 from lightning_hstats.model.discovery import documents, tokens
 from lightning_hstats.model.discovery import targets as labels
-from lightning_hstats.model.discovery.late_layouts import LateLayouts
 from lightning_hstats.model.discovery.nested import last_name, outline, tensors_in
 from lightning_hstats.model.discovery.options import Options
-from lightning_hstats.model.discovery.tokens import TokenLayout, Tokens, on_device
+from lightning_hstats.model.discovery.tokens import LateLayout, TokenLayout, Tokens, on_device
 
 _SURE = 0.75  # of the labels agree with the next ids; in a short row, the last one alone is a large share
 _FEW_TOKENS = 2**12  # up to which the host may be what limits a step
@@ -86,7 +86,7 @@ class BatchReader:
         self.shifts_input = False  # the output at each position predicts that position's own token
         self.text_fields: set[str] = set()  # named like a source or an id, but seen to hold sentences
         self._whole_rows = lru_cache(maxsize=2)(documents.whole_rows)
-        self._late = LateLayouts()
+        self.late = LateWork()
 
     def given(self, batch: Any, device: torch.device) -> Tokens | None:
         """What the user's `batch_fn` makes of a batch."""
@@ -183,12 +183,13 @@ class BatchReader:
         if (lined_up := labels.known_labels(ids, candidates, choice)) is None:
             return None
 
-        def lay_out(ids: Tensor, token_mask: Tensor | None, restarts: Tensor | None, lined_up: Tensor) -> TokenLayout:
+        def lay_out(ids: Tensor, mask: Tensor | None, restarts: Tensor | None, lined_up: Tensor) -> dict[str, Tensor]:
             found = labels.known_targets(ids, lined_up, choice)
-            return self._laid_out(ids, token_mask, restarts, found, decoder=decoder)
+            return vars(self._laid_out(ids, mask, restarts, found, decoder=decoder))
 
         kind = ids.shape, ids.device, token_mask is None, restarts is None, choice, decoder
-        return self._late.add(kind, (ids, token_mask, restarts, lined_up), lay_out), lined_up[:, 1:]
+        late = self.late.add(kind, lay_out, (ids, token_mask, restarts, lined_up), 4 * ids.numel())
+        return with_late_fields(LateLayout, late, {"ids": ids}), lined_up[:, 1:]
 
     def _unmarked_padding(self, layout: TokenLayout) -> str:
         """Say how `_without_mask` has told the padding."""

@@ -61,7 +61,7 @@ class Call:
     @property
     def has_cache(self) -> bool:
         """Whether it continues earlier calls, as generation does."""
-        return any(_CACHE.search(name) and value is not None for name, value in self.arguments.items())
+        return any(value is not None and _CACHE.search(name) for name, value in self.arguments.items())
 
     @property
     def is_repeatable(self) -> bool:

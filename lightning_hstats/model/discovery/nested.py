@@ -14,7 +14,7 @@ def items_of(value: Any) -> list[tuple[Any, Any]]:
     """Return the keys and items of a container; nothing for any other value."""
     if type(value) in _COMMON_LEAVES:
         return []
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):  # the first is far quicker to test
         return list(value.items())
     if isinstance(value, list | tuple):
         return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))

@@ -68,11 +68,11 @@ def fields_in(batch: Any) -> dict[str, Any]:
     """
     named: dict[Any, Any] = {}
     for key, item in items_of(batch):
-        if isinstance(item, Mapping) or is_dataclass(item) or hasattr(item, "_fields"):
+        if type(item) is not Tensor and (isinstance(item, Mapping) or is_dataclass(item) or hasattr(item, "_fields")):
             named = dict(items_of(item)) | named
         named[key] = item
     found = {name: named[name] for name in (*SOURCE_NAMES, *ID_NAMES) if name in named}
-    if _texts(found.get("source")) and any(_texts(named.get(name)) for name in _OTHER_HALVES):
+    if "source" in found and _texts(found["source"]) and any(_texts(named.get(name)) for name in _OTHER_HALVES):
         found["source"] = TEXT
     return {name: TEXT if any(map(_SENTENCE.search, _texts(value))) else value for name, value in found.items()}
 

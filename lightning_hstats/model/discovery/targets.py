@@ -79,9 +79,12 @@ def unplaced_labels(tensors: dict[str, Tensor], candidates: dict[str, Tensor]) -
 
 def _choices(time: int, candidates: dict[str, Tensor], ruled_out: set[LabelChoice]) -> list[LabelChoice]:
     """Those that the shapes allow, the longest labels first, since they win a tie."""
-    ordered = sorted(candidates.items(), key=lambda item: -item[1].shape[1])
-    choices = [(name, shift) for name, each in ordered for shift in _SHIFTS if _allows(each, shift, time)]
-    return [choice for choice in choices if choice not in ruled_out]
+    choices = []
+    for name, labels in sorted(candidates.items(), key=lambda item: -item[1].shape[1]):
+        for shift in _SHIFTS:
+            if (name, shift) not in ruled_out and _allows(labels, shift, time):
+                choices.append((name, shift))
+    return choices
 
 
 def _allows(labels: Tensor, shift: str, time: int) -> bool:

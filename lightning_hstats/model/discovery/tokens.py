@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lightning_hstats.functional.late import late_field
 from lightning_hstats.functional.layout import IGNORED
 from lightning_hstats.model.discovery.nested import last_name
 
@@ -65,6 +66,19 @@ class TokenLayout:
         return self.targets is not None
 
 
+class LateLayout(TokenLayout):
+    """It is worked out when more than its ids is first read."""
+
+    token_mask = late_field("token_mask")
+    follows = late_field("follows")
+    position = late_field("position")
+    targets = late_field("targets")
+
+    @property
+    def has_targets(self) -> bool:
+        return "targets" not in vars(self) or self.targets is not None
+
+
 class Mask(NamedTuple):
     name: str
     token_mask: Tensor  # [batch, time], true at real tokens
@@ -117,6 +131,8 @@ def find_cut(batch: dict[str, Tensor], ids: Tensor) -> Cut | None:
     """Return None unless ``ids`` are a part of one of the batch's tensors."""
     rows, time = ids.shape
     for whole in batch.values():
+        if whole is ids:
+            return None
         if whole.ndim != 2 or (whole.dtype, whole.device) != (ids.dtype, ids.device) or whole.stride(0) < 1:
             continue
         row, column = divmod((ids.data_ptr() - whole.data_ptr()) // ids.element_size(), whole.stride(0))

@@ -191,6 +191,7 @@ def test_the_kinds_really_change_a_model():
         assert not (torch.equal(output, plain(x)) and output.requires_grad), name
 
 
+@pytest.mark.slow
 def test_a_parametrized_module_is_freed_after_its_run(tmp_path):
     """Each has a class of its own, which refers to it."""
 
