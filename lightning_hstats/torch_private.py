@@ -38,6 +38,14 @@ def is_wrapper_name(name: str) -> bool:
     return name in _WRAPPED
 
 
+def wrapped_child(module: nn.Module) -> nn.Module | None:
+    """Return the module inside such a wrapper."""
+    for name in _WRAPPED:
+        if name in module._modules:
+            return module._modules[name]
+    return None
+
+
 def is_flat_parameter(name: str) -> bool:
     """Whether FSDP1 keeps all of a unit's parameters in one under this name."""
     return name == "_flat_param"

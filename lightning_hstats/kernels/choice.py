@@ -116,6 +116,9 @@ class PassMeter:
 
     def add(self, states: Tensor) -> None:
         """Measure a block's ``[batch, time, width]`` states. If Triton fails at a later block, the pass is lost."""
+        if self._kind == (states.device, False) and type(states) is Tensor:  # as the block before it
+            self._meters[-1].add(states)
+            return
         states, is_first = awaited(states), not self._meters
         fuses = self._kernels.fuses(states) and all(map(is_plain, self._boundaries or ()))
         if fuses:

@@ -7,7 +7,7 @@ a pass in eval mode, without gradients ─► is part of an evaluation
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,6 +36,7 @@ class LoopHooks:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._parts, self._ranks = engine, engine.context.model, engine.context.ranks
         self._batches, self._first_step = LoopBatches(self._parts), engine.step
+        self._device_type = self._parts.compute_device().type
         # The open batch.
         self._split: str | None = None
         self._depth = 0  # of the call that opened it, among the modules above the blocks
@@ -87,7 +88,9 @@ class LoopHooks:
     @contextmanager
     def _own_work(self) -> Iterator[None]:
         """A hook runs in whatever contexts the loop has opened."""
-        autocast = torch.autocast(self._parts.compute_device().type, enabled=False)
+        autocast: AbstractContextManager[Any] = nullcontext()
+        if torch.is_autocast_enabled(self._device_type):
+            autocast = torch.autocast(self._device_type, enabled=False)
         try:
             with torch_private.outside_dispatch_modes(), torch.inference_mode(False), autocast:
                 yield

@@ -220,7 +220,7 @@ class MonitoredRun:
             if seen.split not in self.evaluation.held_out and not self._is_observed:
                 return
         if self._is_observed:
-            self.monitors.each(lambda monitor: monitor.observe(seen), self.plan.observers)
+            self.monitors.each(lambda monitor: monitor.observe(seen), self.plan.observing_passes)
         self.health.observe(seen, is_of_step=self._is_observed)
 
     def _before_backward(self) -> None:

@@ -45,6 +45,10 @@ class Plan:
         return tuple(monitor for monitor in self.observers if monitor.reports_first_step and self.is_final)
 
     @cached_property
+    def observing_passes(self) -> tuple[Monitor, ...]:
+        return defining("observe", self.observers)
+
+    @cached_property
     def measuring_blocks(self) -> tuple[Monitor, ...]:
         return defining("measure_block", self.observers)
 

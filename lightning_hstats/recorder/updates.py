@@ -33,7 +33,7 @@ class Updates:
             self._engine.before_update(optimizer, scaler, is_late=is_late)
 
         inner = nested_optimizers(optimizer)[-1]
-        is_wrapped = inner is not without_trainer(optimizer) and isinstance(inner, Optimizer)
+        is_wrapped = inner is not optimizer and inner is not without_trainer(optimizer) and isinstance(inner, Optimizer)
         if is_wrapped and not (is_late or hides_gradients(optimizer) or (scaler is not None and scaler.is_enabled())):
             self._engine.note_gradients(optimizer, scaler)
             self._hooks.enter_context(inner.register_step_pre_hook(update))  # only that shows what the wrapper does

@@ -178,7 +178,7 @@ class BatchCapture:
         stream, final_norm = done.found_stream()
         return FirstPass(
             # A call on embeddings cannot be repeated: they would be those of older weights.
-            call=done.call if done.call and find_ids(done.call.tensors) else None,
+            call=done.call if done.call and done.call.ids_name else None,
             tokens=done.tokens,
             # Copies, since a loader may reuse its buffers before the probe is made.
             batch={name: tensor.detach().clone() for name, tensor in tensors_in(self.batch).items()},
@@ -253,7 +253,7 @@ class BatchCapture:
         read = found.read
         return Example(
             tokens=read.tokens,
-            call=call.copied() if call and find_ids(call.tensors) else None,
+            call=call.copied() if call and call.ids_name else None,
             mask_name=read.mask_name,
             told_restarts=read.told_restarts,
             is_decoder=found.is_decoder,

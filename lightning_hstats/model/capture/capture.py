@@ -67,9 +67,10 @@ class Capture:
             batch_idx=batch_idx,
         )
         self._hooks.listener = self._listen
-        backward.stop_listening(self._before_backward)
         if split == "train":
             backward.listen(self._before_backward)
+        else:
+            backward.stop_listening(self._before_backward)
 
     def flush(self) -> None:
         """Hand over the last pass. It is held back since its head, or a pass that shows it up, may still follow."""

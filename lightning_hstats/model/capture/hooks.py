@@ -128,7 +128,7 @@ class _Hook:
             is_head = self.kind == "head"
             given = logits_in(output, self.hooks.logit_widths) if is_head else state_like(float_tensors(output), taken)
         adapter_off = self.hooks.adapter is not None and bool(self.hooks.adapter.disable_adapters)
-        needs_grad = self.kind != "embed" and _needs_grad(output)
+        needs_grad = output is not None and self.kind != "embed" and _needs_grad(output)
         # A compiler that saw the block's number would make another graph for the first block.
         has_cache = (
             self.kind == "block" and (compiling or self.site == 0) and _has_cache(args, kwargs, self.hooks.cache_type)

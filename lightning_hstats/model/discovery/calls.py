@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_hstats.model.discovery.nested import leaves, tensors_in, with_tensors
+from lightning_hstats.model.discovery.tokens import find_ids
 from lightning_hstats.model.discovery.tree import unwrapped
 
 _CACHE = re.compile(r"past|^(kv_)?cache(_params)?$")
@@ -33,7 +34,9 @@ class Forward:
         self.required = {name for name, parameter in parameters.items() if parameter.default is Parameter.empty}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
-        names = [*self.positional, *(f"arg{index}" for index in range(len(self.positional), len(args)))]
+        names = self.positional
+        if len(args) > len(names):
+            names = [*names, *(f"arg{index}" for index in range(len(names), len(args)))]
         return Call(self, dict(zip(names, args, strict=False)) | kwargs, len(args))
 
 
@@ -47,6 +50,11 @@ class Call:
     def tensors(self) -> dict[str, Tensor]:
         """The tensors among the arguments, by dotted name. Do not change the result."""
         return tensors_in(self.arguments)
+
+    @cached_property
+    def ids_name(self) -> str | None:
+        """The name of the token ids among those."""
+        return find_ids(self.tensors)
 
     def run(self) -> Any:
         items = list(self.arguments.items())

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import fields, is_dataclass
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
@@ -73,6 +74,7 @@ def rebuilt(value: Any, change: Callable[[Any, Any], Any]) -> Any:
     return result
 
 
+@lru_cache(maxsize=256)
 def last_name(name: str) -> str:
     return name.rpartition(".")[2]
 

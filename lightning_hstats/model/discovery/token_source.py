@@ -30,9 +30,8 @@ _ENCODER = re.compile(r"^(encoder|enc|cross|memory|src|source)(_|$)")
 
 def models_call(calls: Mapping[int, Call], parts: Parts) -> int | None:
     """Return the site of the model's call: the innermost that includes the head, but not inside FSDP's gathering."""
-    tensors = {site: call.tensors for site, call in sorted(calls.items())}
-    sites = [site for site in tensors if find_ids(tensors[site])]
-    sites = sites or [site for site in tensors if holds_embeddings(tensors[site])]
+    sites = [site for site in sorted(calls) if calls[site].ids_name]
+    sites = sites or [site for site in sorted(calls) if holds_embeddings(calls[site].tensors)]
     gathering = [site for site in sites if parts.sharding.gathers_in(calls[site].forward.module)]
     whole = [site for site in sites if parts.head and within(parts.head, parts.callers[site])]
     if len(whole) > 1:  # a wrapper may hand down what it has computed, as PEFT does with a trained prefix
@@ -43,15 +42,16 @@ def models_call(calls: Mapping[int, Call], parts: Parts) -> int | None:
 def all_arguments(calls: Mapping[int, Call], site: int | None) -> dict[str, Tensor]:
     """Return the tensors of all open calls: a mask may be made on the way down, and labels kept further up."""
     arguments = dict(calls[site].tensors) if site is not None else {}
-    for call in (call for other, call in calls.items() if other != site):
-        arguments |= {name: tensor for name, tensor in call.tensors.items() if name not in arguments}
+    for call in calls.values():
+        for name, tensor in call.tensors.items():
+            arguments.setdefault(name, tensor)
     return arguments
 
 
 def flex_mask(calls: Mapping[int, Call]) -> Any:
     """Return the one `BlockMask` of FlexAttention among the open calls' arguments, or None."""
-    values = (value for call in calls.values() for value in call.arguments.values())
-    masks = {id(value): value for value in values if is_block_mask(value)}
+    values = [value for call in calls.values() for value in call.arguments.values() if value is not None]
+    masks = {id(value): value for value in values if type(value) is not Tensor and is_block_mask(value)}
     return next(iter(masks.values())) if len(masks) == 1 else None
 
 
@@ -64,7 +64,7 @@ def decoder_side(
     """
     for _, call in sorted(calls.items()):
         own = call.tensors
-        if any(_ENCODER.match(name) and t.ndim == 3 and t.is_floating_point() for name, t in list(own.items())[1:]):
+        if any(t.ndim == 3 and t.is_floating_point() and _ENCODER.match(name) for name, t in list(own.items())[1:]):
             return decoder_tensors(arguments) | {name: t for name, t in own.items() if not _ENCODER.match(name)}
     is_an_argument = embedded is not None and any(tensor is embedded for tensor in arguments.values())
     if is_an_argument and embedded is not arguments[find_ids(arguments) or ""]:
@@ -74,7 +74,7 @@ def decoder_side(
 
 def has_media(batch: dict[str, Tensor], arguments: dict[str, Tensor], ids: Tensor) -> bool:
     """Whether the rows come with images, sound or other features. Masks and a number for each token are none."""
-    if any(_MEDIA.search(name) and tensor.is_floating_point() for name, tensor in arguments.items()):
+    if any(tensor.is_floating_point() and _MEDIA.search(name) for name, tensor in arguments.items()):
         return True
     for name, tensor in batch.items():
         if tensor.ndim < 2 or "mask" in name:

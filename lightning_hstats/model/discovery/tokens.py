@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -97,8 +98,8 @@ def on_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 def find_ids(tensors: dict[str, Tensor]) -> str | None:
     """The name of the token ids among a call's or a batch's tensors."""
-    names = tuple(name for name, tensor in tensors.items() if could_be_ids(tensor))
-    return _name_of_ids(names, holds_embeddings(tensors))
+    names = tuple(compress(tensors, map(could_be_ids, tensors.values())))
+    return _name_of_ids(names, len(names) < len(tensors) and holds_embeddings(tensors))
 
 
 @lru_cache(maxsize=64)

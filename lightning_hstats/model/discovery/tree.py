@@ -7,17 +7,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_hstats.errors import SetupError
 from lightning_hstats.lightning_private import FABRIC_CHILD
-from lightning_hstats.torch_private import is_wrapper_name, registered_children
-
-
-def wrapped(module: nn.Module) -> nn.Module | None:
-    """The module inside a compile, checkpoint or FSDP wrapper."""
-    return next((inner for name, inner in registered_children(module).items() if is_wrapper_name(name)), None)
+from lightning_hstats.torch_private import is_wrapper_name, registered_children, wrapped_child
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside all such wrappers."""
-    while (inner := wrapped(module)) is not None:
+    """The module inside all compile, checkpoint and FSDP wrappers."""
+    while (inner := wrapped_child(module)) is not None:
         module = inner
     return module
 
