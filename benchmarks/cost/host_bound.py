@@ -128,4 +128,5 @@ def main(steps=1000, variants=(False, True), arms=ARMS):
         print(f"\nGPT-2 of width 8{' with LoRA' if lora else ''}: a bare step takes {np.median(base) * 1000:.1f} ms\n")
         print("| arm | added to the median step | added to the mean step |\n|---|---|---|")
         for name, turns in seconds.items():
-            print(f"| {name} | {np.median(turns) / np.median(base) - 1:.0%} | {np.mean(turns) / base.mean() - 1:.0%} |")
+            # Each step against the bare one beside it, since a shared machine changes its speed by a third.
+            print(f"| {name} | {np.median(turns / base) - 1:.0%} | {np.mean(turns) / base.mean() - 1:.0%} |")

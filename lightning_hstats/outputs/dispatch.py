@@ -111,8 +111,8 @@ class Outputs:
                     tracker.log_values(values, bars.get(step, {}), step)
         self._log_images()
 
-    def before_backward(self) -> None:
-        """A backward pass runs outside Python, so what is written during one takes no time from training."""
+    def start_writing(self) -> None:
+        """Records wait up to a second for this call, so that they can be written when training does not need Python."""
         self._writer.release()
 
     def _tell(self, record: Record) -> None:

@@ -60,7 +60,7 @@ class Writer(Worker):
             self._changed.notify_all()
 
     def release(self) -> None:
-        """Start on the waiting items now, since the training thread is about to let go of the interpreter's lock."""
+        """Start on the waiting items now."""
         if self._waiting:
             with self._changed:
                 self._held_until = 0.0

@@ -309,6 +309,7 @@ class Engine:
             if self.context.ranks.rank > 0:
                 for window in windows:
                     window.reset()
+        self._run.start_writing()  # a job may be killed as soon as it has saved
 
     def note_checkpoint(self, path: str) -> None:
         """Remember that the present weights are saved at ``path``, for alerts and the verdict to point to."""
@@ -316,6 +317,7 @@ class Engine:
         if self.step:
             shown = without_credentials(path) if "://" in path else os.path.abspath(path)
             self._run.emit([Saved(step=self._last_step, path=shown)])
+            self._run.start_writing()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state, without waiting for another rank: with several, the windows as they were last merged."""

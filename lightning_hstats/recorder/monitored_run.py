@@ -225,8 +225,7 @@ class MonitoredRun:
 
     def _before_backward(self) -> None:
         self.health.before_backward()
-        if self.outputs is not None:
-            self.outputs.before_backward()
+        self.start_writing()  # a backward pass lets go of the interpreter's lock
 
     def _lose_pass(self, error: Exception) -> None:
         if self._is_observed and self.startup.awaits_first_pass:
@@ -292,6 +291,10 @@ class MonitoredRun:
     def emit(self, records: Sequence[Record]) -> None:
         if self.outputs is not None and records:
             self.outputs.emit(records)
+
+    def start_writing(self) -> None:
+        if self.outputs is not None:
+            self.outputs.start_writing()
 
     def follow(self, decision: Decision) -> None:
         """Do what the run's health calls for."""

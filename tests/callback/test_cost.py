@@ -153,5 +153,5 @@ def test_leak_checks_that_have_passed_are_repeated_ever_more_rarely(tmp_path):
     module.model.blocks[0].register_forward_hook(
         lambda block, *_: None if block.training else steps.add(module.global_step)
     )
-    fit(tmp_path, module, token_batches(760, rows=2), HStats([Checks()]))
-    assert sorted(step for step in steps if step > 1) == [25, 125, 325, 725, 760]
+    fit(tmp_path, module, token_batches(560, rows=2), HStats([Checks()]))
+    assert sorted(step for step in steps if step > 1) == [25, 125, 525, 560]

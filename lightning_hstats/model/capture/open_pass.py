@@ -173,5 +173,5 @@ class OpenPass:
             kind = small[0].shape, len(small)
             later = late.add(kind, measure_together, tuple(small), len(small) * small[0].numel())
             return with_late_fields(LatePass, later, fields)
-        states = found.meter.result()
-        return Pass(**fields, **({} if states is None else states._asdict()))
+        norms, distances, segments = found.meter.result() or (None, None, None)
+        return Pass(**fields, norms=norms, distances=distances, segments=segments)
