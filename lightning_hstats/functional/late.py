@@ -6,7 +6,7 @@ report, so by then each operator can serve all passes since the last report.
 
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -36,14 +36,18 @@ class _Group:
         return self._results
 
 
-class Late(NamedTuple):
-    """One pass's part of some work that may not have been done yet."""
+class Late:
+    """One pass's results by name, of work that may not have been done yet."""
 
-    group: _Group
-    place: int
+    def __init__(self, group: _Group, place: int) -> None:
+        self._group, self._place = group, place
 
-    def __call__(self, name: str) -> Tensor:
-        return self.group.results()[name][self.place]
+    def __getitem__(self, name: str) -> Tensor:
+        return self._group.results()[name][self._place]
+
+    def __reduce__(self) -> Any:
+        """A copy or a pickle is a plain dict, without the other passes."""
+        return dict, ({name: self[name].clone() for name in self._group.results()},)
 
 
 class LateWork:
@@ -63,10 +67,14 @@ class LateWork:
         group.values += values
         return Late(group, len(group.inputs) - 1)
 
+    def close_groups(self) -> None:
+        """Keep the passes to come out of the work of those so far."""
+        self._groups.clear()
+
 
 def late_field(name: str) -> Any:
     """In a subclass of a frozen dataclass, a field that its `Late` gives. Make instances with `with_late_fields`."""
-    return cached_property(lambda owner: owner.late(name))
+    return cached_property(lambda owner: owner.late[name])
 
 
 def with_late_fields(kind: type[T], late: Late, fields: Mapping[str, Any]) -> T:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback
 from scipy.stats import entropy
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from lightning_hstats import HStats, SpikeAlerts, Stability, read_run
 from tests.support import sharding
@@ -150,6 +151,38 @@ def test_training_is_as_without_it_and_frozen_blocks_have_no_ratio(tmp_path):
 
 
 BATCHES = token_batches(20)
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_weight_norms_follow_a_parameter_that_is_pruned_in_place(tmp_path, is_trained):
+    module = Lit(lr=0)
+    block = module.model.blocks[1]
+    block.spare = nn.Parameter(torch.full((300,), 5.0), requires_grad=is_trained)
+
+    def prune(trainer, *_):
+        block.spare.data = block.spare.data[: 300 if trainer.global_step < 7 else 10]
+
+    fit(
+        tmp_path,
+        module,
+        token_batches(10),
+        HStats([Stability(), SpikeAlerts()]),
+        LambdaCallback(on_train_batch_start=prune),
+    )
+    assert signal(tmp_path, "weight_norm")[9, 1] == pytest.approx(float(flat(block).norm()), rel=1e-5)
+
+
+def test_memory_that_a_frozen_parameter_gives_up_is_freed_at_once(tmp_path):
+    module, freed = Lit(), []
+    weight = module.model.blocks[0].up.weight.requires_grad_(False)
+
+    def move(*_):
+        old = StorageWeakRef(weight.untyped_storage())
+        weight.data = weight.data.clone()
+        freed.append(old.expired())
+
+    fit(tmp_path, module, token_batches(7), HStats(), LambdaCallback(on_train_batch_start=move))
+    assert freed == [True] * 7
 
 
 def _train(directory, layout):

@@ -160,3 +160,16 @@ def test_a_killed_run_leaves_whole_records(tmp_path, pytestconfig):
     steps = [record.step for record in read_run(tmp_path).jumps]
     assert len(steps) >= 5
     assert steps == list(range(len(steps)))
+
+
+def test_records_wait_for_a_quiet_moment_but_not_for_long(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_LONGEST_HOLD", 3600)
+    outputs = Outputs(str(tmp_path), ORIGIN)
+    outputs.emit([tick(0)])
+    assert not list(tmp_path.iterdir())
+    outputs.start_writing()
+    eventually(lambda: len(values(tmp_path, "simple_value").get("tick", ())) == 1)
+    monkeypatch.setattr(writer, "_LONGEST_HOLD", 0.01)
+    outputs.emit([tick(1)])
+    eventually(lambda: len(values(tmp_path, "simple_value").get("tick", ())) == 2)
+    outputs.close()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from torch import nn
 
 from lightning_hstats import (
     HStats,
@@ -18,6 +19,7 @@ from lightning_hstats import (
     read_run,
     watch,
 )
+from lightning_hstats.model.discovery import targets
 from lightning_hstats.recorder.postponed import Postponed
 from tests.callback.test_cost import watched  # noqa: F401
 from tests.support.models import GPT, Lit, token_batches, usual_loss
@@ -128,6 +130,21 @@ def test_what_needs_an_answer_or_the_model_is_not_postponed(tmp_path, postponing
             optimizer.step(), optimizer.zero_grad()
             recorder.end_batch(loss)
     assert not postponing
+
+
+def test_postponed_work_reads_no_tensor_of_the_next_step(tmp_path, postponing, monkeypatch):
+    """Our stream does not wait for those."""
+    model, laid_out, known_targets = GPT(layers=1), [], targets.known_targets
+    monkeypatch.setattr(
+        targets, "known_targets", lambda ids, *rest: (laid_out.append(ids), known_targets(ids, *rest))[1]
+    )
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with watch(model, [PositionLoss(every_n_steps=5)], log_dir=tmp_path, probe=False):
+        for batch in BATCHES[:12]:
+            ids, labels = batch[:, :-1].clone(), batch[:, 1:].clone()
+            nn.functional.cross_entropy(model(ids).mT, labels).backward(), optimizer.step(), optimizer.zero_grad()
+    assert len(postponing) == 2
+    assert [len(ids) for ids in laid_out] == [4, 5, 2]  # after the first step, which is laid out at once
 
 
 def test_a_failed_device_does_not_hide_the_loops_own_error(tmp_path, postponing, monkeypatch):

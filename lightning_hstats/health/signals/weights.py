@@ -1,7 +1,7 @@
 """Sums of squares of each block's weights and updates. Summed over all ranks, they are those of the whole model."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from lightning_hstats.health.signals.weight_sample import WeightSample
 from lightning_hstats.model.discovery.parameters import are_ordinary, is_dense, local_values, unpacked_parameters
 from lightning_hstats.model.discovery.parts import Parts
 
-_REQUIRES_GRAD = attrgetter("requires_grad")
+_REQUIRES_GRAD, _BYTES = attrgetter("requires_grad"), attrgetter("nbytes")
 
 
 class _Member(NamedTuple):
@@ -24,26 +24,43 @@ class _Member(NamedTuple):
 
 
 class _Views:
-    """This rank's values of some parameters, and the plan to measure them."""
+    """This rank's values of some parameters, and the plan to measure them.
 
-    def __init__(self, members: list[_Member], share: Callable[[Tensor], float], groups: int) -> None:
+    Args:
+        keeps: Whether to keep the views. That saves time, but holds on to memory that a parameter has given up.
+    """
+
+    def __init__(self, members: list[_Member], share: Callable[[Tensor], float], groups: int, *, keeps: bool) -> None:
         self.parameters = [member.parameter for member in members]
         self._are_ordinary = are_ordinary(self.parameters)
-        self._addresses = self._present_addresses()
-        self.values = list(map(_values, self.parameters))
-        pairs = zip(members, self.values, strict=True)
+        self._addresses, self._sizes = self._present_addresses(), self._present_sizes()
+        self._kept = list(map(_values, self.parameters)) if keeps else None
+        values = self.values
+        pairs = zip(members, values, strict=True)
         places = [Place(group, share(parameter)) if is_dense(each) else None for (parameter, group), each in pairs]
-        self.plan = GroupedSquares(self.values, places, groups)
+        self.plan = GroupedSquares(values, places, groups)
 
     @property
-    def are_current(self) -> bool:
-        """An optimizer or a wrapper may give a parameter new memory, of which the views know nothing."""
-        return self._addresses == self._present_addresses()
+    def values(self) -> Sequence[Tensor]:
+        if self._kept is not None:
+            return self._kept
+        return self.parameters if self._are_ordinary else list(map(_values, self.parameters))
+
+    def are_current(self, *, by_size_too: bool) -> bool:
+        """An optimizer or a wrapper may give a parameter new memory, and pruning may leave it a part of its own."""
+        return self._addresses == self._present_addresses() and (
+            not by_size_too or self._sizes == self._present_sizes()
+        )
 
     def _present_addresses(self) -> list[int]:
         if self._are_ordinary:
             return list(map(Tensor.data_ptr, self.parameters))
         return [local_values(each).data_ptr() if is_dense(each) else 0 for each in self.parameters]
+
+    def _present_sizes(self) -> list[int]:
+        if self._are_ordinary:
+            return list(map(_BYTES, self.parameters))
+        return [local_values(each).nbytes if is_dense(each) else 0 for each in self.parameters]
 
 
 class Weights:
@@ -77,7 +94,7 @@ class Weights:
         """
         trained = self._prepare()
         if not self._has_read_frozen:
-            self._has_read_frozen, trained = True, self._new_views(self._members)
+            self._has_read_frozen, trained = True, self._new_views(self._members, keeps=False)
         return (trained.plan.norms(trained.values), trained.plan.places) if trained.plan.places else None
 
     def remember(self) -> None:
@@ -102,9 +119,8 @@ class Weights:
         """Return ``[blocks + 1]``: the squared norm of each block's weights and of the rest; NaN where none is held."""
         self._prepare()
         # Frozen weights count too, or thawing them would be a change.
-        kinds = [
-            views for views in (self._current(trainable=True), self._current(trainable=False)) if views.plan.places
-        ]
+        both = (self._current(trainable=trainable, by_size_too=True) for trainable in (True, False))
+        kinds = [views for views in both if views.plan.places]
         if not kinds:
             return None
         first, *others = (views.plan(views.values) for views in kinds)
@@ -130,16 +146,16 @@ class Weights:
         views, self._is_prepared = self._current(trainable=True), True
         return views
 
-    def _current(self, *, trainable: bool) -> _Views:
-        if trainable not in self._views or not self._views[trainable].are_current:
+    def _current(self, *, trainable: bool, by_size_too: bool = False) -> _Views:
+        if trainable not in self._views or not self._views[trainable].are_current(by_size_too=by_size_too):
             members = [each for each, flag in zip(self._members, self._trainable, strict=True) if flag == trainable]
-            self._views[trainable] = self._new_views(members)
+            self._views[trainable] = self._new_views(members, keeps=trainable)
             if trainable:
                 self._sample = None
         return self._views[trainable]
 
-    def _new_views(self, members: list[_Member]) -> _Views:
-        return _Views(members, self._share, len(self._blocks) + 1)
+    def _new_views(self, members: list[_Member], *, keeps: bool) -> _Views:
+        return _Views(members, self._share, len(self._blocks) + 1, keeps=keeps)
 
     def _sample_of(self, trained: _Views) -> WeightSample:
         if self._sample is None:

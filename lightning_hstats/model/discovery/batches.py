@@ -132,7 +132,6 @@ class BatchReader:
             mask = None if given.mask is None else tokens.Mask("batch_fn", given.mask != 0)
             restarts = None if given.positions is None else documents.restarts_of_positions(given.positions)
         mask_name, token_mask = mask or (None, None)
-
         has_given_targets = given is not None and given.targets is not None
 
         if given is not None and given.targets is not None:

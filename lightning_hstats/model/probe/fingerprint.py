@@ -20,7 +20,7 @@ def fingerprint(root: nn.Module, sharding: Sharding) -> dict[str, Any]:
     prints: dict[str, Any] = {}
     buffers = {id(buffer) for buffer in root.buffers()}
     for name, value in model_state.reachable([root]):
-        if isinstance(value, Tensor):
+        if issubclass(type(value), Tensor):  # a weak proxy passes `isinstance`, and crashes torch
             if not sharding.swaps_storage or id(value) in buffers:
                 prints[name] = [_checksum(part) for part in torch_private.dense_parts(value)]
         elif isinstance(value, model_state.GENERATORS):

@@ -2,6 +2,7 @@
 
 import random
 import sys
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -85,6 +86,10 @@ def slots(value: Any) -> dict[str, Any]:
 
 
 def _contents(value: Any) -> Iterable[tuple[Any, Any]]:
+    if type(value) in weakref.ProxyTypes:
+        with suppress(ReferenceError, AttributeError):
+            return [("", value.__init__.__self__)]  # a proxy's methods are bound to the object behind it
+        return ()
     if isinstance(value, Tensor):
         return [("grad", value.grad)] if value.is_leaf else ()
     if isinstance(value, dict):

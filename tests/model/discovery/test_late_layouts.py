@@ -1,6 +1,7 @@
 """Small passes that are laid out together get the layouts that each would get alone."""
 
 import gc
+import pickle
 from dataclasses import asdict
 
 import pytest
@@ -68,6 +69,13 @@ def test_late_layouts_equal_those_made_at_once(monkeypatch, shifted, extras, ids
         assert torch.equal(ours.targets_to_score[counted], alone.tokens.targets[counted])
 
 
+def test_a_pickled_layout_is_whole_and_holds_no_other_pass():
+    first, *_ = read_all(("mask",), False, PAD)
+    stored = pickle.dumps(first.tokens)
+    torch.testing.assert_close(asdict(pickle.loads(stored)), asdict(first.tokens))
+    assert len(stored) < 4000
+
+
 def test_work_is_done_once_for_a_group_and_before_it_grows_too_large():
     calls, waiting = [], late.LateWork()
 
@@ -77,7 +85,7 @@ def test_work_is_done_once_for_a_group_and_before_it_grows_too_large():
 
     added = [waiting.add("kind", double, (torch.tensor([index]),), 2**18) for index in range(7)]
     assert calls == [4]
-    assert [int(each("twice")) for each in added] == [0, 2, 4, 6, 8, 10, 12]
+    assert [int(each["twice"]) for each in added] == [0, 2, 4, 6, 8, 10, 12]
     assert calls == [4, 3]
 
 

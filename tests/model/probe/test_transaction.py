@@ -204,3 +204,12 @@ def test_a_parametrized_module_is_freed_after_its_run(tmp_path):
     layer = trained()
     gc.collect()
     assert layer() is None
+
+
+def test_a_tensor_behind_a_weak_proxy_is_put_back(tmp_path):
+    module, calls = Lit(), torch.zeros(1)
+    module.model.calls = weakref.proxy(calls)
+    module.model.blocks[0].register_forward_hook(lambda *_: (module.model.calls.add_(1), None)[1])
+    fit(tmp_path, module, BATCHES, HStats(monitors(1)))
+    assert calls == len(BATCHES)
+    assert_probed(tmp_path)
