@@ -77,11 +77,10 @@ def sdpa_logits(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, s
     keys = key.float().mT
     if key.shape[1] != heads:
         keys = keys.repeat_interleave(heads // key.shape[1], 1)
-    scaled = query.float() * (width**-0.5 if scale is None else scale)
     size = queries_per_chunk(batch * heads * key.shape[2])
     for start in range(0, queries, size):
         rows = slice(start, start + size)
-        logits = (scaled if size >= queries else scaled[:, :, rows]) @ keys
+        logits = (query[:, :, rows].float() * (width**-0.5 if scale is None else scale)) @ keys
         if mask is not None:
             part = mask.expand(batch, heads, queries, key.shape[2])[:, :, rows]
             logits = logits.masked_fill_(~part, -math.inf) if mask.dtype == torch.bool else logits.add_(part)

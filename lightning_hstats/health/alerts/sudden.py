@@ -20,7 +20,7 @@ _LOSS_FALL = math.log(4)  # a loss is meant to fall, but not as much within a fe
 _LEVEL_VALUES, _NOISE_VALUES, _EXCURSION_VALUES = 4, 128, 2000  # how long each is remembered
 _SETTLING = 16  # the first values of a run teach no excursion
 _UNSTEADY_STEPS, _UNSTEADY_GROSS = 200, 1.7  # after a block's place in the pass has changed
-_ROUNDING = 1 - 1e-9
+_ROUNDING = 1 - 1e-9  # keeps `may_be_lasting` from ruling out a value that lies just at its limit
 _NEAR = 0.4  # of a limit
 _EARLY_VALUES = 4  # the first values, in which a gross change must be at least twice as large
 

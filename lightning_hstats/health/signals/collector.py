@@ -125,9 +125,7 @@ class Collector:
         for name, value in values.items():
             if isinstance(value, FinishedOnHost):
                 value, summary.unfinished[name] = value
-            if type(value) is Tensor and value.device == self._device:
-                by_type[value.dtype][name] = value
-            elif isinstance(value, Tensor):
+            if isinstance(value, Tensor):
                 by_type[value.dtype][name] = on_device(local_part(value), self._device)
             elif value is not None:
                 summary.values[name] = value

@@ -56,8 +56,7 @@ class WeightSample:
         device, dtype = self.scales.device, self.scales.dtype
         for index, source, places in self._gathered:
             self._parts[index] = source[places].to(device)
-        values = torch.cat([*self._parts, *(each if each.device == device else each.to(device) for each in more)])
-        return values if values.dtype == dtype else values.to(dtype)
+        return torch.cat([*self._parts, *(each.to(device) for each in more)]).to(dtype)
 
     def _add_part(self, source: Tensor, places: Any, device: torch.device) -> None:
         strides = set(np.diff(places).tolist()) or {1}

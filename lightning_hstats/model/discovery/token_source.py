@@ -50,8 +50,8 @@ def all_arguments(calls: Mapping[int, Call], site: int | None) -> dict[str, Tens
 
 def flex_mask(calls: Mapping[int, Call]) -> Any:
     """Return the one `BlockMask` of FlexAttention among the open calls' arguments, or None."""
-    values = [value for call in calls.values() for value in call.arguments.values() if value is not None]
-    masks = {id(value): value for value in values if type(value) is not Tensor and is_block_mask(value)}
+    values = (value for call in calls.values() for value in call.arguments.values())
+    masks = {id(value): value for value in values if is_block_mask(value)}
     return next(iter(masks.values())) if len(masks) == 1 else None
 
 

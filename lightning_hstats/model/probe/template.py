@@ -28,7 +28,7 @@ class Template:
         self.call, self.layout = call, layout
         self.rows, self.time = layout.ids.shape
         self.tensors = call.tensors
-        self.ids = tokens.find_ids(self.tensors)
+        self.ids = call.ids_name
         ids = self.tensors[self.ids] if self.ids else layout.ids
         self.time_first = not _same(ids[:, : self.time], layout.ids) and _same(ids.T, layout.ids)
         self.mask: str | None
