@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from types import FrameType
@@ -29,8 +29,24 @@ _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 def registered_children(module: nn.Module) -> dict[str, nn.Module]:
     """Return a module's children by name. Unlike `named_children`, one that is registered twice is listed twice."""
-    children = module._modules
-    return {name: child for name, child in children.items() if child is not None} if children else {}
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    """Return the dict that holds a module's children."""
+    return module._modules
+
+
+def modules_in(roots: Iterable[nn.Module]) -> list[nn.Module]:
+    """Return each module of some trees once, outermost first. `Module.modules` takes several times as long."""
+    found = {id(root): root for root in roots}
+    modules = list(found.values())
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and id(child) not in found:
+                found[id(child)] = child
+                modules.append(child)
+    return modules
 
 
 def is_wrapper_name(name: str) -> bool:
@@ -170,12 +186,17 @@ def devices_drawn_from(operator: Any, args: Sequence[Any], kwargs: dict[str, Any
     devices = [each.device for each in args if isinstance(each, Tensor)]
     if not is_own:
         return devices
-    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
-    given = defaults | named_arguments(operator, args, kwargs)
+    defaults = _default_arguments(operator)
+    given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
     is_off = given.get("dropout_p") == 0 or given.get("train") is False or given.get("training") is False
     if is_off or given.get("generator") is not None:
         return []
     return [given["device"]] if given.get("device") is not None else devices or [torch.device("cpu")]
+
+
+@cache
+def _default_arguments(operator: Any) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in operator._schema.arguments}
 
 
 def is_cast(operator: Any) -> bool:

@@ -20,6 +20,7 @@ from benchmarks.cost.turns import take_turns
 from lightning_hstats import Recorder, watch
 
 FIRST, WORDS = 100, 256
+TURN = 20  # steps. A turn starts on cold caches, which in a real run no step does
 
 
 def make(lora):
@@ -106,7 +107,7 @@ def batches(steps):
 
 
 def train(arm, lora, steps, clock):
-    """Each step from the `FIRST` on is a turn."""
+    """Each step from the `FIRST` on is a lap."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
@@ -115,8 +116,10 @@ def train(arm, lora, steps, clock):
         with context:
             for index, batch in enumerate(batches(FIRST + steps)):
                 step(batch)
-                if index >= FIRST - 1:
+                if index == FIRST - 1 or (index >= FIRST and (index % TURN == 0 or index == FIRST + steps - 1)):
                     clock.end_turn()
+                elif index >= FIRST:
+                    clock.lap()
 
 
 def main(steps=1000, variants=(False, True), arms=ARMS):
@@ -128,5 +131,5 @@ def main(steps=1000, variants=(False, True), arms=ARMS):
         print(f"\nGPT-2 of width 8{' with LoRA' if lora else ''}: a bare step takes {np.median(base) * 1000:.1f} ms\n")
         print("| arm | added to the median step | added to the mean step |\n|---|---|---|")
         for name, turns in seconds.items():
-            # Each step against the bare one beside it, since a shared machine changes its speed by a third.
+            # Each step against its twin in the bare turn beside it, since a shared machine changes its speed.
             print(f"| {name} | {np.median(turns / base) - 1:.0%} | {np.mean(turns) / base.mean() - 1:.0%} |")

@@ -19,6 +19,7 @@ from lightning_hstats.model.capture import example
 from lightning_hstats.model.capture.batch import BatchCapture
 from lightning_hstats.model.capture.gradients import GradientNorms
 from lightning_hstats.model.capture.losses.reader import Scorer
+from lightning_hstats.model.capture.pass_tokens import TokenFinder
 from lightning_hstats.model.probe import isolation
 from lightning_hstats.model.probe.readout import Readout
 from lightning_hstats.model.probe.runner import Runner
@@ -80,7 +81,7 @@ PARTS = {
     "weight norms and updates": [
         (Weights, name) for name in ("remember", "update_squares", "squares", "norms_before_update")
     ],
-    "reading tokens and losses": [(BatchCapture, "_read_tokens"), (BatchCapture, "before_backward")],
+    "reading tokens and losses": [(TokenFinder, "read"), (BatchCapture, "before_backward")],
     "extra passes": [(Runner, "run"), (Readout, "read")],
     "histograms, curves and signals": [(kind, "flush") for kind in (JumpNorms, PositionLoss, DataLoss, SignalStore)],
     "judging": [(Alerting, "judge")],

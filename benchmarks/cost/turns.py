@@ -16,20 +16,28 @@ class Clock:
     def __init__(self, pipe) -> None:
         self._pipe, self._real, self._stopped, self._mark = pipe, time.monotonic, 0.0, time.monotonic()
         self._held: float | None = None
+        self._laps: list[float] = []
         time.monotonic = self.now  # or timers, such as that between drawings, would run as fast as there are arms
 
     def now(self) -> float:
         return self._held or self._real() - self._stopped
 
+    def lap(self) -> None:
+        """Time what came before by itself, and go on with the turn."""
+        now = self.now()
+        self._laps.append(now - self._mark)
+        self._mark = now
+
     def end_turn(self) -> None:
-        self._held = now = self.now()
-        self._pipe.send(now - self._mark)
+        self.lap()
+        self._held = self._mark
+        self._pipe.send(self._laps)
         os.kill(os.getpid(), signal.SIGSTOP)
-        self._stopped, self._mark, self._held = self._real() - now, now, None
+        self._stopped, self._held, self._laps = self._real() - self._mark, None, []
 
 
 def take_turns(arms: dict[str, Callable[[Clock], None]]) -> dict[str, list[float]]:
-    """The seconds of each turn of each arm. An arm's first turn is its set-up, and is left out."""
+    """The seconds of each lap of each arm. An arm's first turn is its set-up, and is left out."""
     context, running = multiprocessing.get_context("fork"), {}
     seconds: dict[str, list[float]] = {name: [] for name in arms}
     try:
@@ -47,7 +55,7 @@ def take_turns(arms: dict[str, Callable[[Clock], None]]) -> dict[str, list[float
                 if (turn := _wait(process, pipe)) is None:
                     del running[name]
                 else:
-                    seconds[name].append(turn)
+                    seconds[name] += turn
             running = dict(reversed(running.items()))  # so that no arm always follows the same other
     finally:
         for process, _ in running.values():
@@ -55,7 +63,7 @@ def take_turns(arms: dict[str, Callable[[Clock], None]]) -> dict[str, list[float
     return seconds
 
 
-def _wait(process, pipe) -> float | None:
+def _wait(process, pipe) -> list[float] | None:
     try:
         turn = pipe.recv()
     except EOFError:

@@ -88,7 +88,7 @@ class Stability(Monitor):
             )
         self._window = SignalWindow(_LOGGED, slots=1).to(context.device)
         self._latest: dict[str, Tensor] = {}
-        self._optimised: set[str] = set()  # the paths of modules that optimizers hold whole, as seen in this window
+        self._not_held: dict[str, list[nn.Parameter]] = {}  # by no optimizer, by module, as first seen in this window
         self._probed, self._described, self._warn = False, context.ranks.rank > 0, WarnOnce()
 
     @property
@@ -126,19 +126,14 @@ class Stability(Monitor):
 
     def _is_optimised(self, path: str) -> bool:
         """False if a module has gradients that no optimizer holds. Only those of optimizers are measured."""
-        if path not in self._optimised:
-            parameters = list(self.context.model.modules[path].parameters())
-            if all(not each.requires_grad for each in parameters):
-                return True
+        if path not in self._not_held or any(each.grad is not None for each in self._not_held[path]):
             held = held_by(self.context.optimizers)
-            if any(id(each) not in held for each in parameters):
-                trained = next((each for each in parameters if each.grad is not None), None)
-                return trained is None or id(trained) in held
-            self._optimised.add(path)
-        return True
+            parameters = self.context.model.modules[path].parameters()
+            self._not_held[path] = [each for each in parameters if id(each) not in held]
+        return all(each.grad is None for each in self._not_held[path])
 
     def flush(self) -> None:
-        self._optimised.clear()
+        self._not_held.clear()
         self._window.reset()  # it holds the latest step alone
         self._window.update([StepSummary(0, [], _on_host(self._latest))], len(self._blocks))
 
@@ -160,7 +155,7 @@ class Stability(Monitor):
         return [Scalars(step=step, values=scalars)] if scalars else []
 
     def close(self) -> None:
-        self._latest = {}
+        self._latest, self._not_held = {}, {}
 
     def _on_probe(self) -> dict[str, Tensor]:
         probe = self.context.probe

@@ -79,6 +79,7 @@ class ImageWriter(Worker):
     def add(self, record: Record) -> None:
         """Note what a record changes."""
         with self._changed:
+            due = self._due()
             if isinstance(record, Start):
                 self._trained = record.stage == "fit"
             elif type(record) in VIEWS:
@@ -88,7 +89,7 @@ class ImageWriter(Worker):
                 self._alerts_left -= 1
                 card = Card(alert_title(record.alert), partial(incident_figure, record))
                 self._alerts.append(Subject(alert_tag(record.alert), record.step, [card]))
-            self._changed.notify_all()
+            self._wake_if_changed(due)
 
     def _due(self) -> float | None:
         lanes = (self._next_figures, self._stale), (self._next_alerts, self._alerts)

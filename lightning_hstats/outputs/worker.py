@@ -29,6 +29,11 @@ class Worker:
         """When, on the monotonic clock, `_work` should run; ``None`` if there is nothing to do."""
         raise NotImplementedError
 
+    def _wake_if_changed(self, due: float | None) -> None:
+        """Call it with the lock, and what `_due` was before. Waking the thread takes the interpreter from training."""
+        if self._due() != due:
+            self._changed.notify_all()
+
     def _work(self) -> None:
         """Take what is due, and deal with it. It takes its items first, so that one which raises is gone."""
         raise NotImplementedError

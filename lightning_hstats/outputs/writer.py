@@ -54,10 +54,11 @@ class Writer(Worker):
                 if self._stalled:
                     self._warn_once(f"Writing to {self._directory} is too slow: some records are lost, but no alert")
                     return
+            due = self._due()
             if not self._waiting:
                 self._held_until = time.monotonic() + _LONGEST_HOLD
             self._waiting.append(item)
-            self._changed.notify_all()
+            self._wake_if_changed(due)
 
     def release(self) -> None:
         """Start on the waiting items now."""

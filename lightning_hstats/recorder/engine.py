@@ -147,8 +147,7 @@ class Engine:
             self._report_first(step.index, due)
         run.postponed.add(partial(self._conclude, step.index, due))
         if self._can_postpone(due):
-            run.capture.reader.late.close_groups()  # our stream will not wait for the next step's tensors
-            run.postponed.release()
+            run.postpone()
         else:
             run.postponed.run_at_once()
         health.end_step()

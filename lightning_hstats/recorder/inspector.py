@@ -86,4 +86,4 @@ class Inspector:
         if not self._run.plan.is_final:
             self._run.advance_startup()
             if self._run.plan.is_final:
-                self._run.compare_losses(None)
+                self._run.compare_losses(self._run.passes, None)

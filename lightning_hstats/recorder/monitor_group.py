@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import compress
-from operator import attrgetter
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -21,7 +20,6 @@ from lightning_hstats.recorder.stop import Stop
 from lightning_hstats.records.base import Record
 
 T = TypeVar("T")
-_NAME = attrgetter("name")
 
 
 class Lockstep:
@@ -82,12 +80,17 @@ class MonitorGroup:
             raise SetupError(problem) from cause
         self._updating, self._measuring = defining("before_update", monitors), defining("measure_step", monitors)
         self._ending = defining("end_step", monitors)
+        self._signal_names = {monitor: {signal.name for signal in monitor.signals} for monitor in monitors}
 
     def each(self, work: Callable[[Monitor], Any], monitors: Iterable[Monitor] | None = None) -> list[Any]:
         """Return the results of ``work`` on the monitors for which it does not fail."""
-        results: list[Any] = []
+        results = []
         for monitor in self.active if monitors is None else monitors:
-            self.call(monitor, lambda monitor=monitor: results.append(work(monitor)))  # type: ignore[misc]
+            if monitor not in self._failed and monitor in self.active:
+                try:
+                    results.append(work(monitor))
+                except Exception as error:
+                    self._fail(monitor, error)
         return results
 
     def call(self, monitor: Monitor, work: Callable[[], T]) -> T | None:
@@ -95,8 +98,6 @@ class MonitorGroup:
         if monitor not in self._failed and monitor in self.active:
             try:
                 return work()
-            except NoProbe:
-                pass
             except Exception as error:
                 self._fail(monitor, error)
         return None
@@ -127,7 +128,7 @@ class MonitorGroup:
         states = widened(states)
 
         def measure(monitor: Monitor) -> Mapping[str, Tensor]:
-            values = _declared(monitor, monitor.measure_block(states))
+            values = self._declared(monitor, monitor.measure_block(states))
             if wrong := [name for name, value in values.items() if value.shape != states.shape[:2]]:
                 raise ValueError(
                     f"`measure_block` must return {wrong[0]!r} as [batch, time], with a value for each token"
@@ -143,7 +144,7 @@ class MonitorGroup:
         """Return the monitors' signals of a step. Those that are ``due`` may use the probe."""
 
         def measure(monitor: Monitor) -> Mapping[str, Any]:
-            return _declared(monitor, monitor.measure_step(step))
+            return self._declared(monitor, monitor.measure_step(step))
 
         found = self._each_some_with_probe(measure, self._measuring, due)
         return {name: value for values in found for name, value in values.items()}
@@ -218,7 +219,15 @@ class MonitorGroup:
         for monitor in self.active:
             _close(monitor)
 
+    def _declared(self, monitor: Monitor, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not self._signal_names[monitor].issuperset(values):
+            unknown = next(name for name in values if name not in self._signal_names[monitor])
+            raise ValueError(f"{unknown!r} is not among its `signals`")
+        return values
+
     def _fail(self, monitor: Monitor, error: Exception) -> None:
+        if isinstance(error, NoProbe):  # it only skips this work
+            return
         self._failed.add(monitor)
         warn(f"{name_of(monitor)} failed with {error!r:.300}, and is disabled. Training continues.")
 
@@ -236,10 +245,3 @@ def _close(monitor: Monitor) -> None:
 
 def _explained(error: Exception, prefix: str) -> str:
     return str(error) if isinstance(error, SetupError) else f"{prefix}{error!r}"
-
-
-def _declared(monitor: Monitor, values: Mapping[str, Any]) -> Mapping[str, Any]:
-    declared = set(map(_NAME, monitor.signals))
-    if unknown := [name for name in values if name not in declared]:
-        raise ValueError(f"{unknown[0]!r} is not among its `signals`")
-    return values

@@ -84,7 +84,7 @@ class MonitoredRun:
         self.stored_probe: dict[str, Any] | None = self.probe_file.saved.get("probe")
         self._required, self._is_observed = required, False
         self._step: int | None = None  # of the batch in progress, if it is one of training
-        self._passes: list[Pass] = []  # of the batch in progress, if it is for the observers
+        self.passes: list[Pass] = []  #: of the batch in progress, if it is for the observers
         self._boundaries = boundary_table(context.boundary_ids, info.device or context.model.compute_device())
         self.outputs: Outputs | None = None
         if context.ranks.rank == 0:
@@ -118,6 +118,11 @@ class MonitoredRun:
             finally:
                 self.context.probe.clear_cache()
 
+    def postpone(self) -> None:
+        """At the end of a step, leave the work in `postponed` to `catch_up`."""
+        self.capture.reader.late.close_groups()  # its stream will not wait for the next step's tensors
+        self.postponed.release()
+
     def catch_up(self) -> None:
         """Do the work that was postponed, and then show the monitors the passes that have waited for it."""
         if self.postponed.is_waiting:
@@ -150,7 +155,7 @@ class MonitoredRun:
         """
         if len(self.plan.active) != len(self.monitors.active):
             self._adopt(self.plan)
-        plan, self._is_observed, self._step, self._passes = self.plan, observed, step, []
+        plan, self._is_observed, self._step, self.passes = self.plan, observed, step, []
         measure = partial(self.monitors.measure_block, monitors=plan.measuring_blocks)
         needs = Needs(
             norms=observed and plan.reads_states,
@@ -168,7 +173,7 @@ class MonitoredRun:
         self.stop_listening(loss)
         self.context.probe.clear_cache()
         self.advance_startup()
-        compare = partial(self._compare_losses, self._passes, None if weighted else loss)
+        compare = partial(self.compare_losses, self.passes, None if weighted else loss)
         if not self.plan.is_final:
             if was_started:
                 self.startup.count_idle_batch()
@@ -182,11 +187,8 @@ class MonitoredRun:
             example.step_loss = loss
             self.health.add_example(example)
 
-    def compare_losses(self, loss: Tensor | None) -> None:
+    def compare_losses(self, passes: list[Pass], loss: Tensor | None) -> None:
         """Every rank must call it."""
-        self._compare_losses(self._passes, loss)
-
-    def _compare_losses(self, passes: list[Pass], loss: Tensor | None) -> None:
         with self.working(waits=True):
             problem = self.loss_check.compare(passes, loss, self.capture.first_pass(self.startup.split))
         if problem is not None:
@@ -196,7 +198,7 @@ class MonitoredRun:
 
     def _take_pass(self, seen: Pass) -> None:
         if self._is_observed:
-            self._passes.append(seen)
+            self.passes.append(seen)
         if self.postponed.is_waiting:
             self._held.append(seen)
         elif self._is_observed and not self.plan.is_final:
@@ -255,7 +257,7 @@ class MonitoredRun:
         self._adopt(self.plan)
         self.health.start()
         if self.capture.reader.shifts_input:  # they were scored on the next tokens
-            self._passes = []
+            self.passes = []
         if self.context.ranks.rank == 0:
             print_summary(self.context, self.capture, self.startup.split, self.plan, own_loop=self._own_loop)
 
@@ -324,7 +326,7 @@ class MonitoredRun:
 
     def close(self) -> None:
         """Let go of the model, and write what is left."""
-        self._passes = []
+        self.passes = []
         self.health.close()
         self.context.weights.close()
         self.capture.close()

@@ -38,6 +38,8 @@ class NotLearning(Family):
         for batch in review.batches:
             pairs = torch.stack([batch.ids, batch.next_targets], 2)[batch.next_targets >= 0]
             self._pairs = torch.cat([self._pairs, pairs])[-_MOST_PAIRS:]
+        if review.steps_seen >= _PATIENCE and not review.batches:
+            return  # later reviews seldom examine a batch, and the last one's reason stands
         if review.steps_seen < _PATIENCE or not losses or not math.isfinite(losses[-1]):
             review.skip(f"it needs {_PATIENCE} steps with a finite loss", *self.checks)
         elif review.rates.steps and not review.rates.has_been_at_full_rate:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,19 +16,17 @@ from lightning_hstats.model.capture.losses.choice import FirstPassLosses, reader
 from lightning_hstats.model.capture.losses.from_head import returned_losses
 from lightning_hstats.model.capture.losses.reader import LossReader, LossRequest, Returned
 from lightning_hstats.model.capture.open_pass import Measure, OpenPass
+from lightning_hstats.model.capture.pass_tokens import PassInputs, PassTokens, TokenFinder
 from lightning_hstats.model.capture.passes import ModelLoss, Pass
-from lightning_hstats.model.discovery import row_fields, token_source
-from lightning_hstats.model.discovery.batches import BatchNotes, BatchReader, ReadBatch
+from lightning_hstats.model.discovery.batches import BatchNotes, BatchReader
 from lightning_hstats.model.discovery.calls import Call, Forward
 from lightning_hstats.model.discovery.description import FirstPass, LossPlan
-from lightning_hstats.model.discovery.nested import outline, tensors_in
+from lightning_hstats.model.discovery.nested import tensors_in
 from lightning_hstats.model.discovery.parts import Parts
 from lightning_hstats.model.discovery.routes import Routes
-from lightning_hstats.model.discovery.row_fields import RowField
 from lightning_hstats.model.discovery.sharding import local_part
 from lightning_hstats.model.discovery.state_shape import StateShape
 from lightning_hstats.model.discovery.stream import StreamSurvey
-from lightning_hstats.model.discovery.tokens import TokenLayout, Tokens, find_cut, find_ids
 from lightning_hstats.model.discovery.tree import within
 
 
@@ -44,23 +42,17 @@ class Needs:
     example: bool  # keep the batch's last pass as an `Example`: what the step has set on the model belongs to it
 
 
-class _Tokens(NamedTuple):
-    read: ReadBatch
-    ids_time_first: bool  # as the model got them
-    shape: StateShape  # of the states
-    is_decoder: bool
-    has_other_inputs: bool
-    sources: RowField | None = None
-    row_ids: RowField | None = None
-
-
 @dataclass
 class Split:
     """What has been learnt about one split's batches."""
 
     name: str
-    notes: BatchNotes = field(default_factory=BatchNotes)
+    finder: TokenFinder
     first: FirstPass | None = None
+
+    @property
+    def notes(self) -> BatchNotes:
+        return self.finder.notes
 
 
 @dataclass(kw_only=True)
@@ -83,7 +75,6 @@ class BatchCapture:
     _counts: dict[int, bool] = field(default_factory=dict)  # whether each began as a pass that counts
     _embedded: tuple[Tensor | None, Tensor | None] = (None, None)  # the embedding's latest input and output
     _pass: OpenPass | None = None
-    _holds_part_of_sequence: bool = False
     _skipping: bool = False  # the pass that is running does not count
 
     @property
@@ -188,7 +179,7 @@ class BatchCapture:
             final_norm=self.parts.norms[0] if self.reader.options.final_norm is not None else final_norm,
             losses=done.losses.plan if isinstance(done.losses, FirstPassLosses) else LossPlan(),
             autocast=done.autocast,
-            holds_part_of_sequence=self._holds_part_of_sequence,
+            holds_part_of_sequence=self.split.finder.holds_part_of_sequence,
         )
 
     def _enter(self, event: Event, counts: bool) -> None:
@@ -208,7 +199,8 @@ class BatchCapture:
             self._skipping = False
 
     def _open(self, event: Event, counts: bool) -> None:
-        site = token_source.models_call(self._calls, self.parts)
+        inputs = PassInputs(event, self._calls, self._embedded, self.batch)
+        site = self.split.finder.site_of(inputs)
         first, is_training = self.split.first, self.split.name == "train"
         call = None if site is None else self._calls[site]
         generating = not is_training and call is not None and call.has_cache
@@ -221,7 +213,7 @@ class BatchCapture:
                 "list of blocks."
             )
         device = event.given[0].device
-        found = self._read_tokens(event, site)
+        found = self.split.finder.read(inputs, site, first.shape if first else None)
         tokens, shape, table = found.read.tokens, found.shape, self.needs.boundaries
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         example = self._new_example(found, call, has_cache=event.has_cache) if self.needs.example else None
@@ -245,11 +237,11 @@ class BatchCapture:
             row_ids=found.row_ids,
         )
         if self._pass is not None and not is_training:
-            _discount_generation(self._pass, opened, tensors_in(self.batch))
+            _discount_generation(self._pass, opened, inputs.batch_tensors)
         self.finish_pass()
         self._pass = opened
 
-    def _new_example(self, found: _Tokens, call: Call | None, *, has_cache: bool) -> Example:
+    def _new_example(self, found: PassTokens, call: Call | None, *, has_cache: bool) -> Example:
         read = found.read
         return Example(
             tokens=read.tokens,
@@ -287,73 +279,6 @@ class BatchCapture:
 
     def _blocks_take_residual(self) -> bool:
         return "residual" in Forward(self.parts.modules[self.parts.blocks[-1]]).names
-
-    def _read_tokens(self, event: Event, site: int | None) -> _Tokens:
-        """Return the tokens behind a pass's first states."""
-        states, (embedded, embeddings), first = event.given[0], self._embedded, self.split.first
-        arguments, batch = token_source.all_arguments(self._calls, site), tensors_in(self.batch)
-        decoder = token_source.decoder_side(self._calls, arguments, embedded)
-        options = [arguments.get(find_ids(arguments) or ""), embedded, batch.get(find_ids(batch) or "")]
-        if decoder is not None:
-            encoder = [tensor for name, tensor in arguments.items() if name not in decoder]
-            named = token_source.decoder_tensors(batch).items()
-            arguments, batch = decoder, {name: t for name, t in named if all(t is not other for other in encoder)}
-            options = [decoder.get("input_ids"), decoder.get("decoder_input_ids"), embedded]
-        if (given := self.reader.given(self.batch, states.device)) is not None:
-            options = [given.ids]
-        shape = (
-            first.shape if first else token_source.with_virtual_tokens(options[0], embedded, embeddings, event.taken)
-        )
-        shape = shape or StateShape(time_first=self.parts.time_first)
-        self._holds_part_of_sequence |= torch_private.is_in_context_parallel()
-        found = token_source.match_ids(options, states, shape, self.parts, batch_first=bool(given))
-        if found is None and token_source.is_part_of_sequence(options, states):
-            self._holds_part_of_sequence = True
-        if found is None and (self._holds_part_of_sequence or self.parts.stages > 1):
-            unknown = ReadBatch(token_source.unknown_tokens(states), [])
-            return _Tokens(unknown, ids_time_first=False, shape=StateShape(), is_decoder=False, has_other_inputs=False)
-        if found is None:
-            source = f"`batch_fn` returned {outline(given)}" if given else f"The batch is {outline(self.batch)}"
-            raise SetupError(
-                f"Cannot match the blocks' output of {outline(states)} to tokens. {source}. Pass a `batch_fn` that "
-                "returns `Tokens(ids, mask, positions, targets)`, with a [batch, time] id for each hidden state."
-            )
-        ids, ids_time_first, shape = found
-        notes, cut = self.split.notes, find_cut(batch, ids)
-        read = self.reader.read(
-            ids,
-            states.device,
-            arguments,
-            batch if cut is None else cut.of(batch),
-            notes,
-            given=given,
-            time_first=shape.time_first,
-            decoder=decoder is not None,
-            flex_mask=token_source.flex_mask(self._calls),
-        )
-        has_other_inputs = decoder is not None or token_source.has_media(batch, arguments, ids)
-        sources, row_ids = self._row_fields(read.tokens, given, slice(None) if cut is None else cut.rows)
-        return _Tokens(read, ids_time_first, shape, decoder is not None, has_other_inputs, sources, row_ids)
-
-    def _row_fields(
-        self, tokens: TokenLayout, given: Tokens | None, share: slice
-    ) -> tuple[RowField | None, RowField | None]:
-        """Return the rows' sources and ids."""
-        fields, notes = row_fields.fields_in(self.batch), self.split.notes
-        if not fields and given is None and not notes.open:
-            return None, None
-        self.reader.text_fields.update(name for name, value in fields.items() if value is row_fields.TEXT)
-        fields |= dict.fromkeys(self.reader.text_fields & fields.keys(), row_fields.TEXT)
-        if given is not None and given.sources is not None:
-            sources: RowField | None = row_fields.given_sources(given.sources, tokens)
-        else:
-            sources = row_fields.find_field(fields, row_fields.SOURCE_NAMES, tokens, share)
-        if notes.open and sources is not None:
-            notes.sources = sources.name
-        elif notes.open:  # a tensor of more dimensions is an encoder's input
-            named = (name for name in row_fields.SOURCE_NAMES if name in fields)
-            notes.unused_sources = next((name for name in named if getattr(fields[name], "ndim", 1) == 1), None)
-        return sources, row_fields.find_field(fields, row_fields.ID_NAMES, tokens, share)
 
     def _exit(self, current: OpenPass, event: Event) -> None:
         current.running = False

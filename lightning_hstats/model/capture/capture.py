@@ -14,6 +14,7 @@ from lightning_hstats.model.capture import backward
 from lightning_hstats.model.capture.batch import BatchCapture, Needs, Split
 from lightning_hstats.model.capture.example import Example
 from lightning_hstats.model.capture.hooks import Event, Kind, PassHooks
+from lightning_hstats.model.capture.pass_tokens import TokenFinder
 from lightning_hstats.model.capture.passes import Pass
 from lightning_hstats.model.discovery.batches import BatchReader
 from lightning_hstats.model.discovery.calls import Forward
@@ -54,7 +55,7 @@ class Capture:
 
     def begin(self, batch: Any, split: str, epoch: int | None, batch_idx: int | None, needs: Needs) -> None:
         if split not in self.splits:
-            self.splits[split] = Split(split)
+            self.splits[split] = Split(split, TokenFinder(self.parts, self.reader))
         self._batch = BatchCapture(
             parts=self.parts,
             reader=self.reader,

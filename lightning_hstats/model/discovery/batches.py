@@ -61,6 +61,14 @@ class BatchNotes:
         return None
 
 
+class Roles(NamedTuple):
+    """What the tensors of a pass were found to be. It holds for other passes with such tensors."""
+
+    labels: tuple[str, ...]  # the names of the candidates
+    is_marked: bool  # some tensor tells the padding or the documents
+    may_share: bool  # the labels may lie in the ids' own memory
+
+
 class ReadBatch(NamedTuple):
     """What was read of one pass."""
 
@@ -69,6 +77,7 @@ class ReadBatch(NamedTuple):
     mask_name: str | None = None  # of the padding mask
     told_restarts: Tensor | None = None  # where the model's own arguments say that a document starts
     labelled: Tensor | None = None  # equal to the targets where they count. Reading it lays out no late layout
+    roles: Roles | None = None  # after the split's first batch, and without a `batch_fn`
 
     @property
     def targets_to_score(self) -> Tensor | None:
@@ -117,20 +126,17 @@ class BatchReader:
         time_first: bool = False,
         decoder: bool = False,
         flex_mask: Any = None,
+        roles: Roles | None = None,
     ) -> ReadBatch:
         """Read one pass; a ``decoder`` has an encoder before it. Waits for the device only while ``notes`` is open."""
         theirs = ids
         # A copy, since a loader may reuse its buffer.
         ids = on_device(ids, device).to(torch.long, memory_format=torch.contiguous_format, copy=True)
-        told = documents.restarts_in(arguments, ids, flex_mask)
-        if given is None:
-            mask = tokens.find_mask(arguments, ids, any_name=True) or tokens.find_mask(batch, ids, any_name=False)
-            restarts = told if told is not None else documents.restarts_in(batch, ids, None)
-            if notes.open and mask is None:
-                notes.unused_mask = next((n for n in batch if n.endswith("attention_mask")), notes.unused_mask)
-        else:
-            mask = None if given.mask is None else tokens.Mask("batch_fn", given.mask != 0)
-            restarts = None if given.positions is None else documents.restarts_of_positions(given.positions)
+        mask, restarts, told = None, None, None
+        if roles is None or roles.is_marked:
+            mask, restarts, told = _marks(ids, arguments, batch, given, flex_mask)
+        if notes.open and given is None and mask is None:
+            notes.unused_mask = next((n for n in batch if n.endswith("attention_mask")), notes.unused_mask)
         mask_name, token_mask = mask or (None, None)
         has_given_targets = given is not None and given.targets is not None
 
@@ -144,16 +150,22 @@ class BatchReader:
         else:
             passed = set(map(id, arguments.values()))
             sources = arguments | {f"batch.{name}".rstrip("."): t for name, t in batch.items() if id(t) not in passed}
-            candidates = labels.label_candidates(sources, ids, time_first)
+            if roles is None:
+                candidates = labels.label_candidates(sources, ids, time_first)
+            else:
+                candidates = {name: sources[name] for name in roles.labels}
             if not (notes.open or self.masked or self.shifts_input):
-                has_marks = mask is not None or restarts is not None or self._has_special_ids
-                may_be_whole = not has_marks and theirs.device == device
-                shared = labels.shared_targets(theirs, candidates, notes.ruled_out) if may_be_whole else None
+                is_marked, shared = mask is not None or restarts is not None, None
+                may_be_whole = not (is_marked or self._has_special_ids) and theirs.device == device
+                if may_be_whole and (roles is None or roles.may_share):
+                    shared = labels.shared_targets(theirs, candidates, notes.ruled_out)
+                if roles is None and given is None:
+                    roles = Roles(tuple(candidates), is_marked, shared is not None)
                 if shared is not None:
                     whole = TokenLayout(ids, *self._whole_rows(ids.shape, ids.device), shared)
-                    return ReadBatch(whole, list(candidates.values()))
+                    return ReadBatch(whole, list(candidates.values()), roles=roles)
                 if (late := self._later(ids, token_mask, restarts, candidates, notes, decoder=decoder)) is not None:
-                    return ReadBatch(late[0], list(candidates.values()), mask_name, told, late[1])
+                    return ReadBatch(late[0], list(candidates.values()), mask_name, told, late[1], roles)
             found = self._targets(ids, candidates, notes)
             if notes.open:
                 notes.label_like |= labels.unplaced_labels(sources, candidates)
@@ -163,7 +175,7 @@ class BatchReader:
             notes.padding = f"from `{mask_name}`" if mask is not None else self._unmarked_padding(layout)
         if self.shifts_input and not has_given_targets:
             layout = tokens.with_own_targets(layout)
-        return ReadBatch(layout, list(candidates.values()), mask_name, told)
+        return ReadBatch(layout, list(candidates.values()), mask_name, told, roles=roles)
 
     def _later(
         self,
@@ -276,3 +288,15 @@ class BatchReader:
                     notes.sure.add((name, shift))
                 notes.targets = "the next ids" if own else f"`{name}`, {shift}"
         return labels.Labels(best.targets, best.marks_ignored, best.marks_ignored | best.named_labels, best.lined_up)
+
+
+def _marks(
+    ids: Tensor, arguments: dict[str, Tensor], batch: dict[str, Tensor], given: Tokens | None, flex_mask: Any
+) -> tuple[tokens.Mask | None, Tensor | None, Tensor | None]:
+    """Return the padding mask, where documents start, and where the model's own arguments say that they do."""
+    told = documents.restarts_in(arguments, ids, flex_mask)
+    if given is not None:
+        mask = None if given.mask is None else tokens.Mask("batch_fn", given.mask != 0)
+        return mask, None if given.positions is None else documents.restarts_of_positions(given.positions), told
+    mask = tokens.find_mask(arguments, ids, any_name=True) or tokens.find_mask(batch, ids, any_name=False)
+    return mask, told if told is not None else documents.restarts_in(batch, ids, None), told

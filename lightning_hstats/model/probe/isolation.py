@@ -15,7 +15,7 @@ from lightning_hstats.model.probe.flex import flex_in_chunks
 from lightning_hstats.model.probe.randomness import OwnRandomness
 from lightning_hstats.model.probe.transaction import SaveOnce, transaction
 from lightning_hstats.process_wide import shared
-from lightning_hstats.torch_private import has_compiled_graphs, parameter_table
+from lightning_hstats.torch_private import has_compiled_graphs, modules_in, parameter_table
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def isolated(
 ) -> Iterator[None]:
     """Run modules in eval mode, without gradients and on fixed random numbers. Restore them, and ``inputs``, after."""
     with ExitStack() as stack:
-        inner = [each for module in modules for each in module.modules()]
+        inner = modules_in(modules)
         kinds = set(map(type, inner))
         parameters = chain.from_iterable(parameter_table(each).values() for each in inner)
         devices = {device, *(parameter.device for parameter in parameters if parameter is not None)}

@@ -26,7 +26,7 @@ from lightning_hstats.model.probe.batch import ProbeBatch
 from lightning_hstats.model.probe.isolation import exact_and_eager, isolated, set_modes
 from lightning_hstats.model.probe.template import Template
 from lightning_hstats.model.probe.transaction import SaveOnce
-from lightning_hstats.torch_private import has_paired_hooks
+from lightning_hstats.torch_private import has_paired_hooks, modules_in
 from lightning_hstats.transformers_private import UNCAST_FORWARD
 from lightning_hstats.wrapping import wrapped_method
 
@@ -95,7 +95,7 @@ class Runner:
         with exact_and_eager(self.device, autocast), isolation:
             if self.pass_options.in_eval_mode is not None:
                 set_modes(root, self.pass_options.in_eval_mode)
-            for attributes in map(vars, root.modules()):
+            for attributes in map(vars, modules_in([root])):
                 if UNCAST_FORWARD in attributes:  # Accelerate has put autocast around the forward itself
                     attributes["forward"] = attributes[UNCAST_FORWARD]
             try:

@@ -4,29 +4,28 @@ Both are kept in a few long lists. Thousands of small objects would set off full
 """
 
 from collections import OrderedDict, deque
-from itertools import filterfalse
+from itertools import chain, islice
 from operator import is_
 from typing import Any
 
 from torch import Tensor
 
 from lightning_hstats import torch_private
-from lightning_hstats.model.probe.model_state import PLAIN_CONTAINERS
 
 
 class Containers:
     """The items of dicts, lists, sets and the like."""
 
     def __init__(self) -> None:
-        self._empty: list[Any] = []  # each module has a dozen, for hooks
+        self._empty: list[Any] = []
         self._containers: list[Any] = []
         self._lengths: list[int] = []
         self._items: list[Any] = []  # of all containers, end to end
 
-    def add(self, kind: type, containers: list[Any]) -> None:
-        if kind in PLAIN_CONTAINERS:
-            self._empty += filterfalse(None, containers)
-            containers = list(filter(None, containers))
+    def add_empty(self, containers: list[Any]) -> None:
+        self._empty += containers
+
+    def add(self, containers: list[Any]) -> None:
         self._containers += containers
         for items in map(_items, containers):
             self._lengths.append(len(items))
@@ -35,11 +34,13 @@ class Containers:
     def restore(self) -> None:
         for container in filter(None, self._empty):
             container.clear()
-        start = 0
-        for container, length in zip(self._containers, self._lengths, strict=True):
-            now, saved = _items(container), self._items[start : start + length]
-            start += length
-            if len(now) != length or not all(map(is_, now, saved)):
+        now = list(map(_items, self._containers))
+        if list(map(len, now)) == self._lengths and all(map(is_, chain.from_iterable(now), self._items)):
+            return  # as after most passes
+        saved_items = iter(self._items)
+        for container, length, items in zip(self._containers, self._lengths, now, strict=True):
+            saved = list(islice(saved_items, length))
+            if len(items) != length or not all(map(is_, items, saved)):
                 _refill(container, saved)
 
 

@@ -105,10 +105,11 @@ class _Snapshot:
     def take(self, roots: Iterable[Any]) -> None:
         """Add what can be reached from ``roots``, and is not in the snapshot yet."""
         dicts, gradients, left_alone, has_iterators = list[Any](), set[int](), set[int](), False
-        for kind, values in model_state.reachable_by_type(roots, self._seen):
+        empty: list[Any] = []
+        for kind, values in model_state.reachable_by_type(roots, self._seen, empty):
             if issubclass(kind, model_state.CONTAINERS):
                 values = [each for each in values if id(each) not in left_alone] if left_alone else values
-                self._containers.add(kind, values)
+                self._containers.add(values)
                 dicts += values if kind is dict else ()
             elif issubclass(kind, nn.Module):
                 left_alone.update(id(torch_private.parameter_table(each)) for each in values if self._sharded)
@@ -120,6 +121,7 @@ class _Snapshot:
                 has_iterators |= _is_plain_iterator(kind)
                 for each in values:
                     self._take_other(each)
+        self._containers.add_empty([each for each in empty if id(each) not in left_alone] if left_alone else empty)
         for each in dicts if has_iterators else ():
             self._iterators += ((each, key, item) for key, item in each.items() if _is_plain_iterator(type(item)))
 

@@ -204,3 +204,20 @@ def test_inspect_model_makes_the_checks_that_need_no_update(make, batch, due):
 def test_the_manual_gives_every_check(pytestconfig):
     page = (pytestconfig.rootpath / "docs/checks.md").read_text()
     assert [check for check in CHECKS if f"`{check}`" not in page] == []
+
+
+@pytest.mark.slow
+def test_why_a_check_was_not_made_stands_through_reviews_that_examine_no_batch(tmp_path):
+    model, generator = GPT(), torch.Generator().manual_seed(0)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with Recorder(model, [Checks()], log_dir=tmp_path) as recorder:
+        for step in range(160):
+            batch = torch.randint(3, parts.WORDS, (8, 25), generator=generator)
+            recorder.start_batch(batch, epoch=0, batch_idx=step)
+            (loss := usual_loss(model, batch)).backward()
+            recorder.before_update(optimizer)
+            optimizer.step(), optimizer.zero_grad()
+            recorder.end_batch(loss)
+    checks = read_run(tmp_path).checks
+    assert "a bigram model does no better" in checks.not_made["not_learning"]
+    assert checks.step < 125
