@@ -82,7 +82,7 @@ class GroupedSquares:
         if list(map(_KIND, tensors)) != self._large_kinds:
             raise RuntimeError("A tensor has another type or device than was planned for.")
         if self._takes_products:
-            flats = [each.reshape(-1) for each in tensors]
+            flats = [each.flatten() for each in tensors]
             return torch.stack([flat.dot(flat) for flat in flats]).sqrt_()
         norms = norm_of_each(tensors, self._dtype)
         return torch.stack([norm.to(self._device) for norm in norms] if self._is_spread else norms)

@@ -9,13 +9,14 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from lightning_hstats.functional.devices import on_host
 from lightning_hstats.model.capture.backlog import joined
 from lightning_hstats.model.discovery.tokens import TokenLayout, on_device
 
 SHORTEST = 8  # tokens; shorter rows come again in any text
 NO_HASH = 2**63 - 1  # stands for a row or span that is too short. All other hashes lie from 0 up to it
 OTHER_INPUTS = "the samples have inputs other than tokens, such as images or an encoder's text"
-_HELD_TOKENS, _HELD_PASSES = 2**20, 256
+_HELD_TOKENS_ON_HOST, _HELD_TOKENS, _HELD_PASSES = 2**16, 2**20, 256  # a CPU wants the work to stay in its cache
 _MIXERS = (6364136223846793005, 1442695040888963407)  # odd, with well spread bits; products wrap around
 
 
@@ -72,7 +73,8 @@ class HeldRows:
     def add(self, tokens: TokenLayout) -> None:
         self._held.append(tokens)
         self._tokens += tokens.ids.numel()
-        if self._tokens >= _HELD_TOKENS or len(self._held) >= _HELD_PASSES:
+        most = _HELD_TOKENS_ON_HOST if on_host(tokens.ids) else _HELD_TOKENS
+        if self._tokens >= most or len(self._held) >= _HELD_PASSES:
             self.flush()
 
     def flush(self) -> None:
