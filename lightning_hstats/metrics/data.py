@@ -52,6 +52,10 @@ class SourceSums(_Window):
             self.grow(len(self.names))
             self.sums += self._placed(sums)
 
+    def reset(self) -> None:
+        super().reset()
+        self._unplaced, self._first_steps = {}, {}
+
     def _placed(self, by_name: Mapping[str, Array]) -> Tensor:
         table = np.zeros((len(self.names), self.slots, 3))
         for name, sums in by_name.items():

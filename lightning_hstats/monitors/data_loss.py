@@ -50,6 +50,7 @@ class DataLoss(Monitor):
         self._reader = DocumentReader("hardest")
         self._example: DocumentReader | None = DocumentReader("first") if context.ranks.rank == 0 else None
         self._evaluation: dict[str, tuple[DocumentReader, SourceSums]] = {}
+        self._of_split: dict[str, SourceSums] = {}  # made once: only the garbage collector frees a metric
         self._longest = 0
         self._has_sources = False
 
@@ -127,7 +128,10 @@ class DataLoss(Monitor):
         return replace(raw.row, words=(*each(raw.ids[:gap]), GAP, *each(raw.ids[gap + 1 :])))
 
     def evaluation_windows(self, splits: Sequence[str]) -> Sequence[Mergeable]:
-        self._evaluation = {split: (DocumentReader("none"), self._new_sums()) for split in splits}
+        self._of_split |= {split: self._new_sums() for split in splits if split not in self._of_split}
+        self._evaluation = {split: (DocumentReader("none"), self._of_split[split]) for split in splits}
+        for split in splits:
+            self._of_split[split].reset()
         return [sums for _, sums in self._evaluation.values()]
 
     def observe_evaluation(self, seen: Pass) -> None:

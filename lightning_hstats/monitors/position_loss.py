@@ -53,7 +53,8 @@ class PositionLoss(Monitor):
         super().start(context)
         self._training = self._new_windows()
         self._backlog = Backlog()
-        self._evaluation: dict[str, _Windows] = {}
+        self._evaluation: dict[str, _Windows] = {}  # of the splits that are being evaluated
+        self._of_split: dict[str, _Windows] = {}  # made once: only the garbage collector frees a metric
         self._told_empty: set[str] = set()
         self._has_curves = False  # then a run's last few steps may well have had no pass through the head
 
@@ -75,8 +76,12 @@ class PositionLoss(Monitor):
         return self._curves(step, {} if self.context.inspecting else {"train": self._training})
 
     def evaluation_windows(self, splits: Sequence[str]) -> Sequence[Mergeable]:
-        self._evaluation = {split: self._new_windows() for split in splits}
-        return [window for windows in self._evaluation.values() for window in windows]
+        self._of_split |= {split: self._new_windows() for split in splits if split not in self._of_split}
+        self._evaluation = {split: self._of_split[split] for split in splits}
+        windows = [window for windows in self._evaluation.values() for window in windows]
+        for window in windows:
+            window.reset()
+        return windows
 
     def observe_evaluation(self, seen: Pass) -> None:
         _add(self._evaluation[seen.split], [seen])

@@ -88,6 +88,7 @@ class Stability(Monitor):
             )
         self._window = SignalWindow(_LOGGED, slots=1).to(context.device)
         self._latest: dict[str, Tensor] = {}
+        self._optimised: list[str] = []  # of the embedding and the head, in this step
         self._not_held: dict[str, list[nn.Parameter]] = {}  # by no optimizer, by module, as first seen in this window
         self._probed, self._described, self._warn = False, context.ranks.rank > 0, WarnOnce()
 
@@ -98,6 +99,8 @@ class Stability(Monitor):
     def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
         if not self.context.updates_in_backward:
             self.context.weights.remember()
+        model = self.context.model  # by the end of the step, the loop may have cleared all gradients
+        self._optimised = [path for path in (model.embedding, model.head) if path and self._is_optimised(path)]
 
     def measure_step(self, step: Step) -> dict[str, Tensor]:
         measured = {}
@@ -109,9 +112,9 @@ class Stability(Monitor):
         if step.grad_squares is not None:
             squares, model = nan_as_inf(step.grad_squares), self.context.model
             measured["block_grad_norm"] = squares[:-3]
-            if model.embedding and self._is_optimised(model.embedding):
+            if model.embedding in self._optimised:
                 measured["embedding_grad_norm"] = squares[-3]
-            if model.head and self._is_optimised(model.head):
+            if model.head in self._optimised:
                 measured["head_grad_norm"] = squares[-2]
         weights = self.context.weights.squares() if (step.index + 1) % _WEIGHTS_EVERY == 0 else None
         if weights is not None:
@@ -126,11 +129,11 @@ class Stability(Monitor):
 
     def _is_optimised(self, path: str) -> bool:
         """False if a module has gradients that no optimizer holds. Only those of optimizers are measured."""
-        if path not in self._not_held or any(each.grad is not None for each in self._not_held[path]):
+        if path not in self._not_held or any(map(_is_trained, self._not_held[path])):
             held = held_by(self.context.optimizers)
             parameters = self.context.model.modules[path].parameters()
             self._not_held[path] = [each for each in parameters if id(each) not in held]
-        return all(each.grad is None for each in self._not_held[path])
+        return not any(map(_is_trained, self._not_held[path]))
 
     def flush(self) -> None:
         self._not_held.clear()
@@ -189,6 +192,10 @@ class Stability(Monitor):
                 f"HStats: no attention logits are logged{'' if all(unseen) else ' for blocks ' + ', '.join(hidden)}. "
                 "They need softmax attention that is eager, or that uses SDPA, FlexAttention or FlashAttention."
             )
+
+
+def _is_trained(parameter: Tensor) -> bool:
+    return parameter.requires_grad and parameter.grad is not None
 
 
 def _on_host(values: dict[str, Tensor]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lightning_hstats import Checks, DataLoss, HStats, SpikeAlerts, watch
+from lightning_hstats import Checks, DataLoss, HStats, SpikeAlerts, Stability, watch
 from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.recorder.settings import Settings
 from tests.model.discovery.test_batches import LAYOUTS
@@ -126,18 +126,35 @@ def test_with_150_000_words_extra_memory_is_a_few_chunks_however_long_the_sequen
 
 
 @pytest.mark.slow
-def test_reports_leave_no_tensors_to_the_garbage_collector(tmp_path):
+def test_reports_and_evaluations_leave_no_tensors_to_the_garbage_collector(tmp_path):
     model = GPT()
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    with watch(model, log_dir=tmp_path, every_n_steps=2), ExitStack() as stack:
+    with watch(model, log_dir=tmp_path, every_n_steps=2) as recorder, ExitStack() as stack:
         for step, batch in enumerate(token_batches(9)):
             if step == 3:
                 gc.collect()
                 stack.callback(gc.garbage.clear), stack.callback(gc.set_debug, 0), stack.callback(gc.enable)
                 gc.disable(), gc.set_debug(gc.DEBUG_SAVEALL)
             usual_loss(model, batch).backward(), optimizer.step(), optimizer.zero_grad()
+            with recorder.evaluation(("val", "test")[step % 2]), torch.no_grad():
+                usual_loss(model, batch)
         gc.collect()
         assert not [each.shape for each in gc.garbage if isinstance(each, torch.Tensor)]
+
+
+def test_a_parametrized_layer_is_freed_after_the_run(tmp_path):
+    def train():
+        model = GPT()
+        layer = torch.nn.utils.parametrizations.weight_norm(model.blocks[0].up)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with watch(model, [Stability()], log_dir=tmp_path):
+            for batch in token_batches(2):
+                usual_loss(model, batch).backward(), optimizer.step(), optimizer.zero_grad()
+        return weakref.ref(layer)
+
+    layer = train()
+    gc.collect()
+    assert layer() is None
 
 
 @pytest.mark.parametrize(("asked", "jsd"), [(None, 500), (20, 20), (50, 50), (100, 500), (2000, 2000)])

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import make_dataclass
 from enum import Enum
 from pathlib import Path
@@ -16,7 +17,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.nn import functional as F
 
-from lightning_hstats import DataLoss, HStats, PositionLoss, SetupError, SpikeAlerts, Tokens, read_run, watch
+from lightning_hstats import DataLoss, HStats, PositionLoss, Recorder, SetupError, SpikeAlerts, Tokens, read_run, watch
 from lightning_hstats.records.data import GAP
 from tests.support.families import family
 from tests.support.models import GPT, WORDS, Letters, Lit, cross_entropy, token_batches
@@ -474,3 +475,31 @@ def test_a_pretrained_model_finds_answers_that_are_swapped():
     from benchmarks.worst_rows import SWAPPED, places_of_swapped, repeating
 
     assert sum(place <= SWAPPED for place in places_of_swapped(repeating)) >= 10
+
+
+def test_an_evaluation_that_raised_leaves_nothing_to_the_next(tmp_path):
+    model = family()
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    trained, lost, counted = (padded(documents(4, seed, (name, name))) for seed, name in enumerate(("a", "lost", "b")))
+
+    def run(recorder, batch):
+        recorder.start_batch(batch)
+        return model(**{name: batch[name] for name in MODEL_FIELDS}).loss
+
+    def evaluate(recorder, batches, error=None):
+        with recorder.evaluation(), torch.no_grad():
+            for batch in batches:
+                run(recorder, batch), recorder.end_batch()
+            if error:
+                raise error
+
+    with Recorder(model, [DataLoss(), PositionLoss()], log_dir=tmp_path) as recorder:
+        for batches, error in (([lost], None), ([lost, counted], KeyError()), ([counted], None)):
+            (loss := run(recorder, trained)).backward()
+            recorder.before_update(optimizer), recorder.end_batch(loss)
+            with suppress(KeyError):
+                evaluate(recorder, batches, error)
+    logged, targets = read_run(tmp_path), int((counted["labels"][:, 1:] >= 0).sum())
+    last = [each for each in logged.data if each.split == "val"][-1]
+    assert (last.sources, last.tokens.tolist()) == (("b",), [targets])
+    assert [each for each in logged.losses if each.split == "val"][-1].counts.sum() == targets

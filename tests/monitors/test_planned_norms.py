@@ -62,3 +62,18 @@ def test_a_quantized_attribute_does_not_disable_the_probe(tmp_path):
     model = GPT()
     model.table = torch.quantize_per_tensor(torch.randn(4), 0.1, 0, torch.qint8)
     assert np.isfinite(train(tmp_path, model)["max_logit"][0]).all()
+
+
+def test_an_embedding_that_no_optimizer_holds_has_no_gradient_norm_though_the_model_is_cleared(tmp_path):
+    model = GPT()
+    optimizer = torch.optim.SGD([*model.blocks.parameters(), *model.head.parameters()], 0.01)
+    with Recorder(model, [Stability(), SpikeAlerts()], log_dir=tmp_path) as recorder:
+        for batch in token_batches(4):
+            recorder.start_batch(batch)
+            (loss := usual_loss(model, batch)).backward()
+            recorder.before_update(optimizer)
+            optimizer.step(), model.zero_grad()
+            recorder.end_batch(loss)
+    logged = read_run(tmp_path).signals[0].per_step
+    assert np.isnan(logged["embedding_grad_norm"]).all()
+    assert (logged["head_grad_norm"] > 0).all()

@@ -43,7 +43,7 @@ class NotLearning(Family):
         if review.steps_seen < _PATIENCE or not losses or not math.isfinite(losses[-1]):
             review.skip(f"it needs {_PATIENCE} steps with a finite loss", *self.checks)
         elif review.rates.steps and not review.rates.has_been_at_full_rate:
-            review.skip("the learning rate is 0, or still warming up", *self.checks)
+            review.skip("at the last examined batch, the learning rate was 0 or still warming up", *self.checks)
         elif not self._lowest > _WORSE_THAN_COUNTING * (by_counting := _loss_by_counting(self._pairs, size)):
             review.skip("a bigram model does no better than uniform guessing on this data", *self.checks)
         else:

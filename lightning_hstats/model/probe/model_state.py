@@ -50,7 +50,7 @@ def reachable(roots: Iterable[Any]) -> Iterator[tuple[str, Any]]:
             continue
         seen[id(value)] = value
         yield name, value
-        for key, item in _reader_of(_class_of(value))(value):
+        for key, item in _reader_of(type(value))(value):
             if not issubclass(type(item), _FIXED) and (type(item) not in PLAIN_CONTAINERS or item):
                 queue.append((name if key in _HIDDEN_KEYS else f"{name}.{key}" if name else str(key), item))
 
@@ -66,7 +66,7 @@ def reachable_by_type(roots: Iterable[Any], seen: dict[int, Any], empty: list[An
     while level:
         by_type = defaultdict(list)
         for value in level:
-            kind: Any = type(value)
+            kind = type(value)
             if kind in PLAIN_CONTAINERS and not value:
                 empty.append(value)
             elif kind not in _COMMON_FIXED and id(value) not in seen:
@@ -89,9 +89,8 @@ def slots(value: Any) -> dict[str, Any]:
     return {name: getattr(value, name) for name in names if hasattr(value, name)}
 
 
-@cache
 def _reader_of(kind: type) -> Callable[[Any], Contents]:
-    """Return what gives the contents of a class's objects."""
+    """Return what gives the contents of a class's objects. A cache would keep parametrized modules alive."""
     if kind in weakref.ProxyTypes:
         return _of_proxy
     if issubclass(kind, Tensor):
