@@ -29,7 +29,7 @@ def wrapped_method(owner: Any, method: str, around: Callable[..., Any], *, this_
         yield
     finally:
         with _lock:
-            wrapper.active = False
+            wrapper.around = None  # others may keep the wrapper, and must not keep a model with it
             _remove_ended(owner, method)
 
 
@@ -71,21 +71,22 @@ def _remove_ended(owner: Any, method: str) -> None:
 
 
 def _has_ended(value: Any) -> bool:
-    return isinstance(value, Wrapper) and not value.active
+    return isinstance(value, Wrapper) and value.around is None
 
 
 class Wrapper:
-    """Calls ``around`` while it is `active`, and otherwise the original. It pickles as the original."""
+    """Calls ``around`` until that is set to None, and then the original. It pickles as the original."""
 
     def __init__(
         self, original: Callable[..., Any], replaced: Any, around: Callable[..., Any], thread: int | None
     ) -> None:
-        self.original, self.replaced, self.around, self.thread, self.active = original, replaced, around, thread, True
+        self.original, self.replaced, self.thread = original, replaced, thread
+        self.around: Callable[..., Any] | None = around
         update_wrapper(self, original, updated=())  # callers may inspect the signature
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.active and self.thread in (None, threading.get_ident()):
-            return self.around(self.original, *args, **kwargs)
+        if (around := self.around) is not None and self.thread in (None, threading.get_ident()):
+            return around(self.original, *args, **kwargs)
         return self.original(*args, **kwargs)
 
     def __get__(self, instance: Any, _owner: Any = None) -> Any:

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lightning_hstats import Checks, DataLoss, HStats, SpikeAlerts, Stability, watch
+from lightning_hstats import Checks, DataLoss, HStats, SpikeAlerts, watch
 from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.recorder.settings import Settings
 from tests.model.discovery.test_batches import LAYOUTS
@@ -142,19 +142,19 @@ def test_reports_and_evaluations_leave_no_tensors_to_the_garbage_collector(tmp_p
         assert not [each.shape for each in gc.garbage if isinstance(each, torch.Tensor)]
 
 
-def test_a_parametrized_layer_is_freed_after_the_run(tmp_path):
+def test_a_watched_model_is_freed_after_the_run_with_its_parametrized_layers(tmp_path):
     def train():
         model = GPT()
         layer = torch.nn.utils.parametrizations.weight_norm(model.blocks[0].up)
         optimizer = torch.optim.SGD(model.parameters(), 0.01)
-        with watch(model, [Stability()], log_dir=tmp_path):
+        with watch(model, log_dir=tmp_path):
             for batch in token_batches(2):
                 usual_loss(model, batch).backward(), optimizer.step(), optimizer.zero_grad()
-        return weakref.ref(layer)
+        return [weakref.ref(each) for each in (model, layer, optimizer)]
 
-    layer = train()
+    references = train()
     gc.collect()
-    assert layer() is None
+    assert [each() for each in references] == [None] * 3
 
 
 @pytest.mark.parametrize(("asked", "jsd"), [(None, 500), (20, 20), (50, 50), (100, 500), (2000, 2000)])

@@ -43,7 +43,7 @@ def stop_listening(listener: Listener) -> None:
 
 def _wrapping(original: Callable[..., None]) -> _Wrapping:
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-    @wraps(original)
+    @wraps(original, updated=())  # the attributes of another wrapper may hold a model
     def wrapper(tensors: Any, *args: Any, **kwargs: Any) -> None:
         _announce(original, tensors)
         return original(tensors, *args, **kwargs)
