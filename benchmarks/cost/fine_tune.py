@@ -12,6 +12,8 @@ from lightning_hstats.model.capture.capture import Capture
 from lightning_hstats.recorder.engine import Engine
 
 MODEL, STEPS, ROWS, LENGTH = "EleutherAI/pythia-70m", 50, 4, 128
+METHODS = [(Engine, name) for name in ("__init__", "start_batch", "before_update", "end_batch")]
+HOOKS = [(Capture, name) for name in ("_listen", "_takes_usual", "_before_backward")]
 
 
 def make_trainer(directory, callbacks):
@@ -50,9 +52,7 @@ def main():
             run = callback._run._engine._run
             marks.append((perf_counter(), sum(calls) + sum(in_hooks) + run.outputs.busy_seconds))
 
-    methods = [(Engine, name) for name in ("__init__", "start_batch", "before_update", "end_batch")]
-    hooks = [(Capture, name) for name in ("_listen", "_takes_usual_block", "_before_backward")]
-    with tempfile.TemporaryDirectory() as directory, timing(methods, calls), timing(hooks, in_hooks):
+    with tempfile.TemporaryDirectory() as directory, timing(METHODS, calls), timing(HOOKS, in_hooks):
         trainer = make_trainer(directory, [callback, Marks()])
         start = perf_counter()
         trainer.train()

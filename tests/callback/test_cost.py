@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.cost import fine_tune, shares
 from lightning_hstats import Checks, DataLoss, HStats, SpikeAlerts, watch
 from lightning_hstats.model.discovery.options import Options
 from lightning_hstats.recorder.settings import Settings
@@ -172,3 +173,8 @@ def test_leak_checks_that_have_passed_are_repeated_ever_more_rarely(tmp_path):
     )
     fit(tmp_path, module, token_batches(560, rows=2), HStats([Checks()]))
     assert sorted(step for step in steps if step > 1) == [25, 125, 525, 560]
+
+
+def test_the_methods_that_the_benchmarks_time_exist():
+    timed = [*shares.PARTS.values(), shares.OF_CHECKS, fine_tune.METHODS, fine_tune.HOOKS]
+    assert not [name for methods in timed for owner, name in methods if not hasattr(owner, name)]
