@@ -32,11 +32,6 @@ def registered_children(module: nn.Module) -> dict[str, nn.Module]:
     return {name: child for name, child in module._modules.items() if child is not None}
 
 
-def child_table(module: nn.Module) -> dict[str, Any]:
-    """Return the dict that holds a module's children."""
-    return module._modules
-
-
 def modules_in(roots: Iterable[nn.Module]) -> list[nn.Module]:
     """Return each module of some trees once, outermost first. `Module.modules` takes several times as long."""
     found = {id(root): root for root in roots}
@@ -186,8 +181,7 @@ def devices_drawn_from(operator: Any, args: Sequence[Any], kwargs: dict[str, Any
     devices = [each.device for each in args if isinstance(each, Tensor)]
     if not is_own:
         return devices
-    defaults = _default_arguments(operator)
-    given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+    given = _default_arguments(operator) | named_arguments(operator, args, kwargs)
     is_off = given.get("dropout_p") == 0 or given.get("train") is False or given.get("training") is False
     if is_off or given.get("generator") is not None:
         return []

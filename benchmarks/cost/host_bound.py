@@ -116,9 +116,11 @@ def train(arm, lora, steps, clock):
         with context:
             for index, batch in enumerate(batches(FIRST + steps)):
                 step(batch)
-                if index == FIRST - 1 or (index >= FIRST and (index % TURN == 0 or index == FIRST + steps - 1)):
+                if index < FIRST - 1:
+                    continue
+                if index % TURN == 0 or index in (FIRST - 1, FIRST + steps - 1):
                     clock.end_turn()
-                elif index >= FIRST:
+                else:
                     clock.lap()
 
 

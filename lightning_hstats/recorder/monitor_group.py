@@ -84,13 +84,9 @@ class MonitorGroup:
 
     def each(self, work: Callable[[Monitor], Any], monitors: Iterable[Monitor] | None = None) -> list[Any]:
         """Return the results of ``work`` on the monitors for which it does not fail."""
-        results = []
+        results: list[Any] = []
         for monitor in self.active if monitors is None else monitors:
-            if monitor not in self._failed and monitor in self.active:
-                try:
-                    results.append(work(monitor))
-                except Exception as error:
-                    self._fail(monitor, error)
+            self.call(monitor, lambda monitor=monitor: results.append(work(monitor)))  # type: ignore[misc]
         return results
 
     def call(self, monitor: Monitor, work: Callable[[], T]) -> T | None:
@@ -98,6 +94,8 @@ class MonitorGroup:
         if monitor not in self._failed and monitor in self.active:
             try:
                 return work()
+            except NoProbe:
+                pass
             except Exception as error:
                 self._fail(monitor, error)
         return None
@@ -226,8 +224,6 @@ class MonitorGroup:
         return values
 
     def _fail(self, monitor: Monitor, error: Exception) -> None:
-        if isinstance(error, NoProbe):  # it only skips this work
-            return
         self._failed.add(monitor)
         warn(f"{name_of(monitor)} failed with {error!r:.300}, and is disabled. Training continues.")
 

@@ -4,7 +4,7 @@ import random
 import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import cache, partial
@@ -17,9 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_hstats.torch_private import MEMBER_TABLES, child_table
-
-Contents = Iterable[tuple[Any, Any]]  # keys and items
+from lightning_hstats.torch_private import MEMBER_TABLES, registered_children
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 CONTAINERS = (dict, list, set, deque, bytearray)
@@ -50,7 +48,7 @@ def reachable(roots: Iterable[Any]) -> Iterator[tuple[str, Any]]:
             continue
         seen[id(value)] = value
         yield name, value
-        for key, item in _reader_of(type(value))(value):
+        for key, item in _contents(value):
             if not issubclass(type(item), _FIXED) and (type(item) not in PLAIN_CONTAINERS or item):
                 queue.append((name if key in _HIDDEN_KEYS else f"{name}.{key}" if name else str(key), item))
 
@@ -77,9 +75,11 @@ def reachable_by_type(roots: Iterable[Any], seen: dict[int, Any], empty: list[An
             if issubclass(kind, _FIXED):
                 continue
             yield kind, values
-            contents = _reader_of(kind)
             for value in values:
-                level += value.values() if kind is dict and len(value) <= _MOST_ITEMS else map(_ITEM, contents(value))
+                if kind is dict and len(value) <= _MOST_ITEMS:
+                    level += value.values()
+                else:
+                    level += map(_ITEM, _contents(value))
 
 
 def slots(value: Any) -> dict[str, Any]:
@@ -89,36 +89,31 @@ def slots(value: Any) -> dict[str, Any]:
     return {name: getattr(value, name) for name in names if hasattr(value, name)}
 
 
-def _reader_of(kind: type) -> Callable[[Any], Contents]:
-    """Return what gives the contents of a class's objects. A cache would keep parametrized modules alive."""
-    if kind in weakref.ProxyTypes:
-        return _of_proxy
-    if issubclass(kind, Tensor):
-        return lambda tensor: [("grad", tensor.grad)] if tensor.is_leaf else ()
-    if issubclass(kind, dict):
-        return lambda table: islice(reversed(dict.items(table)), _MOST_ITEMS)
-    if issubclass(kind, list | tuple | deque):
-        return lambda items: islice(zip(range(len(items) - 1, -1, -1), reversed(items), strict=False), _MOST_ITEMS)
-    if issubclass(kind, torch.jit.ScriptModule):
-        return lambda module: [*module.named_parameters(), *module.named_buffers()]
-    # FSDP's and DDP's wrappers keep their own books, which must follow the collectives that really ran.
-    if issubclass(kind, nn.Module) and kind.__name__ in ("FullyShardedDataParallel", "DistributedDataParallel"):
-        return lambda wrapper: child_table(wrapper).items()
-    if issubclass(kind, nn.Module):
-        return lambda module: [("", vars(module)), *child_table(module).items()]  # a long table is not entered whole
-    if issubclass(kind, MethodType | BuiltinFunctionType):
-        return lambda method: [("", method.__self__)]
-    if issubclass(kind, partial):
-        return lambda call: [("func", call.func), ("args", call.args), ("keywords", call.keywords)]
-    if issubclass(kind, (*GENERATORS, np.ndarray)):
-        return lambda _: ()
-    return lambda value: [("", getattr(value, "__dict__", None)), *slots(value).items()] if _is_helper(value) else ()
-
-
-def _of_proxy(proxy: Any) -> Contents:
-    with suppress(ReferenceError, AttributeError):
-        return [("", proxy.__init__.__self__)]  # a proxy's methods are bound to the object behind it
-    return ()
+def _contents(value: Any) -> Iterable[tuple[Any, Any]]:
+    if type(value) in weakref.ProxyTypes:
+        with suppress(ReferenceError, AttributeError):
+            return [("", value.__init__.__self__)]  # a proxy's methods are bound to the object behind it
+        return ()
+    if isinstance(value, Tensor):
+        return [("grad", value.grad)] if value.is_leaf else ()
+    if isinstance(value, dict):
+        return islice(reversed(dict.items(value)), _MOST_ITEMS) if value else ()
+    if isinstance(value, list | tuple | deque):
+        return islice(zip(range(len(value) - 1, -1, -1), reversed(value), strict=False), _MOST_ITEMS)
+    if isinstance(value, torch.jit.ScriptModule):
+        return [*value.named_parameters(), *value.named_buffers()]
+    if isinstance(value, nn.Module):
+        # FSDP's and DDP's wrappers keep their own books, which must follow the collectives that really ran.
+        is_wrapper = type(value).__name__ in ("FullyShardedDataParallel", "DistributedDataParallel")
+        children = registered_children(value).items()  # a long table is not entered whole
+        return children if is_wrapper else [("", vars(value)), *children]
+    if isinstance(value, MethodType | BuiltinFunctionType):
+        return [("", value.__self__)]
+    if isinstance(value, partial):
+        return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
+    if isinstance(value, (*GENERATORS, np.ndarray)) or not _is_helper(value):
+        return ()
+    return [("", getattr(value, "__dict__", None)), *slots(value).items()]
 
 
 def _is_helper(value: Any) -> bool:

@@ -4,7 +4,6 @@ Both are kept in a few long lists. Thousands of small objects would set off full
 """
 
 from collections import OrderedDict, deque
-from itertools import chain, islice
 from operator import is_
 from typing import Any
 
@@ -34,13 +33,11 @@ class Containers:
     def restore(self) -> None:
         for container in filter(None, self._empty):
             container.clear()
-        now = list(map(_items, self._containers))
-        if list(map(len, now)) == self._lengths and all(map(is_, chain.from_iterable(now), self._items)):
-            return  # as after most passes
-        saved_items = iter(self._items)
-        for container, length, items in zip(self._containers, self._lengths, now, strict=True):
-            saved = list(islice(saved_items, length))
-            if len(items) != length or not all(map(is_, items, saved)):
+        start = 0
+        for container, length in zip(self._containers, self._lengths, strict=True):
+            now, saved = _items(container), self._items[start : start + length]
+            start += length
+            if len(now) != length or not all(map(is_, now, saved)):
                 _refill(container, saved)
 
 
